@@ -1,0 +1,119 @@
+// The extension's whole surface. It takes addresses, sizes and a stream, and includes no torch
+// header, so one binary serves every torch version.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+
+#include "common/plan.h"
+#include "common/upload.h"
+#include "cublas/cublas_gemm.h"
+#include "hgemm/hgemm.h"
+#ifdef GEMM_DISPATCH_WITH_AMPERE
+#include "cutlass/grouped.h"
+#include "gemv/gemv.h"
+#endif
+#ifdef GEMM_DISPATCH_WITH_HOPPER
+#include "hopper/hopper.h"
+#endif
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace gemm_dispatch {
+namespace {
+
+using Triple = std::array<int64_t, 3>;
+
+template <class Pointer = void*>
+Pointer from_address(uintptr_t address) {
+  return reinterpret_cast<Pointer>(address);
+}
+
+// A thread that has made no CUDA call yet has no context, even when its device is the right one.
+void bind_thread_to(int device) { check(cudaSetDevice(device), "selecting the device"); }
+
+GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k, Triple x,
+                     Triple w, Triple out, std::optional<Triple> bias, int alignment,
+                     Grouping grouping, bool counts_are_int64, int64_t counts_stride) {
+  const auto strides = [](Triple t) { return Strides{t[0], t[1], t[2]}; };
+  return {device,
+          dtype,
+          groups,
+          rows,
+          n,
+          k,
+          strides(x),
+          strides(w),
+          strides(out),
+          strides(bias.value_or(Triple{})),
+          bias.has_value(),
+          alignment,
+          grouping,
+          counts_are_int64,
+          counts_stride};
+}
+
+// Exposes a function whose first argument is a shape, to run on that shape's device.
+template <class Result, class... Options>
+auto on_shape_device(Result (*function)(const GemmShape&, Options...)) {
+  return [function](const GemmShape& shape, Options... options) {
+    bind_thread_to(shape.device);
+    return function(shape, options...);
+  };
+}
+
+void bind_common(py::module_& module) {
+  py::enum_<DType>(module, "DType")
+      .value("float16", DType::kFloat16)
+      .value("bfloat16", DType::kBFloat16)
+      .value("float32", DType::kFloat32);
+  py::enum_<Grouping>(module, "Grouping")
+      .value("uniform", Grouping::kUniform)
+      .value("counts", Grouping::kCounts)
+      .value("offsets", Grouping::kOffsets);
+  py::class_<GemmShape>(module, "GemmShape")
+      .def(py::init(&make_shape), "device"_a, "dtype"_a, "groups"_a, "rows"_a, "n"_a, "k"_a, "x"_a,
+           "w"_a, "out"_a, "bias"_a, "alignment"_a, "grouping"_a, "counts_are_int64"_a,
+           "counts_stride"_a);
+
+  py::class_<Plan>(module, "Plan")
+      .def_property_readonly("scratch_bytes", &Plan::scratch_bytes)
+      .def(
+          "launch",
+          [](const Plan& plan, uintptr_t x, uintptr_t w, uintptr_t bias, uintptr_t counts,
+             uintptr_t out, uintptr_t scratch, int device, uintptr_t stream) {
+            bind_thread_to(device);
+            plan.launch({from_address(x), from_address(w), from_address(bias), from_address(counts),
+                         from_address(out), from_address(scratch)},
+                        from_address<cudaStream_t>(stream));
+          },
+          py::call_guard<py::gil_scoped_release>());  // a launch blocks when the queue is full
+
+  module.def("upload_counts",
+             [](uintptr_t host, int size, uintptr_t destination, int device, uintptr_t stream) {
+               bind_thread_to(device);
+               upload_counts(from_address<const int64_t*>(host), size,
+                             from_address<int64_t*>(destination),
+                             from_address<cudaStream_t>(stream));
+             });
+  module.def("why_not_runnable", [](int device) {
+    const cudaError_t status = cudaSetDevice(device);
+    return status == cudaSuccess ? why_not_runnable() : cudaGetErrorString(status);
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_kernels, module) {
+  bind_common(module);
+  module.def("plan_hgemm", on_shape_device(&hgemm::plan));
+#ifdef GEMM_DISPATCH_WITH_AMPERE
+  module.def("plan_gemv", on_shape_device(&gemv::plan));
+#endif
+#ifdef GEMM_DISPATCH_WITH_HOPPER
+  module.def("plan_hopper", on_shape_device(&hopper::plan));
+#endif
+}
+
+}  // namespace gemm_dispatch

@@ -1,0 +1,78 @@
+// The one problem that every GEMM kernel solves:
+//
+//   out[g][m][n] = sum over k of x[g][m][k] * w[g][n][k]  +  bias[g][n]
+//
+// Plain C++, so that the host tests compile it too.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__CUDACC__) || defined(__ILUVATAR__)
+#define GD_HOST_DEVICE __host__ __device__ __forceinline__
+#define GD_UNROLL _Pragma("unroll")
+#else
+#define GD_HOST_DEVICE inline
+#define GD_UNROLL
+#endif
+
+namespace gemm_dispatch {
+
+enum class DType { kFloat16, kBFloat16, kFloat32 };
+
+// How rows are dealt to groups.
+enum class Grouping {
+  kUniform,  // every group has `rows` rows, a group stride apart
+  kCounts,   // `rows` rows in all, back to back; counts[g] of them are group g's
+  kOffsets,  // the same, but counts[g] is where group g ends
+};
+
+// In elements. A ragged x or out has a group stride of 0, and a bias a row stride of 0.
+struct Strides {
+  int64_t group, row, col;
+
+  GD_HOST_DEVICE int64_t at(int64_t g, int64_t r, int64_t c) const {
+    return g * group + r * row + c * col;
+  }
+};
+
+// What is known when a call is planned. `rows` and `n` are positive; `k` may be 0, and so may
+// `groups` when the rows are ragged.
+struct GemmShape {
+  int device;
+  DType dtype;
+  int groups, rows, n, k;
+  Strides x, w, out, bias;
+  bool has_bias;
+  int alignment;  // bytes, at most 16, that divide the addresses and outer strides of x, w and out
+  Grouping grouping;
+  bool counts_are_int64;
+  int64_t counts_stride;
+};
+
+// What changes from call to call.
+struct GemmOperands {
+  const void* x;
+  const void* w;
+  const void* bias;
+  const void* counts;
+  void* out;
+  void* scratch;
+};
+
+// For a >= 0, without the overflow of (a + b - 1) / b.
+template <class Int>
+GD_HOST_DEVICE constexpr Int ceil_div(Int a, Int b) {
+  return a == 0 ? 0 : (a - 1) / b + 1;
+}
+
+template <class Int>
+GD_HOST_DEVICE constexpr Int lesser(Int a, Int b) {
+  return a < b ? a : b;
+}
+
+template <class Int>
+GD_HOST_DEVICE constexpr Int greater(Int a, Int b) {
+  return a < b ? b : a;
+}
+
+}  // namespace gemm_dispatch

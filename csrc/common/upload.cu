@@ -1,0 +1,37 @@
+#include "common/upload.h"
+
+#include "common/plan.h"
+
+namespace gemm_dispatch {
+namespace {
+
+constexpr int kPerLaunch = 512;
+
+struct Values {
+  int32_t at[kPerLaunch];
+};
+
+__global__ void upload_counts_kernel(Values values, int64_t* device) {
+  device[threadIdx.x] = values.at[threadIdx.x];
+}
+
+}  // namespace
+
+void upload_counts(const int64_t* host, int size, int64_t* device, cudaStream_t stream) {
+  for (int first = 0; first < size; first += kPerLaunch) {
+    const int count = lesser(kPerLaunch, size - first);
+    Values values{};
+    for (int i = 0; i < count; ++i) values.at[i] = static_cast<int32_t>(host[first + i]);
+    upload_counts_kernel<<<1, count, 0, stream>>>(values, device + first);
+    check(cudaGetLastError(), "uploading expert counts");
+  }
+}
+
+const char* why_not_runnable() {
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, upload_counts_kernel);
+  cudaGetLastError();
+  return status == cudaSuccess ? "" : cudaGetErrorString(status);
+}
+
+}  // namespace gemm_dispatch

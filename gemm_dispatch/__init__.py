@@ -1,0 +1,19 @@
+"""GEMMs for mixture-of-experts inference, each on the fastest correct kernel for its shape."""
+
+from gemm_dispatch.dispatch.steering import available_backends, get_backend, use_backend
+from gemm_dispatch.ops.dense import batched_gemm, gemm, linear
+from gemm_dispatch.ops.explain import explain
+from gemm_dispatch.ops.grouped import group_gemm
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "available_backends",
+    "batched_gemm",
+    "explain",
+    "gemm",
+    "get_backend",
+    "group_gemm",
+    "linear",
+    "use_backend",
+]

@@ -1,0 +1,124 @@
+"""What the backends that call the extension have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch.backends.base import Backend, Kernel
+from gemm_dispatch.backends.extension import kernels, why_no_kernels
+from gemm_dispatch.problem import VECTOR_BYTES, Counts, Device, Operand, Problem, dtype_name
+
+
+class NativeBackend(Backend):
+    min_capability = (0, 0)
+    reads_host_counts = False
+    """Otherwise counts given on the host are uploaded first."""
+
+    @abstractmethod
+    def plan(self, shape: Any, candidate: str) -> Any:
+        """The extension's `Plan` for one of its `GemmShape`s."""
+
+    def missing(self, device: Device) -> str | None:
+        if reason := why_no_kernels(device):
+            return reason
+        if device.capability < self.min_capability:
+            return "needs compute capability {}.{}, and {} has {}.{}".format(
+                *self.min_capability, device.name, *device.capability
+            )
+        if not hasattr(kernels(), f"plan_{self.name}"):
+            return "left out of this build; reinstall with this card in TORCH_CUDA_ARCH_LIST"
+        return None
+
+    def prepare(self, problem: Problem, candidate: str) -> Kernel:
+        handle, index = problem.device.handle, problem.device.handle.index
+        with torch.cuda.device(index):
+            plan = self.plan(native_shape(problem), candidate)
+        launch, scratch_bytes = plan.launch, plan.scratch_bytes
+        uploads = bool(problem.counts and problem.counts.on_host) and not self.reads_host_counts
+        # The public spellings of these two build Python objects that cost more than the launch.
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+        def run(
+            x: Tensor, w: Tensor, bias: Tensor | None, counts: Tensor | None, out: Tensor
+        ) -> None:
+            if current_device() != index:
+                with torch.cuda.device(index):
+                    return run(x, w, bias, counts, out)
+            stream = current_stream(index)
+            if uploads and counts is not None:
+                counts = _upload(counts, handle, stream)
+            scratch = out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
+            launch(
+                x.data_ptr(),
+                w.data_ptr(),
+                0 if bias is None else bias.data_ptr(),
+                0 if counts is None else counts.data_ptr(),
+                out.data_ptr(),
+                0 if scratch is None else scratch.data_ptr(),
+                index,
+                stream,
+            )
+
+        return run
+
+
+def _upload(counts: Tensor, device: torch.device, stream: int) -> Tensor:
+    uploaded = torch.empty_like(counts, device=device)
+    kernels().upload_counts(
+        counts.data_ptr(), counts.numel(), uploaded.data_ptr(), device.index, stream
+    )
+    return uploaded
+
+
+def native_shape(problem: Problem) -> Any:
+    counts = problem.counts or Counts()
+    grouping = "uniform" if not problem.counts else "offsets" if counts.cumulative else "counts"
+    return kernels().GemmShape(
+        device=problem.device.handle.index,
+        dtype=getattr(kernels().DType, dtype_name(problem.dtype)),
+        groups=problem.groups,
+        rows=problem.rows,
+        n=problem.n,
+        k=problem.k,
+        x=problem.x.strides,
+        w=problem.w.strides,
+        out=problem.out.strides,
+        bias=problem.bias.strides if problem.bias else None,
+        alignment=problem.alignment,
+        grouping=getattr(kernels().Grouping, grouping),
+        counts_are_int64=counts.dtype == torch.int64,
+        counts_stride=counts.stride,
+    )
+
+
+def needs_dtype(problem: Problem, dtypes: tuple[torch.dtype, ...]) -> list[str]:
+    if problem.dtype in dtypes:
+        return []
+    return [f"takes {' or '.join(map(dtype_name, dtypes))}, not {dtype_name(problem.dtype)}"]
+
+
+def needs_layout(name: str, operand: Operand, *, transposable: bool = False) -> list[str]:
+    if operand.layout == "row" or (transposable and operand.layout == "col"):
+        return []
+    where = "one of its last two dimensions" if transposable else "its last dimension"
+    return [f"{name} needs a unit stride in {where}"]
+
+
+def needs_alignment(name: str, operand: Operand) -> list[str]:
+    if operand.alignment == VECTOR_BYTES:
+        return []
+    return [
+        f"{name} needs an address and strides that are multiples of {VECTOR_BYTES} bytes, "
+        f"not {operand.alignment}"
+    ]
+
+
+def needs_countable_tiles(problem: Problem, tile_rows: int, tile_cols: int) -> list[str]:
+    """Kernels number their tiles in 32 bits, with headroom for stepping past the last."""
+    row_tiles = problem.groups + 1 + problem.total_rows // tile_rows
+    tiles = row_tiles * -(-problem.n // tile_cols)
+    return [] if tiles < 2**30 else [f"the output could have {tiles} tiles, and the limit is 2^30"]

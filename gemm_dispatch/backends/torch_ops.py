@@ -1,0 +1,108 @@
+"""The `torch` backend: one matmul per group, for CPU tensors and installs without kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch.backends.base import Backend, Kernel
+from gemm_dispatch.problem import HALF_DTYPES, Device, Operand, Problem
+
+_WIDENED_ELEMENTS = 1 << 20
+
+
+def _direct(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    out.copy_(x @ w.T if bias is None else torch.addmm(bias, x, w.T))
+
+
+def _swapped(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """BLAS libraries block their two operands differently, which matters when one is thin."""
+    _direct(w, x, None if bias is None else bias.T, out.T)
+
+
+def _widened(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """Multiplies in fp32, a cache-sized slice of the weights at a time."""
+    x, step = x.float(), max(_WIDENED_ELEMENTS // max(w.shape[1], 1), 1)
+    for first in range(0, w.shape[0], step):
+        cols = slice(first, first + step)
+        _direct(x, w[cols].float(), None if bias is None else bias[:, cols].float(), out[:, cols])
+
+
+_STRATEGIES: dict[str, Callable[[Tensor, Tensor, Tensor | None, Tensor], None]] = {
+    "direct": _direct,
+    "swapped": _swapped,
+    "widened": _widened,
+}
+
+
+def _row_ranges(problem: Problem, counts: Tensor | None) -> list[tuple[int, int]]:
+    if counts is None or problem.counts is None:
+        return [(0, problem.rows)] * problem.groups
+    cumulative = problem.counts.cumulative
+
+    def advance(start: int, entry: int) -> int:
+        return min(max(start, entry if cumulative else start + entry), problem.rows)
+
+    return list(itertools.pairwise(itertools.accumulate(counts.tolist(), advance, initial=0)))
+
+
+def _view(tensor: Tensor, operand: Operand, groups: int, rows: int, cols: int) -> Tensor:
+    return tensor.as_strided((groups, rows, cols), operand.strides)
+
+
+def _without_autocast(device: Device) -> contextlib.AbstractContextManager[object]:
+    if device.handle.type not in ("cpu", "cuda"):
+        return contextlib.nullcontext()
+    return torch.autocast(device.handle.type, enabled=False)
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    revision = 1
+
+    def missing(self, device: Device) -> str | None:
+        return None
+
+    def refusals(self, problem: Problem) -> list[str]:
+        return []
+
+    def candidates(self, problem: Problem) -> dict[str, float]:
+        weights = min(problem.groups, problem.total_rows) * problem.n * problem.k
+        flops = 2 * problem.total_rows * problem.n * problem.k
+        # Bytes and FLOPs per µs of a laptop's processor; a GPU is taken as 100 of those.
+        speed = 100 if problem.device.is_cuda else 1
+        streaming, arithmetic = weights * problem.dtype.itemsize / 2e4 / speed, flops / 1e5 / speed
+        if problem.dtype not in HALF_DTYPES:
+            return {"direct": streaming + arithmetic, "swapped": 1.1 * (streaming + arithmetic)}
+        widened = {"widened": 4 * streaming + arithmetic}
+        if problem.device.handle.type != "cpu":
+            return widened  # torch lets a GPU's 16-bit matmul round its partial sums
+        # Most processors have no 16-bit arithmetic.
+        direct = streaming + 4 * arithmetic
+        return {"direct": direct, "swapped": 1.1 * direct, **widened}
+
+    def prepare(self, problem: Problem, candidate: str) -> Kernel:
+        multiply = _STRATEGIES[candidate]
+        groups, rows, n, k = problem.groups, problem.rows, problem.n, problem.k
+
+        def run(
+            x: Tensor, w: Tensor, bias: Tensor | None, counts: Tensor | None, out: Tensor
+        ) -> None:
+            ranges = _row_ranges(problem, counts)
+            with torch.no_grad(), _without_autocast(problem.device):
+                if problem.counts:
+                    out[ranges[-1][1] if ranges else 0 :].zero_()
+                x, w = _view(x, problem.x, groups, rows, k), _view(w, problem.w, groups, n, k)
+                out = _view(out, problem.out, groups, rows, n)
+                if bias is not None and problem.bias:
+                    bias = _view(bias, problem.bias, groups, 1, n)
+                for g, (start, end) in enumerate(ranges):
+                    if end > start:
+                        group_bias = None if bias is None else bias[g]
+                        multiply(x[g, start:end], w[g], group_bias, out[g, start:end])
+
+        return run

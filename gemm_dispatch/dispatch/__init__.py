@@ -1,0 +1,1 @@
+"""Chooses the kernel for a problem, and remembers the choice."""

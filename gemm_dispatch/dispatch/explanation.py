@@ -1,0 +1,58 @@
+"""A printable account of one choice."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gemm_dispatch.backends import BACKENDS, Backend
+from gemm_dispatch.dispatch.resolver import Choice, candidates_of, refusals, resolve
+from gemm_dispatch.problem import Problem
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    problem: str
+    kernel: str
+    """`backend/candidate`"""
+    source: str
+    """`forced`, `user table`, `shipped table` or `heuristic`"""
+    detail: str
+    backends: dict[str, str]
+    """Each backend's best kernel and time, or its reasons for refusing."""
+
+    @property
+    def backend(self) -> str:
+        return self.kernel.partition("/")[0]
+
+    def __repr__(self) -> str:
+        lines = [self.problem, f"kernel: {self.kernel}", f"why:    {self.source} ({self.detail})"]
+        return "\n".join(lines + [f"  {name:<8}{text}" for name, text in self.backends.items()])
+
+
+def explain_problem(problem: Problem, forced: str | None) -> Explanation:
+    choice = resolve(problem, forced)
+    match = choice.match
+    source, detail = "heuristic", "lowest estimate; no table entry applies"
+    if match:
+        nearness = "" if match.exact else ", the nearest bucket"
+        source, detail = match.source, f"{match.path}, tuned at {match.rows} rows{nearness}"
+    if forced:
+        source, detail = "forced", f"its kernel by {source}: {detail}"
+    return Explanation(
+        f"{problem}, on {problem.device.name}",
+        choice.candidate.kernel,
+        source,
+        detail,
+        {name: _standing(backend, problem, choice) for name, backend in BACKENDS.items()},
+    )
+
+
+def _standing(backend: Backend, problem: Problem, choice: Choice) -> str:
+    if reasons := refusals(backend, problem):
+        return f"refuses: {'; '.join(reasons)}"
+    candidates = {candidate.kernel: candidate for candidate in candidates_of([backend], problem)}
+    for timing in choice.match.timings if choice.match else ():
+        if timing.kernel in candidates and timing.revision == backend.revision:
+            return f"{candidates[timing.kernel].name}: {timing.microseconds:.1f} us measured"
+    best = next(iter(candidates.values()))
+    return f"{best.name}: about {best.estimate_us:.0f} us estimated"

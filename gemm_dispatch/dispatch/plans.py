@@ -1,0 +1,62 @@
+"""The plan cache: from a call's signature straight to a prepared kernel."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from gemm_dispatch.backends import BACKENDS, Kernel
+from gemm_dispatch.dispatch.misses import record_miss
+from gemm_dispatch.dispatch.resolver import refusals, resolve
+from gemm_dispatch.problem import Problem
+
+CAPACITY = 4096
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    out_shape: tuple[int, ...]
+
+
+_plans: dict[Hashable, Plan] = {}
+_writing = threading.Lock()
+_warned_of_torch = False
+
+cached_plan = _plans.get
+
+
+def make_plan(
+    key: Hashable, problem: Problem, out_shape: tuple[int, ...], forced: str | None
+) -> Plan:
+    choice = resolve(problem, forced)
+    if forced is None and not problem.is_empty:
+        if problem.device.is_cuda and choice.candidate.backend.name == "torch":
+            _warn_of_torch(problem)
+        if choice.match is None or not choice.match.exact:
+            record_miss(problem)
+    plan = Plan(choice.candidate.prepare(problem), out_shape)
+    with _writing:
+        if len(_plans) >= CAPACITY:
+            del _plans[next(iter(_plans))]  # the oldest: tracking use would slow every hit
+        _plans[key] = plan
+    return plan
+
+
+def forget_plans() -> None:
+    with _writing:
+        _plans.clear()
+
+
+def _warn_of_torch(problem: Problem) -> None:
+    global _warned_of_torch
+    if not _warned_of_torch:
+        _warned_of_torch = True
+        reasons = "; ".join(refusals(BACKENDS["hgemm"], problem))
+        warnings.warn(
+            f"gemm_dispatch is serving CUDA tensors with its torch backend, which is slow and "
+            f"synchronises, because even the fallback kernel is out: {reasons}",
+            RuntimeWarning,
+            stacklevel=2,
+        )

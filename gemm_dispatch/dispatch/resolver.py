@@ -1,0 +1,75 @@
+"""Resolves a problem to a kernel: forced backend, user table, shipped table, then heuristic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gemm_dispatch.backends import BACKENDS, Backend, Kernel
+from gemm_dispatch.dispatch.steering import backend_named
+from gemm_dispatch.dispatch.table import Match, matches
+from gemm_dispatch.problem import Problem
+
+
+@dataclass(frozen=True)
+class Candidate:
+    backend: Backend
+    name: str
+    estimate_us: float
+
+    @property
+    def kernel(self) -> str:
+        """The name that tables and `explain` use."""
+        return f"{self.backend.name}/{self.name}"
+
+    def prepare(self, problem: Problem) -> Kernel:
+        if problem.is_empty:
+            return lambda x, w, bias, counts, out: None
+        return self.backend.prepare(problem, self.name)
+
+
+@dataclass(frozen=True)
+class Choice:
+    candidate: Candidate
+    match: Match | None
+    """The table entry that named it; None when the heuristic did."""
+
+
+def refusals(backend: Backend, problem: Problem) -> list[str]:
+    missing = backend.missing(problem.device)
+    return [missing] if missing else backend.refusals(problem)
+
+
+def candidates_of(backends: Iterable[Backend], problem: Problem) -> list[Candidate]:
+    """The kernels of `backends` that take `problem`, the lowest estimate first."""
+    found = [
+        Candidate(backend, name, estimate)
+        for backend in backends
+        if not refusals(backend, problem)
+        for name, estimate in backend.candidates(problem).items()
+    ]
+    return sorted(found, key=lambda candidate: candidate.estimate_us)
+
+
+def automatic_candidates(problem: Problem) -> list[Candidate]:
+    """What an unforced call chooses from. The first is the heuristic's choice."""
+    # `torch` reads counts on the host, so however fast it is, it only serves what nothing else can.
+    compiled = [backend for backend in BACKENDS.values() if backend.name != "torch"]
+    return candidates_of(compiled, problem) or candidates_of([BACKENDS["torch"]], problem)
+
+
+def resolve(problem: Problem, forced: str | None = None) -> Choice:
+    if forced is None:
+        allowed = automatic_candidates(problem)
+    else:
+        backend = backend_named(forced)
+        if reasons := refusals(backend, problem):
+            raise ValueError(f"backend {forced!r} cannot take {problem}: {'; '.join(reasons)}")
+        allowed = candidates_of([backend], problem)
+
+    current = {(candidate.kernel, candidate.backend.revision): candidate for candidate in allowed}
+    for match in matches(problem):
+        for timing in match.timings:
+            if candidate := current.get((timing.kernel, timing.revision)):
+                return Choice(candidate, match)
+    return Choice(allowed[0], None)

@@ -1,0 +1,99 @@
+"""Argument checks that the ops share. All but the overlap test work on symbolic sizes too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch.problem import dtype_name
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MAX_SIZE = 2**31 - 2**16
+"""Kernels hold sizes in 32 bits, and round them up to whole tiles."""
+
+
+def require_tensors(required: dict[str, object], optional: dict[str, object]) -> None:
+    for name, value in (required | optional).items():
+        if value is None and name in optional:
+            continue
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        if value.layout != torch.strided or value.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+
+
+def require_rank(name: str, tensor: Tensor, dims: str) -> None:
+    if tensor.dim() != len(dims):
+        raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(tensor.shape)}")
+
+
+def require_shape(name: str, tensor: Tensor | None, dims: str, sizes: Sequence[int]) -> None:
+    if tensor is not None and tuple(tensor.shape) != tuple(sizes):
+        raise ValueError(
+            f"{name} must have shape [{', '.join(dims)}] = {list(sizes)}, got {list(tensor.shape)}"
+        )
+
+
+def require_alike(name: str, first: Tensor, **others: Tensor | None) -> None:
+    """All are floating point, with the dtype and device of `first`."""
+    if first.dtype not in FLOAT_DTYPES:
+        expected = ", ".join(map(dtype_name, FLOAT_DTYPES))
+        raise TypeError(f"{name} must have one of the dtypes {expected}, got {first.dtype}")
+    for other, tensor in others.items():
+        if tensor is not None and tensor.dtype != first.dtype:
+            raise TypeError(f"{other} must have {name}'s dtype {first.dtype}, got {tensor.dtype}")
+        if tensor is not None and tensor.device != first.device:
+            raise ValueError(
+                f"{other} must be on {name}'s device {first.device}, got {tensor.device}"
+            )
+
+
+def require_small_sizes(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if max(tensor.shape) > MAX_SIZE:
+            raise ValueError(
+                f"{name} must have sizes of at most {MAX_SIZE}, got {list(tensor.shape)}"
+            )
+
+
+def require_distinct_elements(out: Tensor) -> None:
+    reach = 1
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride < reach and out.numel():
+            raise ValueError(
+                f"out must not overlap itself, got shape {list(out.shape)} "
+                f"with strides {list(out.stride())}"
+            )
+        reach += stride * (size - 1)
+
+
+def require_no_overlap(out: Tensor, **inputs: Tensor | None) -> None:
+    for name, tensor in inputs.items():
+        if tensor is not None and _may_overlap(out, tensor):
+            raise ValueError(f"out must not overlap an input, but it shares memory with {name}")
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    if _storages_are_apart(a, b) or not a.numel() or not b.numel() or a.is_meta:
+        return False
+    gap = b.data_ptr() - a.data_ptr()
+    if gap >= _extent(a) or -gap >= _extent(b):
+        return False
+    # Column slices of one buffer interleave without touching: compare them within one pitch.
+    pitches = {stride * t.element_size() for t in (a, b) for stride in t.stride() if stride}
+    return not any(_extent(a, p) <= gap % p <= p - _extent(b, p) for p in pitches)
+
+
+def _storages_are_apart(a: Tensor, b: Tensor) -> bool:
+    first, second = a.untyped_storage(), b.untyped_storage()
+    gap = second.data_ptr() - first.data_ptr()
+    return gap >= first.nbytes() or -gap >= second.nbytes()
+
+
+def _extent(tensor: Tensor, pitch: int = 0) -> int:
+    """The bytes from its first element to the end of its last, less whole steps of `pitch`."""
+    item = tensor.element_size()
+    steps = ((size, stride * item) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return item + sum((size - 1) * step for size, step in steps if not pitch or step % pitch)

@@ -1,0 +1,165 @@
+"""`batched_gemm`, `gemm` and `linear`: one strided-batched problem in three spellings."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch.dispatch.plans import cached_plan, make_plan
+from gemm_dispatch.dispatch.steering import forced_backend
+from gemm_dispatch.ops import checks
+from gemm_dispatch.ops.operands import operand, result_operand, signature
+from gemm_dispatch.ops.registration import RegisteredOp, is_plain_call
+from gemm_dispatch.problem import Device, Problem
+
+
+def batched_gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Computes `a[B, M, K] @ b[B, K, N] + bias[B, N]`, for any strides."""
+    return _call(a, b, bias, True, backend, out)
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Computes `a[M, K] @ b[K, N] + bias[N]`, for any strides."""
+    return _call(a, b, bias, False, backend, out)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str | None = None
+) -> Tensor:
+    """Computes `x[..., K] @ weight[N, K].T + bias[N]`, as `torch.nn.functional.linear` does."""
+    result = _call(*_linear_as_gemm(x, weight, bias), False, backend, None)
+    if x.dim() == 2 and weight.dim() == 2:
+        return result
+    return result.view((*x.shape[:-1], *weight.shape[:-1]))
+
+
+def batched_gemm_problem(
+    a: Tensor, b: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
+) -> Problem:
+    return _problem(a, b, bias, True, out)
+
+
+def gemm_problem(
+    a: Tensor, b: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
+) -> Problem:
+    return _problem(a, b, bias, False, out)
+
+
+def linear_problem(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Problem:
+    return _problem(*_linear_as_gemm(x, weight, bias), False, None)
+
+
+def _linear_as_gemm(
+    x: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    checks.require_tensors({"x": x, "weight": weight}, {"bias": bias})
+    checks.require_alike("x", x, weight=weight, bias=bias)
+    if x.dim() == 0:
+        raise ValueError("x must have shape [..., K], got []")
+    if weight.dim() == 1:
+        weight = weight.unsqueeze(0)
+    checks.require_rank("weight", weight, "NK")
+    n, k = weight.shape[0], x.shape[-1]
+    checks.require_shape("weight", weight, "NK", (n, k))
+    if bias is not None and bias.shape != (n,) and bias.shape in ((), (1,), (1, 1), (1, n)):
+        bias = bias.reshape(-1).expand(n)
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), k), weight.t(), bias
+
+
+def _call(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    batched: bool,
+    backend: str | None,
+    out: Tensor | None,
+) -> Tensor:
+    if a is not None and b is not None and is_plain_call(a, b, bias, out):
+        return _run(a, b, bias, batched, backend, out)
+    checks.require_tensors({"a": a, "b": b}, {"bias": bias, "out": out})
+    return _OP(a, b, bias, batched, backend, out=out)
+
+
+def _result_shape(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    batched: bool,
+    backend: str | None,
+    out: Tensor | None,
+) -> tuple[int, ...]:
+    lead = "B" if batched else ""
+    checks.require_rank("a", a, lead + "MK")
+    checks.require_rank("b", b, lead + "KN")
+    (*batch, m, k), n = a.shape, b.shape[-1]
+    checks.require_shape("b", b, lead + "KN", (*batch, k, n))
+    checks.require_shape("bias", bias, lead + "N", (*batch, n))
+    checks.require_shape("out", out, lead + "MN", (*batch, m, n))
+    checks.require_alike("a", a, b=b, bias=bias, out=out)
+    return (*batch, m, n)
+
+
+def _problem(
+    a: Tensor, b: Tensor, bias: Tensor | None, batched: bool, out: Tensor | None
+) -> Problem:
+    checks.require_tensors({"a": a, "b": b}, {"bias": bias, "out": out})
+    *batch, m, n = _result_shape(a, b, bias, batched, None, out)
+    checks.require_small_sizes(a=a, b=b)
+    groups, lead = (batch[0], "g") if batched else (1, "")
+    return Problem(
+        Device.of(a.device),
+        a.dtype,
+        groups=groups,
+        rows=m,
+        n=n,
+        k=a.shape[-1],
+        x=operand(a, lead + "rc"),
+        w=operand(b, lead + "cr"),
+        out=result_operand(out, (groups, m, n), a.element_size()),
+        bias=None if bias is None else operand(bias, lead + "c"),
+    )
+
+
+def _run(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    batched: bool,
+    backend: str | None,
+    out: Tensor | None,
+) -> Tensor:
+    backend = forced_backend(backend)
+    key = ("matmul", signature(a), signature(b), signature(bias), signature(out), batched, backend)
+    plan = cached_plan(key)
+    if plan is None:
+        problem = _problem(a, b, bias, batched, out)
+        plan = make_plan(key, problem, (*a.shape[:-1], problem.n), backend)
+
+    if out is None:
+        out = a.new_empty(plan.out_shape)
+    else:
+        checks.require_no_overlap(out, a=a, b=b, bias=bias)
+        torch.autograd.graph.increment_version(out)
+    plan.kernel(a, b, bias, None, out)
+    return out
+
+
+_OP = RegisteredOp(
+    "matmul", "Tensor a, Tensor b, Tensor? bias, bool batched, str? backend", _run, _result_shape
+)

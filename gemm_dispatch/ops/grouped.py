@@ -1,0 +1,174 @@
+"""`group_gemm`: rows sorted by expert, each multiplied by its expert's weights."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch import settings
+from gemm_dispatch.dispatch.plans import cached_plan, make_plan
+from gemm_dispatch.dispatch.steering import forced_backend
+from gemm_dispatch.ops import checks
+from gemm_dispatch.ops.counts import (
+    CountsLike,
+    as_counts,
+    counts_name,
+    require_counts_fit,
+    require_counts_type,
+)
+from gemm_dispatch.ops.operands import operand, result_operand, signature
+from gemm_dispatch.ops.registration import RegisteredOp, is_plain_call
+from gemm_dispatch.problem import Counts, Device, Problem
+
+
+def group_gemm(
+    x: Tensor,
+    weights: Tensor,
+    expert_counts: CountsLike | None = None,
+    output_dim: int | None = None,
+    *,
+    offsets: CountsLike | None = None,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Computes `x_e @ weights[e].T + bias[e]` for each expert's rows `x_e`.
+
+    Args:
+        x: `[T, K]`: expert 0's rows, then expert 1's, with no padding.
+        weights: `[E, N, K]`, with any strides.
+        expert_counts: `[E]` rows per expert: int32 or int64, on the device or the CPU, or a list.
+        output_dim: must equal N, if given.
+        offsets: `[E]` cumulative ends, instead of `expert_counts`.
+        bias: `[E, N]`.
+        out: `[T, N]`, to write and return.
+        backend: the backend to force.
+
+    Returns:
+        `[T, N]`. Rows past the last expert's are zero.
+    """
+    counts, cumulative = as_counts(expert_counts, offsets)
+    if x is not None and weights is not None and is_plain_call(x, weights, counts, bias, out):
+        return _run(x, weights, counts, cumulative, output_dim, bias, backend, out)
+    checks.require_tensors({"x": x, "weights": weights}, {"bias": bias, "out": out})
+    return _OP(x, weights, counts, cumulative, output_dim, bias, backend, out=out)
+
+
+def group_gemm_problem(
+    x: Tensor,
+    weights: Tensor,
+    expert_counts: CountsLike | None = None,
+    output_dim: int | None = None,
+    *,
+    offsets: CountsLike | None = None,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Problem:
+    """The problem that `group_gemm` solves for these arguments."""
+    counts, cumulative = as_counts(expert_counts, offsets)
+    return _problem(x, weights, counts, cumulative, output_dim, bias, out)
+
+
+def _result_shape(
+    x: Tensor,
+    weights: Tensor,
+    counts: Tensor,
+    cumulative: bool,
+    output_dim: int | None,
+    bias: Tensor | None,
+    backend: str | None,
+    out: Tensor | None,
+) -> tuple[int, int]:
+    checks.require_rank("x", x, "TK")
+    checks.require_rank("weights", weights, "ENK")
+    (rows, k), (experts, n, _) = x.shape, weights.shape
+    checks.require_shape("weights", weights, "ENK", (experts, n, k))
+    checks.require_shape(counts_name(cumulative), counts, "E", (experts,))
+    checks.require_shape("bias", bias, "EN", (experts, n))
+    checks.require_shape("out", out, "TN", (rows, n))
+    checks.require_alike("x", x, weights=weights, bias=bias, out=out)
+    require_counts_type(counts, cumulative, x.device)
+    if output_dim is not None and output_dim != n:
+        raise ValueError(f"output_dim must equal weights' N = {n}, got {output_dim!r}")
+    return rows, n
+
+
+def _problem(
+    x: Tensor,
+    weights: Tensor,
+    counts: Tensor,
+    cumulative: bool,
+    output_dim: int | None,
+    bias: Tensor | None,
+    out: Tensor | None,
+) -> Problem:
+    required: dict[str, object] = {"x": x, "weights": weights, counts_name(cumulative): counts}
+    checks.require_tensors(required, {"bias": bias, "out": out})
+    rows, n = _result_shape(x, weights, counts, cumulative, output_dim, bias, None, out)
+    checks.require_small_sizes(x=x, weights=weights)
+    return Problem(
+        Device.of(x.device),
+        x.dtype,
+        groups=weights.shape[0],
+        rows=rows,
+        n=n,
+        k=x.shape[1],
+        x=operand(x, "rc"),
+        w=operand(weights, "grc"),
+        out=result_operand(out, (1, rows, n), x.element_size()),
+        bias=None if bias is None else operand(bias, "gc"),
+        counts=Counts(True, cumulative, torch.int64)
+        if counts.is_cpu
+        else Counts(False, cumulative, counts.dtype, counts.stride(0)),
+    )
+
+
+def _run(
+    x: Tensor,
+    weights: Tensor,
+    counts: Tensor,
+    cumulative: bool,
+    output_dim: int | None,
+    bias: Tensor | None,
+    backend: str | None,
+    out: Tensor | None,
+) -> Tensor:
+    backend = forced_backend(backend)
+    key = (
+        "group_gemm",
+        signature(x),
+        signature(weights),
+        signature(counts),
+        signature(bias),
+        signature(out),
+        cumulative,
+        output_dim,
+        backend,
+    )
+    plan = cached_plan(key)
+    if plan is None:
+        problem = _problem(x, weights, counts, cumulative, output_dim, bias, out)
+        plan = make_plan(key, problem, (problem.rows, problem.n), backend)
+
+    if counts.is_cpu:
+        require_counts_fit(counts, cumulative, x.shape[0])
+        counts = counts.long().contiguous()
+    elif settings.checks_device_counts() and not torch.cuda.is_current_stream_capturing():
+        require_counts_fit(counts, cumulative, x.shape[0])
+
+    if out is None:
+        out = x.new_empty(plan.out_shape)
+    else:
+        checks.require_no_overlap(out, x=x, weights=weights, bias=bias, expert_counts=counts)
+        torch.autograd.graph.increment_version(out)
+    plan.kernel(x, weights, bias, counts, out)
+    return out
+
+
+_OP = RegisteredOp(
+    "group_gemm",
+    "Tensor x, Tensor weights, Tensor expert_counts, bool cumulative, SymInt? output_dim, "
+    "Tensor? bias, str? backend",
+    _run,
+    _result_shape,
+)

@@ -1,0 +1,36 @@
+"""Reads tensors' metadata: quickly for the plan cache's key, and fully for a `Problem`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from torch import Tensor
+
+from gemm_dispatch.ops.checks import require_distinct_elements
+from gemm_dispatch.problem import VECTOR_BYTES, Operand
+
+
+def signature(tensor: Tensor | None) -> Hashable:
+    """Everything about a tensor that a check or a kernel's choice can depend on."""
+    if tensor is None:
+        return None
+    try:
+        misalignment = tensor.data_ptr() % VECTOR_BYTES
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment
+    except RuntimeError:
+        return tensor.layout  # sparse or nested: it matches no plan, so the checks will name it
+
+
+def operand(tensor: Tensor, roles: str) -> Operand:
+    """`roles` names each of its dimensions `g`roup, `r`ow or `c`ol; the others have size 1."""
+    dims = dict(zip(roles, zip(tensor.shape, tensor.stride(), strict=True), strict=True))
+    sizes, strides = zip(*(dims.get(role, (1, 0)) for role in "grc"), strict=True)
+    return Operand.of(sizes, strides, tensor.data_ptr(), tensor.element_size())
+
+
+def result_operand(out: Tensor | None, shape: tuple[int, int, int], itemsize: int) -> Operand:
+    """The caller's `out`, or the contiguous `[group, row, col]` tensor that will be allocated."""
+    if out is None:
+        return Operand.of(shape, (shape[1] * shape[2], shape[2], 1), 0, itemsize)
+    require_distinct_elements(out)
+    return operand(out, "grc"[-out.dim() :])

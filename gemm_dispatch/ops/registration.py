@@ -1,0 +1,119 @@
+"""Makes an op's body visible to autograd, `torch.compile` and other tracers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gemm_dispatch.ops.checks import require_no_overlap
+
+_LIBRARY = torch.library.Library("gemm_dispatch", "DEF")
+_PLAIN = (Tensor, torch.nn.Parameter)
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transforming = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
+
+
+def is_plain_call(*tensors: object) -> bool:
+    """Whether nothing is watching, so that a call may skip torch's dispatcher and its cost."""
+    if _is_compiling() or _dispatch_modes() or _is_transforming() or _is_jit_tracing():
+        return False
+    if forward_ad._current_level >= 0:
+        return False
+    records_gradients = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN or (records_gradients and tensor.requires_grad):  # type: ignore[attr-defined]
+            return False
+    return True
+
+
+def _define(schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemm_dispatch::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.gemm_dispatch, name).default
+
+
+def _raise_no_backward(grad: Tensor, size: list[int]) -> Tensor:
+    raise RuntimeError(
+        "gemm_dispatch is for inference only and has no backward pass: "
+        "train with torch's own ops, or detach the result"
+    )
+
+
+# An op, not a plain `raise`: torch.compile traces the backward pass along with the forward one.
+_no_backward = _define(
+    "no_backward(Tensor grad, SymInt[] size) -> Tensor",
+    _raise_no_backward,
+    lambda grad, size: grad.new_empty(size),
+)
+
+
+class _InferenceOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Callable[..., Tensor], *args: Any) -> Tensor:
+        ctx.inputs = [(a.shape, a.dtype) if isinstance(a, Tensor) else None for a in args]
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        wanted = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
+        return None, *(_no_backward(grad, i[0]).to(i[1]) if needs else None for i, needs in wanted)
+
+
+class RegisteredOp:
+    """Registers `name`, which returns its result, and `name_out`, which writes it.
+
+    `body` and `result_shape` take the schema's arguments and then `out`; `result_shape` also
+    checks them. The result has the dtype and device of the first argument.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: str,
+        body: Callable[..., Tensor],
+        result_shape: Callable[..., tuple[int, ...]],
+    ) -> None:
+        def write(*args: Any) -> None:
+            body(*args)
+
+        def check(*args: Any) -> None:
+            result_shape(*args)
+
+        def with_autograd(*args: Any) -> Any:
+            return _InferenceOnly.apply(self._returning, *args)
+
+        self._names = [argument.split()[-1] for argument in arguments.split(",")]
+        self._result_shape = result_shape
+        self._returning = _define(
+            f"{name}({arguments}) -> Tensor",
+            lambda *args: body(*args, None),
+            lambda *args: args[0].new_empty(result_shape(*args, None)),
+        )
+        self._writing = _define(f"{name}_out({arguments}, Tensor(a!) out) -> ()", write, check)
+        _LIBRARY.impl(name, with_autograd, "Autograd")
+
+    def __call__(self, *args: Any, out: Tensor | None) -> Tensor:
+        result: Tensor
+        if out is None:
+            result = self._returning(*args)
+            return result
+        needs_grad = any(isinstance(a, Tensor) and a.requires_grad for a in (*args, out))
+        if (needs_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+            # The copy ties `out` to the node that refuses to differentiate.
+            self._result_shape(*args, out)
+            if not _is_compiling() and not _dispatch_modes():
+                inputs = zip(self._names, args, strict=True)
+                require_no_overlap(out, **{n: a for n, a in inputs if isinstance(a, Tensor)})
+            return out.copy_(self._returning(*args))
+        self._writing(*args, out)
+        return out

@@ -1,0 +1,145 @@
+"""What a call asks for, without its data: `out[g, m, n] = x[g, m, :] . w[g, n, :] + bias[g, n]`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+VECTOR_BYTES = 16
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Device:
+    handle: torch.device
+    name: str
+    capability: tuple[int, int] = (0, 0)
+    multiprocessors: int = 0
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.handle.type == "cuda"
+
+    @staticmethod
+    def current() -> Device:
+        return Device.of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+    @staticmethod
+    def of(handle: torch.device) -> Device:
+        if handle.type == "cuda" and handle.index is None:
+            handle = torch.device("cuda", torch.cuda.current_device())
+        return _describe(handle)
+
+
+@functools.cache
+def _describe(handle: torch.device) -> Device:
+    if handle.type == "cuda":
+        card = torch.cuda.get_device_properties(handle)
+        return Device(handle, card.name, (card.major, card.minor), card.multi_processor_count)
+    return Device(handle, _processor_name() if handle.type == "cpu" else handle.type)
+
+
+def _processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How a `[group, row, col]` array lies in memory. Strides are in elements."""
+
+    group: int
+    row: int
+    col: int
+    alignment: int = VECTOR_BYTES
+    """The most bytes, up to 16, that divide its address and every stride but the unit one."""
+
+    @staticmethod
+    def of(
+        sizes: tuple[int, int, int], strides: tuple[int, int, int], address: int, itemsize: int
+    ) -> Operand:
+        if 0 in sizes:
+            return Operand(0, 0, 1)
+        # The stride of a dimension of size 1 is arbitrary: make it the most convenient one.
+        group = strides[0] if sizes[0] > 1 else 0
+        col = strides[2] if sizes[2] > 1 else 1
+        row = strides[1] if sizes[1] > 1 else int(col != 1)
+        outer = (row,) if col == 1 else (col,) if row == 1 else (row, col)
+        steps = (stride * itemsize for stride in (group, *outer))
+        return Operand(group, row, col, math.gcd(VECTOR_BYTES, address, *steps))
+
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return self.group, self.row, self.col
+
+    @property
+    def layout(self) -> str:
+        """`row` when rows are contiguous, `col` when columns are, else `strided`."""
+        return "row" if self.col == 1 else "col" if self.row == 1 else "strided"
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How the sizes of ragged groups are given. Host counts are always contiguous int64."""
+
+    on_host: bool = False
+    cumulative: bool = False
+    dtype: torch.dtype = torch.int32
+    stride: int = 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A strided-batched GEMM, or a ragged one when it has `counts`.
+
+    `rows` is per group when batched, and in all when ragged; ragged `x` and `out` have a group
+    stride of 0. Weights are always seen as `[group, n, k]`, so `[K, N]` storage is layout `col`.
+    """
+
+    device: Device
+    dtype: torch.dtype
+    groups: int
+    rows: int
+    n: int
+    k: int
+    x: Operand
+    w: Operand
+    out: Operand
+    bias: Operand | None = None
+    counts: Counts | None = None
+
+    @property
+    def op(self) -> str:
+        return "group_gemm" if self.counts else "batched_gemm"
+
+    @property
+    def total_rows(self) -> int:
+        return self.rows if self.counts else self.groups * self.rows
+
+    @property
+    def alignment(self) -> int:
+        return min(self.x.alignment, self.w.alignment, self.out.alignment)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.total_rows == 0 or self.n == 0
+
+    def __str__(self) -> str:
+        groups = f"E={self.groups} T=" if self.counts else f"B={self.groups} M="
+        stored = {"row": "[N, K]", "col": "[K, N]", "strided": "with no unit stride"}
+        return (
+            f"{self.op} {dtype_name(self.dtype)} {groups}{self.rows} N={self.n} K={self.k}, "
+            f"weights stored {stored[self.w.layout]}{', with bias' if self.bias else ''}"
+        )

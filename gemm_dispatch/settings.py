@@ -1,0 +1,23 @@
+"""The environment variables that every call consults."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+
+def _reader(name: str) -> Callable[[], str]:
+    # `os.environ.get` raises and catches twice for an unset name, a tenth of a call's host time.
+    stored, key = os.environ._data, os.environ.encodekey(name)  # type: ignore[attr-defined]
+    return lambda: os.environ[name].strip() if key in stored else ""
+
+
+def _switch(name: str) -> Callable[[], bool]:
+    read = _reader(name)
+    return lambda: read().lower() not in ("", "0", "false", "no", "off")
+
+
+process_backend = _reader("GEMM_DISPATCH_BACKEND")
+checks_device_counts = _switch("GEMM_DISPATCH_CHECK")
+records_misses = _switch("GEMM_DISPATCH_RECORD_MISSES")
+cache_dir_override = _reader("GEMM_DISPATCH_CACHE_DIR")
