@@ -1,0 +1,1 @@
+"""Measures kernels and fills the tables: `python -m gemm_dispatch.tune`."""
