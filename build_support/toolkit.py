@@ -1,0 +1,106 @@
+"""Finds a CUDA compiler: an installed toolkit, or else NVIDIA's wheels."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from build_support import BuildError, NoKernels
+from build_support.machine import Version, dotted, driver_version
+
+_OLDEST_TOOLKIT = (12, 4)
+_OLDEST_WHEELS = (13, 0)  # the CUDA 12 wheels have no nvcc
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    nvcc: Path
+    version: Version
+    include_dirs: tuple[Path, ...]
+    library_dirs: tuple[Path, ...]
+
+    def has_header(self, name: str) -> bool:
+        return any((folder / name).exists() for folder in self.include_dirs)
+
+    def capabilities(self) -> list[Version]:
+        numbers = re.findall(r"compute_(\d+)(\d)\b", _ask(self.nvcc, "--list-gpu-arch"))
+        return sorted((int(major), int(minor)) for major, minor in numbers)
+
+
+def _ask(nvcc: Path, *arguments: str) -> str:
+    result = subprocess.run([nvcc, *arguments], capture_output=True, text=True, check=False)
+    return result.stdout + result.stderr
+
+
+def inspect_nvcc(nvcc: Path) -> Toolkit:
+    """Asks nvcc where its toolkit is. Its own path does not tell: it may be a wrapper script."""
+    if nvcc.resolve().name == "nvcc":
+        nvcc = nvcc.resolve()  # through a symlink, nvcc does not find its own files
+    answer = _ask(nvcc, "--version")
+    release = re.search(r"release (\d+)\.(\d+)", answer)
+    if release is None:
+        raise BuildError(f"`{nvcc} --version` names no release: {answer.strip()}")
+
+    dry_run = _ask(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
+    settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", dry_run, re.MULTILINE))
+    top = Path(settings.get("_HERE_", nvcc.parent)).parent
+
+    def folders(setting: str, flag: str, usual: list[Path]) -> tuple[Path, ...]:
+        words = shlex.split(settings.get(setting, ""))
+        named = [Path(word.removeprefix(flag)) for word in words if word.startswith(flag)]
+        return tuple(dict.fromkeys(path.resolve() for path in named + usual if path.is_dir()))
+
+    return Toolkit(
+        nvcc,
+        (int(release[1]), int(release[2])),
+        folders("INCLUDES", "-I", [top / "include"]),
+        folders("LIBRARIES", "-L", [top / "lib64", top / "lib"]),
+    )
+
+
+def find_toolkit() -> Toolkit | None:
+    """The installed toolkit, or None if NVIDIA's wheels can stand in for it; else `NoKernels`."""
+    if sys.platform != "linux":
+        raise NoKernels("they build only on Linux")
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        places = [f"{home}/bin"]
+        lack = f"CUDA_HOME or CUDA_PATH names {home}, which has no bin/nvcc"
+    else:
+        places = [*os.get_exec_path(), "/usr/local/cuda/bin"]
+        lack = "there is no nvcc on PATH or in /usr/local/cuda"
+
+    for nvcc in filter(None, (shutil.which("nvcc", path=place) for place in places)):
+        toolkit = inspect_nvcc(Path(nvcc))
+        if toolkit.version >= _OLDEST_TOOLKIT:
+            return toolkit
+        lack = f"{nvcc} is CUDA {dotted(toolkit.version)}"
+
+    if obstacle := _why_no_wheels():
+        raise NoKernels(
+            f"{lack}, and {obstacle}; "
+            f"install CUDA toolkit {dotted(_OLDEST_TOOLKIT)} or newer, then reinstall"
+        )
+    return None
+
+
+def _why_no_wheels() -> str | None:
+    driver = driver_version()
+    if driver is None:
+        return "there is no NVIDIA driver"
+    if driver < _OLDEST_WHEELS:
+        return f"the driver runs CUDA {dotted(driver)} while NVIDIA's nvcc wheels need " + dotted(
+            _OLDEST_WHEELS
+        )
+    if not has_host_compiler():
+        return "NVIDIA's nvcc wheels need g++, which is missing"
+    return None
+
+
+def has_host_compiler() -> bool:
+    return shutil.which(shlex.split(os.environ.get("CXX") or "c++")[0]) is not None
