@@ -18,7 +18,7 @@ from pathlib import Path
 from build_support import BuildError
 from build_support.toolkit import Toolkit, inspect_nvcc
 
-_ALWAYS = ["torch>=2.4", "ninja", "pybind11>=2.12,<4"]
+_ALWAYS = ["torch>=2.8", "ninja", "pybind11>=2.12,<4"]
 _CUTLASS = "nvidia-cutlass==4.2.0.0"
 # torch pins one release of cuda-toolkit; going through it gets a matching set of wheels.
 _NVCC = "cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvvm]==13.*"

@@ -1,0 +1,224 @@
+"""Builds and installs copies of the project. The slow tests run with `pytest -m install`."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernels build only on Linux")
+
+ROOT = Path(__file__).parent.parent
+OLDEST_TORCH = re.search(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+
+# In place of the real kernels, where the build itself is under test.
+SMALL_SOURCES = {
+    "bindings.cpp": """
+        #include <pybind11/pybind11.h>
+        int answer();
+        PYBIND11_MODULE(_kernels, module) { module.def("answer", &answer); }""",
+    "common/answer.h": "constexpr int kAnswer = 1;",
+    "cublas/headers.cpp": "#include <cublasLt.h>",
+    "hgemm/answer.cu": """
+        #include <cuda_fp16.h>
+        #include "common/answer.h"
+        __global__ void twice(__half* x) { *x = *x + *x; }
+        int answer() { return kAnswer; }""",
+    "hopper/fence.cu": """
+        #include <cutlass/cutlass.h>
+        #include <cuda/std/utility>
+        __global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }""",
+}
+HOPPER_DRIVER = """
+    int cuInit(int flags) { return 0; }
+    int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
+    int cuDeviceGetCount(int* count) { *count = 1; return 0; }
+    int cuDeviceGet(int* card, int index) { *card = index; return 0; }
+    int cuDeviceGetAttribute(int* value, int name, int card) {
+      *value = name == 75 ? 9 : 0;
+      return 0;
+    }"""
+
+
+def run(*command, cwd, succeeds=True, **variables):
+    unset = ("TORCH_CUDA_ARCH_LIST", "PYTHONPATH")
+    env = {name: value for name, value in os.environ.items() if name not in unset}
+    result = subprocess.run(
+        command,
+        cwd=cwd,
+        env=env | {name: str(value) for name, value in variables.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert (result.returncode == 0) == succeeds, result.stdout[-6000:]
+    return result.stdout
+
+
+def copy_project(folder):
+    ignored = (".*", "build", "dist", "*.egg-info", "__pycache__", "*.so", "_build.json")
+    return shutil.copytree(ROOT, folder / "project", ignore=shutil.ignore_patterns(*ignored))
+
+
+def make_sdist(project):
+    script = "from build_support import backend; backend.build_sdist('dist')"
+    run(sys.executable, "-c", script, cwd=project)
+    (sdist,) = (project / "dist").iterdir()
+    return sdist
+
+
+def make_environment(folder):
+    run(sys.executable, "-m", "venv", "environment", cwd=folder)
+    return folder / "environment/bin/python"
+
+
+def build_in_place(project, **options):
+    return run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=project, **options)
+
+
+def record_of(project):
+    return json.loads((project / "gemm_dispatch/_build.json").read_text())
+
+
+def compiled_in(log):
+    return sorted(re.findall(r"\[\d+/\d+\] .* -c \S+/csrc/(\S+?)'? -o ", log))
+
+
+def answer_of(project, python=sys.executable):
+    script = "import _kernels; print(_kernels.answer())"
+    return int(run(python, "-c", script, cwd=project / "gemm_dispatch"))
+
+
+@pytest.fixture
+def small_project(tmp_path):
+    project = copy_project(tmp_path)
+    shutil.rmtree(project / "csrc")
+    for name, text in SMALL_SOURCES.items():
+        (project / "csrc" / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / "csrc" / name).write_text(text)
+    return project
+
+
+@pytest.fixture
+def no_cuda(tmp_path):
+    """Variables that hide the machine's toolkit and, behind an empty file, its driver."""
+    folder = tmp_path / "cuda"
+    folder.mkdir()
+    (folder / "libcuda.so.1").touch()
+    libraries = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    return {"CUDA_HOME": folder, "LD_LIBRARY_PATH": libraries}
+
+
+@pytest.fixture(scope="module")
+def sdist_install(tmp_path_factory):
+    """The sdist installed beside the oldest supported torch: the interpreter and pip's log."""
+    folder = tmp_path_factory.mktemp("sdist")
+    sdist, python = make_sdist(copy_project(folder)), make_environment(folder)
+    pip_install = (python, "-m", "pip", "install")
+    run(*pip_install, f"torch=={OLDEST_TORCH}", cwd=folder)
+    # 7.5 takes only the portable kernels, and is the one build that checks they stand alone.
+    yield python, run(*pip_install, "--verbose", sdist, cwd=folder, TORCH_CUDA_ARCH_LIST="7.5")
+    shutil.rmtree(folder)  # gigabytes
+
+
+def test_incomplete_sdist_lacks_no_file(tmp_path):
+    project = copy_project(tmp_path)
+    needed = {
+        str(path.relative_to(project))
+        for folder in ("build_support", "csrc", "gemm_dispatch")
+        for path in (project / folder).rglob("*")
+        if path.is_file()
+    }
+    with tarfile.open(make_sdist(project)) as sdist:
+        packed = {name.partition("/")[2] for name in sdist.getnames()}
+    assert "csrc/bindings.cpp" in needed
+    assert needed - packed == set()
+
+
+def test_torch_abi_extension_needs_no_torch_or_cuda_library():
+    kernels = pytest.importorskip("gemm_dispatch._kernels", reason="no kernels were built")
+    script = "import _kernels; print(open('/proc/self/maps').read())"
+    loaded = run(sys.executable, "-c", script, cwd=Path(kernels.__file__).parent)
+    assert Path(kernels.__file__).name in loaded
+    assert not re.findall(r"lib(?:torch|c10|cuda|cublas)\S*", loaded)
+
+
+def test_without_cuda_the_build_records_why_and_drops_old_kernels(tmp_path, no_cuda):
+    project = copy_project(tmp_path)
+    old_kernels = project / f"gemm_dispatch/_kernels{EXTENSION_SUFFIXES[0]}"
+    old_kernels.touch()
+    build_in_place(project, **no_cuda)
+    assert "no NVIDIA driver" in record_of(project)["skipped"]
+    assert not old_kernels.exists()
+
+
+@pytest.mark.install
+def test_incomplete_sdist_builds_and_runs(sdist_install, tmp_path):
+    python, _ = sdist_install
+    script = """
+        import torch, gemm_dispatch, gemm_dispatch._kernels
+        x, weights = torch.ones(8, 64).bfloat16(), torch.ones(2, 64, 64).bfloat16()
+        weights[1] = 2
+        out = gemm_dispatch.group_gemm(x, weights, torch.tensor([3, 5]))
+        assert out.tolist() == [[64] * 64] * 3 + [[128] * 64] * 5, out"""
+    run(python, "-c", dedent(script), cwd=tmp_path)
+    assert "hgemm" in run(python, "-m", "gemm_dispatch", cwd=tmp_path)
+
+
+@pytest.mark.install
+def test_torch_abi_built_beside_one_torch_and_imported_under_another(sdist_install, tmp_path):
+    python, log = sdist_install
+    (built_beside,) = re.findall(r"Successfully installed .*\btorch-(\d+\.\d+)", log)
+    assert built_beside != OLDEST_TORCH
+    script = f"""
+        import torch
+        from gemm_dispatch import _kernels
+        assert torch.__version__.startswith("{OLDEST_TORCH}."), torch.__version__
+        assert isinstance(_kernels.why_not_runnable(0), str)"""
+    run(python, "-c", dedent(script), cwd=tmp_path)
+
+
+@pytest.mark.install
+def test_without_cuda_pip_installs_and_fetches_no_compiler(tmp_path, no_cuda):
+    project, python = copy_project(tmp_path), make_environment(tmp_path)
+    log = run(python, "-m", "pip", "install", "-v", "--no-deps", ".", cwd=project, **no_cuda)
+    (record,) = python.parent.parent.glob("lib/*/site-packages/gemm_dispatch/_build.json")
+    assert "no NVIDIA driver" in json.loads(record.read_text())["skipped"]
+    assert not re.findall(r"Collecting (?:torch|nvidia)\S*", log)
+
+
+@pytest.mark.install
+def test_driver_alone_builds_from_wheels_and_isolated_rebuilds_are_incremental(
+    small_project, no_cuda, tmp_path
+):
+    (tmp_path / "driver.c").write_text(HOPPER_DRIVER)
+    run("cc", "-shared", "-fPIC", "driver.c", "-o", "cuda/libcuda.so.1", cwd=tmp_path)
+    python = make_environment(tmp_path)
+    install = (python, "-m", "pip", "install", "-v", "--no-deps", "-e", ".")
+
+    log = run(*install, cwd=small_project, **no_cuda)
+    assert "build/kernels/cuda/bin/nvcc" in log
+    assert len(compiled_in(log)) == 4
+    assert record_of(small_project)["architectures"] == ["9.0"]
+
+    (small_project / "csrc/common/answer.h").write_text("constexpr int kAnswer = 2;")
+    assert compiled_in(run(*install, cwd=small_project, **no_cuda)) == ["hgemm/answer.cu"]
+    assert answer_of(small_project, python) == 2
+
+
+@pytest.mark.install
+def test_failed_compile_or_missing_definition_fails_the_build(small_project):
+    build_in_place(small_project)
+    source = small_project / "csrc/hgemm/answer.cu"
+    source.write_text("#error broken on purpose")
+    assert "broken on purpose" in build_in_place(small_project, succeeds=False)
+    source.unlink()
+    assert "undefined symbol" in build_in_place(small_project, succeeds=False)
+    assert answer_of(small_project) == 1
