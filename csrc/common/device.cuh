@@ -27,13 +27,18 @@ __device__ __forceinline__ __nv_bfloat16 round_to(float value) {
   return __float2bfloat16_rn(value);
 }
 
-// Builds a RowTiles with the first threads of a block, for all of the block to read.
+// The team that builds a RowTiles: the first threads of a block, with all of it waiting.
+struct BlockTeam {
+  template <class Step>
+  __device__ __forceinline__ void operator()(Step step) const {
+    if (threadIdx.x < RowTiles<1>::kThreads) step(int(threadIdx.x));
+    __syncthreads();
+  }
+};
+
 template <int kTileRows>
 __device__ __forceinline__ void build_with_block(RowTiles<kTileRows>& tiles, const Groups& groups) {
-  tiles.build(groups, [](auto step) {
-    if (threadIdx.x < RowTiles<kTileRows>::kThreads) step(int(threadIdx.x));
-    __syncthreads();
-  });
+  tiles.build(groups, BlockTeam{});
 }
 
 }  // namespace gemm_dispatch

@@ -1,0 +1,124 @@
+// A block's 8 warps cover a tile of strips, each strip shared by `k_split` warps that take turns
+// along K. With a split of 4:
+//
+//              k ->
+//   strip 0    | w0 | w1 | w2 | w3 | w0 | w1 | ...
+//   strip 1    | w4 | w5 | w6 | w7 | w4 | w5 | ...
+#include <cstdlib>
+
+#include "common/launch.cuh"
+#include "gemv/gemv.h"
+#include "gemv/strips.cuh"
+
+namespace gemm_dispatch::gemv {
+namespace {
+
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
+
+struct Params {
+  GemmShape shape;
+  GemmOperands operands;
+  int k_split, tile_cols, col_tiles;
+};
+
+template <class Strip>
+__global__ void __launch_bounds__(kThreads, 3) gemv_kernel(const __grid_constant__ Params params) {
+  using T = typename Strip::Element;
+  __shared__ RowTiles<kRows> row_tiles;
+  __shared__ float partial[kWarps][kRows][Strip::kCols];
+
+  const GemmShape& shape = params.shape;
+  const Groups groups = Groups::of(shape, params.operands.counts);
+  const int warp = threadIdx.x / 32;
+  const int strip_col = warp / params.k_split * Strip::kCols, turn = warp % params.k_split;
+
+  await_previous_kernel();
+  build_with_block(row_tiles, groups);
+
+  const int tiles = row_tiles.size(groups) * params.col_tiles;
+  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    // Find the tile.
+    const int row_tile = tile / params.col_tiles;
+    const int first_col = tile % params.col_tiles * params.tile_cols;
+    const Group group = row_tiles.find(groups, row_tile);
+    const int skipped = (row_tile - group.first_tile) * kRows;
+    const int first_row = group.first_row + skipped, rows = lesser(group.rows - skipped, kRows);
+    const bool is_tail = group.index == shape.groups;
+
+    // Stream this warp's share of the weights.
+    const StripInputs<T> inputs{
+        static_cast<const T*>(params.operands.x) + shape.x.at(group.index, first_row, 0),
+        static_cast<const T*>(params.operands.w) + shape.w.at(group.index, first_col + strip_col, 0),
+        shape.x.row,
+        shape.w.col == 1 ? shape.w.row : shape.w.col,
+        rows,
+        shape.n - first_col - strip_col,
+        is_tail ? 0 : shape.k};
+    Strip strip;
+#pragma unroll 1
+    for (int k = turn * Strip::kStep; k < inputs.k; k += params.k_split * Strip::kStep) {
+      strip.accumulate(inputs, k);
+    }
+
+    // Add the warps' sums in a fixed order.
+    __syncthreads();
+    strip.write(partial[warp]);
+    __syncthreads();
+    static_assert(kWarps == kRows, "a warp finishes one row");
+    const int cols = warp < rows ? lesser(params.tile_cols, shape.n - first_col) : 0;
+    for (int c = threadIdx.x % 32; c < cols; c += 32) {
+      float total = 0;
+      for (int i = 0; i < params.k_split; ++i) {
+        total += partial[c / Strip::kCols * params.k_split + i][warp][c % Strip::kCols];
+      }
+      if (shape.has_bias && !is_tail) {
+        const T* bias = static_cast<const T*>(params.operands.bias);
+        total += to_float(bias[shape.bias.at(group.index, 0, first_col + c)]);
+      }
+      T* out = static_cast<T*>(params.operands.out);
+      out[shape.out.at(group.index, first_row + warp, first_col + c)] = round_to<T>(total);
+    }
+  }
+}
+
+template <class Strip>
+class GemvPlan final : public Plan {
+ public:
+  GemvPlan(const GemmShape& shape, int k_split)
+      : launch_(reinterpret_cast<const void*>(gemv_kernel<Strip>), kThreads) {
+    const int tile_cols = kWarps / k_split * Strip::kCols;
+    params_ = {shape, {}, k_split, tile_cols, ceil_div(shape.n, tile_cols)};
+    const int64_t tiles = Groups::of(shape, nullptr).max_tiles(kRows) * params_.col_tiles;
+    const char* knob = getenv("GD_WAVES");  // KNOB
+    blocks_ = int(lesser<int64_t>(tiles, int64_t(launch_.resident_clusters(shape.device)) * (knob ? atoi(knob) : 1)));
+  }
+
+  void launch(const GemmOperands& operands, cudaStream_t stream) const override {
+    Params params = params_;
+    params.operands = operands;
+    launch_(blocks_, stream, params);
+  }
+
+ private:
+  Launch launch_;
+  Params params_;
+  int blocks_;
+};
+
+template <class T>
+std::unique_ptr<Plan> plan_for(const GemmShape& shape, int k_split) {
+  if (shape.w.col == 1) return std::make_unique<GemvPlan<RowMajorStrip<T>>>(shape, k_split);
+  return std::make_unique<GemvPlan<ColumnMajorStrip<T>>>(shape, k_split);
+}
+
+}  // namespace
+
+std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split) {
+  if (k_split < 1 || kWarps % k_split != 0) {
+    throw std::invalid_argument("gemv cannot split K " + std::to_string(k_split) + " ways");
+  }
+  return shape.dtype == DType::kFloat16 ? plan_for<__half>(shape, k_split)
+                                        : plan_for<__nv_bfloat16>(shape, k_split);
+}
+
+}  // namespace gemm_dispatch::gemv

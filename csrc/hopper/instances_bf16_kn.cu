@@ -1,0 +1,8 @@
+#include "hopper/instances.cuh"
+
+namespace gemm_dispatch::hopper {
+
+template std::unique_ptr<Plan> plan_instance<DType::kBFloat16, WeightsStored::kKN>(
+    const GemmShape&, const std::string&, Cluster);
+
+}  // namespace gemm_dispatch::hopper

@@ -1,0 +1,82 @@
+// Adds up the slices of K that the blocks of a cluster multiplied. Every block but the first leaves
+// its sums in its own shared memory, and the first fetches them in rank order, so the result has
+// the same bits every time.
+#pragma once
+
+#include "hopper/operands.cuh"
+
+namespace gemm_dispatch::hopper {
+
+template <class Tiling>
+class KSplit {
+ public:
+  // One consumer's sums, by unit and thread.
+  using Mailbox = float4[Tiling::kSlabs][Tiling::kRows / kRowUnit][kWarpgroup];
+
+  __device__ __forceinline__ static void init(RingBarriers<1>& barriers, int ways) {
+    barriers.init(greater(ways - 1, 1) * kWarpgroup, kWarpgroup);
+  }
+
+  __device__ __forceinline__ KSplit(RingBarriers<1>& barriers, void* mailbox, int ways, Seat seat)
+      : barriers_(barriers), mailbox_(*static_cast<Mailbox*>(mailbox)), ways_(ways), seat_(seat) {}
+
+  // Returns whether this block now holds the total.
+  __device__ __forceinline__ bool reduce(const Tile& tile, Sums<Tiling>& sums) {
+    if (ways_ == 1) return true;
+    if (seat_.rank == 0) {
+      await(barriers_.filled[0], lap_);
+      for (int rank = 1; rank < ways_; ++rank) {
+        const auto* theirs = static_cast<Mailbox*>(__cluster_map_shared_rank(mailbox_, rank));
+        for_each_unit(tile, sums, [&](float* sum, int slab, int unit) {
+          const float4 part = (*theirs)[slab][unit][seat_.thread()];
+          sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
+        });
+      }
+      for (int rank = 1; rank < ways_; ++rank) signal(barriers_.emptied[0], rank);
+    } else {
+      await(barriers_.emptied[0], lap_ ^ 1);
+      for_each_unit(tile, sums, [&](float* sum, int slab, int unit) {
+        mailbox_[slab][unit][seat_.thread()] = {sum[0], sum[1], sum[2], sum[3]};
+      });
+      signal(barriers_.filled[0], 0);
+    }
+    lap_ ^= 1;
+    return seat_.rank == 0;
+  }
+
+ private:
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_unit(const Tile& tile, Sums<Tiling>& sums,
+                                                       Visit visit) {
+    GD_UNROLL
+    for (int unit = 0; unit < Tiling::kRows / kRowUnit; ++unit) {
+      if (unit * kRowUnit >= tile.rows) break;
+      GD_UNROLL
+      for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
+        visit(sums.at[slab] + unit * Sums<Tiling>::kPerUnit, slab, unit);
+      }
+    }
+  }
+
+  // CUTLASS's barriers order memory within a block only; these two order it across the cluster.
+  __device__ __forceinline__ static void signal(const cutlass::arch::ClusterBarrier& barrier,
+                                                int rank) {
+    const uint32_t remote = cute::set_block_rank(cute::cast_smem_ptr_to_uint(&barrier), rank);
+    asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(remote)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ static void await(const cutlass::arch::ClusterBarrier& barrier,
+                                               int lap) {
+    barrier.wait(lap);
+    asm volatile("fence.acq_rel.cluster;" ::: "memory");
+  }
+
+  RingBarriers<1>& barriers_;
+  Mailbox& mailbox_;
+  const int ways_;
+  const Seat seat_;
+  int lap_ = 0;
+};
+
+}  // namespace gemm_dispatch::hopper

@@ -1,0 +1,123 @@
+// Multiplies a tile's stages on the tensor cores.
+//
+// Weights take wgmma's fixed 64-row side and rows of x its free side, so a group with 3 rows pays
+// for 8, not for 64. The free side is part of the instruction: there is one small loop for each
+// width, and every tile jumps to its own.
+#pragma once
+
+#include <utility>
+
+#include "hopper/operands.cuh"
+
+namespace gemm_dispatch::hopper {
+
+template <class Stages, class Tiling>
+class WgmmaMainloop {
+ public:
+  __device__ __forceinline__ WgmmaMainloop(Stages& stages, RingBarriers<Tiling::kStages>& barriers,
+                                           Cluster cluster, Seat seat)
+      : cursor_(barriers),
+        w_(describe<Stages::kWeightsMajor, WeightLayout>(
+            stages.at[0].w[seat.consumer * Tiling::kSlabs][0])),
+        x_(describe<Major::K, XLayout>(stages.at[0].x[0])),
+        // Every block that multicasts into a stage must hear that it is free: a lane tells each.
+        listener_(cluster.multicast > 1 ? seat.lane : seat.rank),
+        tells_(seat.lane < cluster.multicast) {}
+
+  // Sets the sums of the tile's rows, rounded up to whole units, and leaves the others alone.
+  __device__ __forceinline__ void multiply(const Tile& tile, Sums<Tiling>& sums) {
+    if (tile.steps == 0) {
+      sums = {};
+    } else {
+      select<1, Tiling::kRows / kRowUnit>(ceil_div(tile.rows, kRowUnit), tile.steps, sums);
+    }
+  }
+
+ private:
+  using T = typename Stages::Element;
+  using XLayout = typename Stages::XLayout;
+  using WeightLayout = typename Stages::WeightLayout;
+  static constexpr int kMmaDepth = 16;
+
+  template <int kFewest, int kMost>
+  __device__ __forceinline__ void select(int units, int steps, Sums<Tiling>& sums) {
+    constexpr int kMiddle = (kFewest + kMost) / 2;
+    if constexpr (kFewest == kMost) {
+      loop<kMost>(steps, sums, std::make_index_sequence<kMost * Sums<Tiling>::kPerUnit>{});
+    } else if (units <= kMiddle) {
+      select<kFewest, kMiddle>(units, steps, sums);
+    } else {
+      select<kMiddle + 1, kMost>(units, steps, sums);
+    }
+  }
+
+  template <int kUnits, size_t... kSum>
+  __device__ __forceinline__ void loop(int steps, Sums<Tiling>& sums, std::index_sequence<kSum...>) {
+    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<kUnits * kRowUnit>, cute::Int<kMmaDepth>>;
+    using Mma = decltype(gmma::ss_op_selector<T, T, float, Shape, Stages::kWeightsMajor, Major::K>());
+
+    const cutlass::arch::ClusterBarrier* previous = nullptr;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const int stage = cursor_.slot() * (sizeof(typename Stages::Stage) / sizeof(T));
+      cursor_.await_filled();
+      cute::warpgroup_arrive();
+      GD_UNROLL
+      for (int k = 0; k < Tiling::kDepth; k += kMmaDepth) {
+        const int slice = k / kSlab;
+        const int x = slice * Tiling::kRows * kSlab + depth_offset<XLayout>(k % kSlab);
+        const auto keep = step > 0 || k > 0 ? gmma::ScaleOut::One : gmma::ScaleOut::Zero;
+        GD_UNROLL
+        for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
+          const int w = (slab * Stages::kSlices + slice) * kSlab * kSlab +
+                        depth_offset<WeightLayout>(k % kSlab);
+          Mma::fma(moved(w_, stage + w), moved(x_, stage + x), sums.at[slab][kSum]..., keep);
+        }
+      }
+      cute::warpgroup_commit_batch();
+      if constexpr (Tiling::kOverlap) {
+        cute::warpgroup_wait<1>();
+        if (step > 0) previous->arrive(listener_, tells_);
+        previous = &cursor_.emptied();
+      } else {
+      // The other consumer has the tensor cores meanwhile, and the stage is freed a step sooner.
+      cute::warpgroup_wait<0>();
+      cursor_.emptied().arrive(listener_, tells_);
+      }
+      cursor_.advance();
+    }
+    if constexpr (Tiling::kOverlap) {
+      cute::warpgroup_wait<0>();
+      previous->arrive(listener_, tells_);
+    }
+    GD_UNROLL
+    for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
+      (cute::warpgroup_fence_operand(sums.at[slab][kSum]), ...);
+    }
+  }
+
+  template <Major kMajor, class Layout>
+  __device__ __forceinline__ static cute::GmmaDescriptor describe(T* operand) {
+    const auto whole = cute::make_tensor(cute::make_smem_ptr(operand), Layout{});
+    const auto one_mma = cute::make_shape(cute::size<0>(whole), cute::Int<kMmaDepth>{});
+    return gmma::make_gmma_desc<kMajor>(cute::local_tile(whole, one_mma, cute::make_coord(0, 0)));
+  }
+
+  // Before swizzling, which wgmma applies itself.
+  template <class Layout>
+  __device__ __forceinline__ static constexpr int depth_offset(int k) {
+    return Layout{}.layout_b()(0, k);
+  }
+
+  __device__ __forceinline__ static uint64_t moved(cute::GmmaDescriptor descriptor, int elements) {
+    descriptor.reg32_[0] += unsigned(elements) / (16 / sizeof(T));
+    return descriptor;
+  }
+
+  RingCursor<Tiling::kStages> cursor_;
+  const cute::GmmaDescriptor w_, x_;
+  const int listener_;
+  const bool tells_;
+};
+
+}  // namespace gemm_dispatch::hopper

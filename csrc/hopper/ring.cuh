@@ -1,0 +1,45 @@
+// A ring of slots in shared memory that one side fills and the other empties.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+namespace gemm_dispatch::hopper {
+
+template <int kSlots>
+struct RingBarriers {
+  cutlass::arch::ClusterTransactionBarrier filled[kSlots];
+  cutlass::arch::ClusterBarrier emptied[kSlots];
+
+  __device__ __forceinline__ void init(int writers, int readers) {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      filled[slot].init(writers);
+      emptied[slot].init(readers);
+    }
+  }
+};
+
+// One thread's place in a ring.
+template <int kSlots>
+class RingCursor {
+ public:
+  __device__ __forceinline__ explicit RingCursor(RingBarriers<kSlots>& barriers)
+      : barriers_(barriers) {}
+
+  __device__ __forceinline__ int slot() const { return slot_; }
+  __device__ __forceinline__ auto& filled() const { return barriers_.filled[slot_]; }
+  __device__ __forceinline__ auto& emptied() const { return barriers_.emptied[slot_]; }
+
+  __device__ __forceinline__ void await_filled() const { filled().wait(lap_); }
+  // A new barrier reports the lap before the first as complete, so every slot starts out empty.
+  __device__ __forceinline__ void await_emptied() const { emptied().wait(lap_ ^ 1); }
+
+  __device__ __forceinline__ void advance() {
+    if (++slot_ == kSlots) slot_ = 0, lap_ ^= 1;
+  }
+
+ private:
+  RingBarriers<kSlots>& barriers_;
+  int slot_ = 0, lap_ = 0;
+};
+
+}  // namespace gemm_dispatch::hopper

@@ -1,0 +1,54 @@
+#include "hopper/tensor_map.h"
+#include <cstdlib>
+
+#include "common/plan.h"
+
+namespace gemm_dispatch::hopper {
+namespace {
+
+constexpr int kMaxRank = 5, kElementBytes = 2;
+
+// Asking the runtime spares the extension a link to libcuda, which a build machine may not have.
+decltype(&cuTensorMapEncodeTiled) find_encoder() {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                         cudaEnableDefault),
+        "finding the driver's TMA encoder");
+#else
+  check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault),
+        "finding the driver's TMA encoder");
+#endif
+  if (!function) throw std::runtime_error("this driver cannot encode TMA descriptors");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+int knob(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }
+
+CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimensions, int promotion) {
+  static const auto encode = find_encoder();
+
+  CUtensorMap map{};
+  cuuint64_t sizes[kMaxRank], strides[kMaxRank];
+  cuuint32_t box[kMaxRank], steps[kMaxRank], rank = 0;
+  for (const Dimension& dimension : dimensions) {
+    if (dimension.size == 0) return map;
+    sizes[rank] = dimension.size;
+    strides[rank] = dimension.stride * kElementBytes;
+    box[rank] = dimension.box;
+    steps[rank++] = 1;
+  }
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(base), sizes,
+             strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CUtensorMapL2promotion(promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("encoding a TMA descriptor failed with driver error " +
+                             std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace gemm_dispatch::hopper

@@ -1,0 +1,20 @@
+// TMA descriptors of 16-bit arrays, swizzled in 128-byte lines.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <initializer_list>
+
+namespace gemm_dispatch::hopper {
+
+struct Dimension {
+  int64_t size, stride;  // in elements
+  int box;
+};
+
+// The first dimension is the contiguous one. An empty array gets a map that must not be used.
+CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimensions, int promotion = 2);
+int knob(const char* name, int fallback);
+
+}  // namespace gemm_dispatch::hopper
