@@ -1,5 +1,85 @@
-from gemm_dispatch.problem import Problem
+"""The log of problems that a run met without a table entry, for `tune --from-misses`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import warnings
+from pathlib import Path
+
+from gemm_dispatch import settings
+from gemm_dispatch.dispatch.table import file_stem, user_folder
+from gemm_dispatch.dispatch.table_key import Key, bucket
+from gemm_dispatch.problem import Device, Problem
+
+_logged: dict[Path, set[tuple[Key, int]]] = {}
+_unwritable: set[Path] = set()
+
+
+def misses_path(device: Device) -> Path:
+    return user_folder() / f"{file_stem(device)}.misses.jsonl"
 
 
 def record_miss(problem: Problem) -> None:
     """Notes a problem that no table has, if the user asked for that."""
+    if not settings.records_misses() or problem.k == 0 or problem.groups == 0:
+        return
+    path, key = misses_path(problem.device), Key.of(problem)
+    if path in _unwritable:
+        return
+    try:
+        if path not in _logged:
+            _logged[path] = {(known, bucket(rows)) for known, rows in read_misses(path)[0]}
+        if (key, bucket(problem.rows)) not in _logged[path]:
+            _logged[path].add((key, bucket(problem.rows)))
+            _append(path, json.dumps(dataclasses.asdict(key) | {"rows": problem.rows}))
+    except OSError as error:
+        _unwritable.add(path)
+        warnings.warn(
+            f"gemm_dispatch cannot record misses in {path}: {error.strerror}; "
+            "point GEMM_DISPATCH_CACHE_DIR at a folder that you can write to",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def read_misses(path: Path) -> tuple[list[tuple[Key, int]], list[int]]:
+    """Each key and its rows, and the numbers of the lines that are damaged."""
+    misses, damaged = [], []
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
+        if miss := _parse(line):
+            misses.append(miss)
+        elif line.strip():
+            damaged.append(number)
+    return misses, damaged
+
+
+def _append(path: Path, line: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # One unbuffered append, so that the ranks of a job need no lock.
+    with path.open("a+b", buffering=0) as file:
+        file.seek(max(file.tell() - 1, 0))
+        was_cut_short = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * was_cut_short + line.encode() + b"\n")
+
+
+def _parse(line: bytes) -> tuple[Key, int] | None:
+    try:
+        fields = dict(json.loads(line))
+        rows = fields.pop("rows")
+        key = Key(**fields)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    itemsizes = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+    layouts = (key.x_layout, key.w_layout, key.out_layout)
+    is_sound = (
+        key.op in ("group_gemm", "batched_gemm")
+        and key.dtype in list(itemsizes)
+        and all(type(size) is int and 0 < size < 2**31 for size in (rows, key.groups, key.n, key.k))
+        and all(layout in ("row", "col", "strided") for layout in layouts)
+        and type(key.alignment) is int
+        and key.alignment in (2, 4, 8, 16)
+        and key.alignment >= itemsizes[key.dtype]
+        and type(key.bias) is type(key.host_counts) is bool
+    )
+    return (key, rows) if is_sound else None

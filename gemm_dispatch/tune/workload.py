@@ -78,14 +78,14 @@ class Workload:
             seed=seed,
             device=self.device,
         )
-        return self.calls_with(counts)
+        return self.calls_with(counts[: self._calls_to_flush(_groups_read(counts))])
 
     def calls_with(self, counts: Tensor) -> list[Operands]:
         """Calls that take the rows of `counts[samples, E]` in turn; all must have one sum."""
         x, out = self._activations_of(int(counts[0].sum()))
         on_host = self.key.host_counts or self.device.type == "cpu"
         counts = counts.cpu().long() if on_host else counts.to(self.device)
-        calls = self._calls_to_flush(int(counts.count_nonzero()) // len(counts))
+        calls = self._calls_to_flush(_groups_read(counts))
         return [
             Operands(
                 x, self.weights[i % len(self.weights)], self.bias, counts[i % len(counts)], out
@@ -125,6 +125,10 @@ class Workload:
         block = block.normal_(std=std, generator=self._generator).to(self._dtype)
         storage = block.repeat(-(-size // len(block)))
         return storage.as_strided(shape, strides[-len(shape) :], offset)
+
+
+def _groups_read(counts: Tensor) -> int:
+    return int(counts.count_nonzero()) // len(counts)
 
 
 def _cache_bytes(device: torch.device) -> int:

@@ -1,0 +1,148 @@
+"""Times every suitable kernel on a model's GEMMs, and saves the winners for later processes."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+
+from gemm_dispatch.dispatch.misses import misses_path, read_misses
+from gemm_dispatch.dispatch.table_file import TableError
+from gemm_dispatch.dispatch.table_key import bucket
+from gemm_dispatch.problem import Device
+from gemm_dispatch.tune.jobs import Job, default_models, default_tokens, in_order, model_jobs
+from gemm_dispatch.tune.model_config import find_model
+from gemm_dispatch.tune.presets import PRESETS
+from gemm_dispatch.tune.report import print_entries, print_tables
+from gemm_dispatch.tune.session import Session
+from gemm_dispatch.tune.store import Store
+
+_DEFAULT_SET_SECONDS = 120
+_MAX_COUNT = 1 << 24
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(argv)
+    device = Device.current()
+    if args.show:
+        errors = print_tables(device)
+        return max((_complain(error) for error in errors), default=0)
+    try:
+        jobs = in_order(_missed_jobs(device) if args.from_misses else _model_jobs(args, device))
+    except (ValueError, OSError) as error:
+        return _complain(error)
+    is_default_set = not (args.model or args.tokens or args.from_misses)
+    try:
+        return _tune(jobs, device, args.force, _DEFAULT_SET_SECONDS if is_default_set else math.inf)
+    except TableError as error:
+        return _complain(error)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m gemm_dispatch.tune", description=__doc__)
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument(
+        "--model",
+        nargs="+",
+        action="extend",
+        help=f"a config.json or its folder, a Hub id, a preset ({', '.join(PRESETS)}), or all",
+    )
+    task.add_argument(
+        "--from-misses",
+        action="store_true",
+        help="tune the shapes recorded by runs with GEMM_DISPATCH_RECORD_MISSES=1",
+    )
+    task.add_argument("--show", action="store_true", help="print this device's tables")
+    parser.add_argument("--tp", type=_count, help="ranks that split each expert (default: 1)")
+    parser.add_argument("--ep", type=_count, help="ranks that share the experts out (default: 1)")
+    parser.add_argument(
+        "--dtype",
+        type=lambda name: _DTYPES.get(name.lower(), name.lower().removeprefix("torch.")),
+        choices=list(_DTYPES.values()),
+        help=f"or {', '.join(_DTYPES)} (default: bfloat16)",
+    )
+    parser.add_argument(
+        "--tokens",
+        nargs="+",
+        action="extend",
+        type=lambda text: text.strip(",").split(","),
+        help="batch sizes (default: powers of two to 8192 on a GPU, to 64 on a CPU)",
+    )
+    parser.add_argument("--force", action="store_true", help="tune finished entries again")
+
+    args = parser.parse_args(argv)
+    if (args.show or args.from_misses) and (args.tp or args.ep or args.dtype or args.tokens):
+        parser.error("--tp, --ep, --dtype and --tokens do not apply to --show or --from-misses")
+    try:
+        args.tokens = [_count(text) for texts in args.tokens or () for text in texts]
+    except argparse.ArgumentTypeError as error:
+        parser.error(f"argument --tokens: {error}")
+    return args
+
+
+def _count(text: str) -> int:
+    # A leading zero is the tail of `1,024`, which would otherwise pass for 1 and 24.
+    if not (text.isdecimal() and text[0] != "0" and len(text) < 10 and int(text) <= _MAX_COUNT):
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number from 1 to {_MAX_COUNT}, got {text!r}"
+        )
+    return int(text)
+
+
+def _model_jobs(args: argparse.Namespace, device: Device) -> list[Job]:
+    given = args.model or default_models(device)
+    names = [name for word in given for name in (PRESETS if word == "all" else [word])]
+    tokens, dtype = args.tokens or default_tokens(device), args.dtype or "bfloat16"
+    return [
+        job
+        for name in names
+        for job in model_jobs(find_model(name), tokens, dtype, args.tp or 1, args.ep or 1)
+    ]
+
+
+def _missed_jobs(device: Device) -> list[Job]:
+    path = misses_path(device)
+    misses, damaged = read_misses(path)
+    for line in damaged:
+        print(f"{path}, line {line}: not a shape that this version can tune", file=sys.stderr)
+    if not misses:
+        print(f"No misses in {path}: run your program with GEMM_DISPATCH_RECORD_MISSES=1 first.")
+    return [Job(key, rows) for key, rows in misses]
+
+
+def _tune(jobs: Sequence[Job], device: Device, force: bool, seconds: float) -> int:
+    if not jobs:
+        return 0
+    store = Store(device)
+    session = Session(device, store)
+    done = set() if force else set(filter(session.is_done, jobs))
+    pending = [job for job in jobs if job not in done]
+    print(f"{device.name}: {len(pending)} entries to tune, {len(done)} already done", flush=True)
+    status = 0
+    try:
+        if pending:
+            session.run(pending, seconds)
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+
+    done.update(session.tuned)
+    entries = ((job, store.get(job.key, job.rows)) for job in jobs if job in done)
+    print_entries([(str(job.key), bucket(job.rows), entry) for job, entry in entries if entry])
+    if done:
+        print(f"Saved in {store.path}")
+    if session.skipped:
+        print(f"{len(session.skipped)} entries were skipped because they do not fit in memory.")
+    if left := len(jobs) - len(done) - len(session.skipped):
+        print(f"{left} entries are left: run this again to continue.")
+    if session.failures:
+        print(*session.failures, sep="\n", file=sys.stderr)
+        print("These kernels were left out of the entries. Please report them.", file=sys.stderr)
+    return status or (_FAILED if session.failures or not done else 0)
+
+
+def _complain(error: Exception) -> int:
+    print(f"error: {error}", file=sys.stderr)
+    return _BAD_INPUT

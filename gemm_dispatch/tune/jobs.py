@@ -1,0 +1,63 @@
+"""Decides what to tune."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from gemm_dispatch.dispatch.table_key import Key, bucket
+from gemm_dispatch.problem import VECTOR_BYTES, Device
+from gemm_dispatch.tune.presets import Model
+
+_GPU_MODELS = ("granite-1b", "qwen3-30b", "dsv3-tp8", "qwen3-next", "mixtral", "wide-128")
+_CPU_MODELS = ("granite-1b",)
+
+
+class Job(NamedTuple):
+    """One entry to make."""
+
+    key: Key
+    rows: int
+    top_k: int = 1
+
+
+def default_models(device: Device) -> Sequence[str]:
+    return _GPU_MODELS if device.is_cuda else _CPU_MODELS
+
+
+def default_tokens(device: Device) -> list[int]:
+    return [1 << power for power in range(14 if device.is_cuda else 7)]
+
+
+def model_jobs(
+    model: Model, tokens: Sequence[int], dtype: str, tp: int = 1, ep: int = 1
+) -> list[Job]:
+    """One rank's GEMMs, when `tp` ranks split each expert and `ep` ranks share the experts out."""
+    if model.intermediate % tp:
+        raise ValueError(
+            f"--tp {tp} does not divide {model.name}'s intermediate size, {model.intermediate}"
+        )
+    if model.experts % ep:
+        raise ValueError(f"--ep {ep} does not divide {model.name}'s {model.experts} expert(s)")
+    op = "group_gemm" if model.experts > 1 else "batched_gemm"
+    itemsize = getattr(torch, dtype).itemsize
+    shard = replace(model, intermediate=model.intermediate // tp)
+    jobs = []
+    for n, k in shard.projections.values():
+        alignment = math.gcd(VECTOR_BYTES, n * itemsize, k * itemsize)
+        key = Key(op, dtype, model.experts // ep, n, k, alignment=alignment, bias=model.bias)
+        top_k = max(model.top_k // ep, 1)
+        jobs += [Job(key, math.ceil(count * model.top_k / ep), top_k) for count in tokens]
+    return jobs
+
+
+def in_order(jobs: Iterable[Job]) -> list[Job]:
+    """The first job of each bucket, with each key's together so that they share its weights."""
+    by_key: dict[Key, dict[int, Job]] = {}
+    for job in jobs:
+        by_key.setdefault(job.key, {}).setdefault(bucket(job.rows), job)
+    return [buckets[rows] for buckets in by_key.values() for rows in sorted(buckets)]

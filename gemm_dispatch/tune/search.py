@@ -1,0 +1,168 @@
+"""Finds the best kernel for one shape and number of rows."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+
+from gemm_dispatch.backends import Kernel
+from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
+from gemm_dispatch.dispatch.table_file import Entry, Timing
+from gemm_dispatch.problem import Problem
+from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
+from gemm_dispatch.tune.reference import Reference
+from gemm_dispatch.tune.routing import ZIPF_EXPONENTS, lopsided_counts
+from gemm_dispatch.tune.timer import Call, Race, measure
+from gemm_dispatch.tune.workload import Operands, Workload
+
+MARGIN = 1.03
+"""Closer times than this count as a tie, and the heuristic wins ties."""
+_HOPELESS_ESTIMATE = 3.0
+_FINALIST_RATIO = 1.15
+_MAX_FINALISTS = 4
+_ROUNDS = 5
+_LOPSIDED_ROWS_PER_EXPERT = 16
+_TORCH = "torch"
+
+Times = Mapping[str, Sequence[float]]
+"""By kernel, its µs under each routing."""
+
+
+def tune(
+    workload: Workload, rows: int, top_k: int, on_failure: Callable[[str, str], None]
+) -> Entry | None:
+    """Calls `on_failure(kernel, what)` for each wrong kernel; returns None if all were wrong."""
+    routings = list(ZIPF_EXPONENTS) if workload.key.is_ragged else ["uniform"]
+    suites = [workload.calls(rows, routing, top_k) for routing in routings]
+    problem = suites[0][0].problem()
+    candidates = {candidate.kernel: candidate for candidate in _worth_timing(problem)}
+    heuristic = next(iter(candidates))
+    kernels = _checked_kernels(candidates.values(), problem, suites, on_failure)
+    if not kernels:
+        return None
+
+    times, finalists = _race(kernels, heuristic, problem, suites)
+    torch_us = statistics.geometric_mean(times.pop(_TORCH))
+    winners = challengers({name: times[name] for name in finalists}, heuristic)
+    if winners and heuristic in kernels and _can_be_lopsided(problem):
+        contenders = {name: kernels[name] for name in (heuristic, *winners)}
+        lopsided = _lopsided_times(contenders, workload, problem)
+        winners = [name for name in winners if lopsided[name] <= MARGIN * lopsided[heuristic]]
+
+    ranking = dict.fromkeys([*winners, heuristic, *_fastest_first(times)])
+    timings = [
+        Timing(name, candidates[name].backend.revision, statistics.geometric_mean(times[name]))
+        for name in ranking
+        if name in times
+    ]
+    return Entry(tuple(timings), heuristic, torch_us)
+
+
+def challengers(times: Times, heuristic: str) -> list[str]:
+    """The kernels that clearly beat the heuristic's and lose under no routing, the best first."""
+    if heuristic not in times:
+        return _fastest_first(times)
+
+    def wins(name: str) -> bool:
+        ratios = [ours / theirs for ours, theirs in zip(times[name], times[heuristic], strict=True)]
+        return statistics.geometric_mean(ratios) * MARGIN <= 1 and max(ratios) <= MARGIN
+
+    return list(filter(wins, _fastest_first(times)))
+
+
+def _fastest_first(times: Times) -> list[str]:
+    return sorted(times, key=lambda name: statistics.geometric_mean(times[name]))
+
+
+def _worth_timing(problem: Problem) -> list[Candidate]:
+    candidates = automatic_candidates(problem)
+    if not problem.device.is_cuda:  # processors differ too much for estimates to rule any out
+        return candidates
+    limit = _HOPELESS_ESTIMATE * candidates[0].estimate_us
+    return [candidate for candidate in candidates if candidate.estimate_us <= limit]
+
+
+def _checked_kernels(
+    candidates: Iterable[Candidate],
+    problem: Problem,
+    suites: Sequence[Sequence[Operands]],
+    on_failure: Callable[[str, str], None],
+) -> dict[str, Kernel]:
+    references = [(calls[0], Reference(calls[0])) for calls in suites]
+
+    def first_fault(kernel: Kernel) -> str | None:
+        faults = (ref.check(functools.partial(kernel, *call)) for call, ref in references)
+        return next(filter(None, faults), None)
+
+    kernels = {}
+    for candidate in candidates:
+        try:
+            kernel = candidate.prepare(problem)
+            fault = first_fault(kernel)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError) as error:
+            fault = f"{type(error).__name__}: {error}"
+        if fault is None:
+            kernels[candidate.kernel] = kernel
+            continue
+        on_failure(candidate.kernel, fault)
+        if problem.device.is_cuda:
+            # Raises if the fault broke the context, for which the others would get the blame.
+            torch.cuda.synchronize(problem.device.handle)
+    return kernels
+
+
+def _race(
+    kernels: Mapping[str, Kernel],
+    heuristic: str,
+    problem: Problem,
+    suites: Sequence[Sequence[Operands]],
+) -> tuple[dict[str, list[float]], list[str]]:
+    """Times every kernel once, then torch and the finalists properly; also names the finalists."""
+    routings = range(len(suites))
+    contestants = {
+        (name, r): _calls(kernels[name], suites[r]) for name in kernels for r in routings
+    }
+    contestants |= {(_TORCH, r): torch_calls(problem, suites[r]) for r in routings}
+    eager = [(name, r) for name, r in contestants if _runs_eagerly(name, problem)]
+    race = Race(contestants, problem.device.handle, eager=eager)
+
+    rough = {name: [race.first_look[name, r] for r in routings] for name in kernels}
+    leaders = _fastest_first(rough)[:_MAX_FINALISTS]
+    limit = _FINALIST_RATIO * statistics.geometric_mean(rough[leaders[0]])
+    close = [name for name in leaders if statistics.geometric_mean(rough[name]) <= limit]
+    finalists = [name for name in kernels if name == heuristic or name in close]
+
+    timed = [*finalists, _TORCH]
+    medians = race.run(_ROUNDS, [(name, r) for name in timed for r in routings])
+    return rough | {name: [medians[name, r] for r in routings] for name in timed}, finalists
+
+
+def _can_be_lopsided(problem: Problem) -> bool:
+    return bool(problem.counts) and problem.rows >= _LOPSIDED_ROWS_PER_EXPERT * problem.groups
+
+
+def _lopsided_times(
+    kernels: Mapping[str, Kernel], workload: Workload, problem: Problem
+) -> dict[str, float]:
+    """Narrow tiles that suit small experts can be ruinous when one expert takes nearly all."""
+    calls = workload.calls_with(lopsided_counts(problem.rows, problem.groups))
+    contestants = {name: _calls(kernel, calls) for name, kernel in kernels.items()}
+    eager = [name for name in kernels if _runs_eagerly(name, problem)]
+    return measure(contestants, workload.device, rounds=3, eager=eager)
+
+
+def _calls(kernel: Kernel, calls: Sequence[Operands]) -> list[Call]:
+    return [functools.partial(kernel, *operands) for operands in calls]
+
+
+def _runs_eagerly(name: str, problem: Problem) -> bool:
+    if problem.counts and problem.counts.on_host:
+        return True  # a graph would freeze the counts, so such callers pay for every launch
+    if name == _TORCH:
+        return not torch_is_capturable(problem)
+    return name.startswith("torch/")

@@ -1,0 +1,99 @@
+"""Works through a list of jobs, and keeps what is finished whatever happens next."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.dispatch.table_file import Entry
+from gemm_dispatch.problem import Device
+from gemm_dispatch.tune.jobs import Job
+from gemm_dispatch.tune.search import tune
+from gemm_dispatch.tune.store import Store
+from gemm_dispatch.tune.workload import Workload
+
+
+class Session:
+    def __init__(self, device: Device, store: Store) -> None:
+        self._device, self._store = device, store
+        self._workload: Workload | None = None
+        self.tuned: list[Job] = []
+        self.skipped: list[Job] = []
+        self.failures: list[str] = []
+
+    def is_done(self, job: Job) -> bool:
+        """Whether the user's table has an entry for `job`, timed on the kernels installed now."""
+        entry = self._store.get(job.key, job.rows)
+        return entry is not None and self._is_current(entry)
+
+    def run(self, jobs: Sequence[Job], seconds: float = math.inf) -> None:
+        """Starts no job after `seconds`."""
+        deadline = time.monotonic() + seconds
+        interval = 0.1 if sys.stderr.isatty() else 10  # a log keeps every redraw
+        try:
+            with tqdm(jobs, "tuning", unit="entry", mininterval=interval) as progress:
+                for job in progress:
+                    if time.monotonic() > deadline:
+                        break
+                    progress.set_postfix_str(f"{job.key}, {job.rows} rows", refresh=False)
+                    self._attempt(job)
+        finally:
+            self._workload = None
+            self._store.save()
+
+    def _is_current(self, entry: Entry) -> bool:
+        usable = {name: b for name, b in BACKENDS.items() if b.missing(self._device) is None}
+        if len(usable) > 1:
+            del usable["torch"]  # it was tuned before the kernels were built
+        stored = {(timing.kernel.partition("/")[0], timing.revision) for timing in entry.timings}
+        return stored <= {(name, backend.revision) for name, backend in usable.items()}
+
+    def _attempt(self, job: Job) -> None:
+        if self._workload is not None and self._workload.key != job.key:
+            self._workload = None
+            torch.cuda.empty_cache()
+        try:
+            self._require_host_memory(job)
+            self._workload = self._workload or Workload(job.key, self._device.handle)
+            entry = tune(self._workload, job.rows, job.top_k, functools.partial(self._fail, job))
+        except (torch.cuda.OutOfMemoryError, MemoryError):
+            self.skipped.append(job)
+            tqdm.write(f"skipped {job.key}, {job.rows} rows: it does not fit in memory", sys.stderr)
+            return
+        if entry is not None:
+            self._store.add(job.key, job.rows, entry)
+            self.tuned.append(job)
+
+    def _fail(self, job: Job, kernel: str, what: str) -> None:
+        self.failures.append(f"FAILED CHECK: {kernel} on {job.key}, {job.rows} rows: {what}")
+        tqdm.write(self.failures[-1], sys.stderr)
+
+    def _require_host_memory(self, job: Job) -> None:
+        """Linux grants an allocation that cannot fit, and kills the process when it is used."""
+        if self._device.is_cuda:
+            return
+        key = job.key
+        rows = job.rows if key.is_ragged else key.groups * job.rows
+        elements = rows * (key.k + 5 * key.n)  # the output, and two bounds for each routing
+        if self._workload is None:
+            elements += key.groups * key.n * key.k
+        if elements * getattr(torch, key.dtype).itemsize > 0.8 * _free_host_bytes():
+            raise MemoryError
+
+
+def _free_host_bytes() -> float:
+    def number(path: str, pattern: str) -> float:
+        found = re.search(pattern, Path(path).read_text()) if Path(path).exists() else None
+        return int(found[1]) if found else math.inf
+
+    machine = 1024 * number("/proc/meminfo", r"MemAvailable:\s*(\d+)")
+    return min(machine, number("/sys/fs/cgroup/memory.max", r"(\d+)"))
