@@ -1,0 +1,39 @@
+"""The `hgemm` backend: the portable kernel that takes every shape, stride and alignment."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.extension import kernels
+from gemm_dispatch.backends.native import NativeBackend, needs_countable_tiles, needs_dtype
+from gemm_dispatch.problem import HALF_DTYPES, Problem
+
+# Rows, columns, and the FLOPs per µs that a multiprocessor reaches without tensor cores.
+_TILES = {"16x64": (16, 64, 1.0e5), "128x128": (128, 128, 2.4e5)}
+_US_PER_K = 0.02  # a block waits for each slice of K in turn
+
+
+class HgemmBackend(NativeBackend):
+    name = "hgemm"
+    revision = 1
+
+    def refusals(self, problem: Problem) -> list[str]:
+        reasons = needs_dtype(problem, (*HALF_DTYPES, torch.float32))
+        return reasons + needs_countable_tiles(problem, 16, 64)
+
+    def candidates(self, problem: Problem) -> dict[str, float]:
+        return {name: _estimate_us(problem, *tile) for name, tile in _TILES.items()}
+
+    def plan(self, shape: Any, candidate: str) -> Any:
+        return kernels().plan_hgemm(shape, candidate)
+
+
+def _estimate_us(problem: Problem, rows: int, cols: int, flops_per_us: float) -> float:
+    tiles = cost.row_tiles(problem, rows) * -(-problem.n // cols)
+    waves = max(tiles / problem.device.multiprocessors, 1)
+    arithmetic_us = waves * 2 * rows * cols * problem.k / flops_per_us
+    busy_us = max(arithmetic_us, 2 * cost.memory_us(problem))
+    return 2 * cost.LAUNCH_US + busy_us + _US_PER_K * problem.k
