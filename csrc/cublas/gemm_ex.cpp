@@ -1,0 +1,180 @@
+// The basic path, which needs nothing that CoreX lacks.
+#include <map>
+#include <mutex>
+
+#include "common/row_tiles.h"
+#include "cublas/column_major.h"
+#include "cublas/cublas_gemm.h"
+#include "cublas/fill.h"
+
+namespace gemm_dispatch::cublas {
+namespace {
+
+#ifdef GD_MODERN_CUBLAS
+using ComputeType = cublasComputeType_t;
+constexpr ComputeType kComputeType = CUBLAS_COMPUTE_32F;
+#else
+using ComputeType = cudaDataType;
+constexpr ComputeType kComputeType = CUDA_R_32F;
+#endif
+
+constexpr int kMaxBatch = 65535;  // kernels put the batch on a grid's z axis
+
+// The headers overload these two names, so their types are spelt out.
+using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
+                              const void*, const void*, cudaDataType, int, const void*,
+                              cudaDataType, int, const void*, void*, cudaDataType, int, ComputeType,
+                              cublasGemmAlgo_t);
+using GemmStridedBatchedEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t,
+                                            int, int, int, const void*, const void*, cudaDataType,
+                                            int, long long, const void*, cudaDataType, int,
+                                            long long, const void*, void*, cudaDataType, int,
+                                            long long, int, ComputeType, cublasGemmAlgo_t);
+
+struct Api {
+  GD_CUBLAS_FUNCTION(cublasCreate_v2);
+  GD_CUBLAS_FUNCTION(cublasSetStream_v2);
+#ifdef GD_MODERN_CUBLAS
+  GD_CUBLAS_FUNCTION(cublasSetMathMode);
+  GD_CUBLAS_FUNCTION(cublasSetWorkspace_v2);
+#endif
+  GemmEx* gemm = reinterpret_cast<GemmEx*>(find_symbol("cublasGemmEx"));
+  GemmStridedBatchedEx* batched_gemm =
+      reinterpret_cast<GemmStridedBatchedEx*>(find_symbol("cublasGemmStridedBatchedEx"));
+};
+
+const Api& api() {
+  static const Api loaded;
+  return loaded;
+}
+
+// A handle remembers its stream and workspace, so a launch borrows one for itself alone. Handles
+// are never destroyed: that would synchronise the device.
+class BorrowedHandle {
+ public:
+  explicit BorrowedHandle(int device) : device_(device), handle_(take_idle(device)) {
+    if (handle_) return;
+    check_status(api().cublasCreate_v2(&handle_), "cublasCreate");
+#ifdef GD_MODERN_CUBLAS
+    // Apart from this flag it is the default mode, which has no TF32.
+    check_status(api().cublasSetMathMode(handle_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
+                 "cublasSetMathMode");
+#endif
+  }
+
+  ~BorrowedHandle() {
+    const std::lock_guard lock(mutex_);
+    idle_[device_].push_back(handle_);
+  }
+
+  BorrowedHandle(const BorrowedHandle&) = delete;
+  operator cublasHandle_t() const { return handle_; }
+
+ private:
+  static cublasHandle_t take_idle(int device) {
+    const std::lock_guard lock(mutex_);
+    std::vector<cublasHandle_t>& idle = idle_[device];
+    if (idle.empty()) return nullptr;
+    const cublasHandle_t handle = idle.back();
+    idle.pop_back();
+    return handle;
+  }
+
+  static inline std::mutex mutex_;
+  static inline std::map<int, std::vector<cublasHandle_t>> idle_;
+  int device_;
+  cublasHandle_t handle_;
+};
+
+class GemmExPlan final : public Plan {
+ public:
+  explicit GemmExPlan(const GemmShape& shape) : shape_(shape) {}
+
+#ifdef GD_MODERN_CUBLAS
+  size_t scratch_bytes() const override { return workspace_limit(shape_); }
+#endif
+
+  void launch(const GemmOperands& operands, cudaStream_t stream) const override {
+    const RelaxedCapture relaxed;
+    const BorrowedHandle handle(shape_.device);
+    check_status(api().cublasSetStream_v2(handle, stream), "cublasSetStream");
+#ifdef GD_MODERN_CUBLAS
+    // Second, because setting the stream resets the workspace.
+    check_status(api().cublasSetWorkspace_v2(handle, operands.scratch, scratch_bytes()),
+                 "cublasSetWorkspace");
+#endif
+
+    if (shape_.grouping == Grouping::kUniform) {
+      for (int left = shape_.groups; left > 0; left -= kMaxBatch) {
+        multiply(handle, starting_at(operands, shape_.groups - left, 0), lesser(left, kMaxBatch),
+                 shape_.rows, stream);
+      }
+      return;
+    }
+    const Groups groups = Groups::of(shape_, operands.counts);
+    int start = 0;
+    for (int group = 0; group < groups.size; ++group) {
+      const int rows = groups.advance(start, groups.entry(group)) - start;
+      if (rows > 0) multiply(handle, starting_at(operands, group, start), 1, rows, stream);
+      start += rows;
+    }
+    if (start < shape_.rows) {
+      fill(shape_, 1, shape_.rows - start, nullptr, starting_at(operands, 0, start).out, stream);
+    }
+  }
+
+ private:
+  GemmOperands starting_at(GemmOperands operands, int group, int row) const {
+    const int64_t size = shape_.dtype == DType::kFloat32 ? 4 : 2;
+    operands.x = static_cast<const char*>(operands.x) + size * shape_.x.at(group, row, 0);
+    operands.w = static_cast<const char*>(operands.w) + size * shape_.w.at(group, 0, 0);
+    operands.bias = static_cast<const char*>(operands.bias) + size * shape_.bias.at(group, 0, 0);
+    operands.out = static_cast<char*>(operands.out) + size * shape_.out.at(group, row, 0);
+    return operands;
+  }
+
+  // The bias goes in first and comes back as C, so that cuBLAS adds it before it rounds.
+  void multiply(cublasHandle_t handle, const GemmOperands& operands, int batch, int rows,
+                cudaStream_t stream) const {
+    if (shape_.has_bias || shape_.k == 0) {
+      fill(shape_, batch, rows, operands.bias, operands.out, stream);
+    }
+    if (shape_.k == 0) return;
+
+    const ColumnMajorGemm gemm(shape_, rows);
+    const void* a = gemm.a_is_w ? operands.w : operands.x;
+    const void* b = gemm.a_is_w ? operands.x : operands.w;
+    const float alpha = 1, beta = shape_.has_bias ? 1 : 0;
+    if (batch == 1) {
+      check_status(
+          api().gemm(handle, gemm.op_a, gemm.op_b, gemm.m, gemm.n, gemm.k, &alpha, a, gemm.type,
+                     gemm.a.leading, b, gemm.type, gemm.b.leading, &beta, operands.out, gemm.type,
+                     gemm.c.leading, kComputeType, CUBLAS_GEMM_DEFAULT),
+          "cublasGemmEx");
+    } else {
+      check_status(api().batched_gemm(handle, gemm.op_a, gemm.op_b, gemm.m, gemm.n, gemm.k, &alpha,
+                                      a, gemm.type, gemm.a.leading, gemm.a.batch_stride, b,
+                                      gemm.type, gemm.b.leading, gemm.b.batch_stride, &beta,
+                                      operands.out, gemm.type, gemm.c.leading, gemm.c.batch_stride,
+                                      batch, kComputeType, CUBLAS_GEMM_DEFAULT),
+                   "cublasGemmStridedBatchedEx");
+    }
+  }
+
+  GemmShape shape_;
+};
+
+}  // namespace
+
+std::string why_missing() {
+  try {
+    api();
+    return "";
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+}
+
+std::unique_ptr<Plan> plan(const GemmShape& shape) { return std::make_unique<GemmExPlan>(shape); }
+
+}  // namespace gemm_dispatch::cublas

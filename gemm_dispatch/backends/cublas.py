@@ -1,0 +1,114 @@
+"""The `cublas` backend: the cuBLAS that torch loaded, and cuBLASLt's alternative algorithms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.extension import kernels, why_no_kernels
+from gemm_dispatch.backends.native import NativeBackend, native_shape, needs_dtype, needs_layout
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Problem
+
+_GEMM_EX = "gemm_ex"
+_MAX_LT_BATCH = 65_535
+_FP32_FLOPS_PER_US = 3.6e5  # per multiprocessor, without tensor cores
+_CALL_US = 6.0  # each ragged group is a call of its own
+
+
+class CublasBackend(NativeBackend):
+    name = "cublas"
+    revision = 1
+    reads_host_counts = True
+
+    def missing(self, device: Device) -> str | None:
+        if reason := why_no_kernels(device):
+            return reason
+        if not hasattr(kernels(), "plan_cublas"):
+            return "left out of this build, which found no cuBLAS headers"
+        return kernels().why_no_cublas() or None
+
+    def refusals(self, problem: Problem) -> list[str]:
+        has_bfloat16 = problem.device.capability > (7, 0)
+        reasons = needs_dtype(
+            problem, (*(HALF_DTYPES if has_bfloat16 else (torch.float16,)), torch.float32)
+        )
+        if problem.counts and not problem.counts.on_host:
+            reasons.append("needs the expert counts on the host")
+        if problem.is_empty or problem.groups == 0 or problem.k == 0:
+            return reasons  # nothing is multiplied
+        return [
+            *reasons,
+            *_needs_blas_matrix("x", problem.x, problem.rows, problem.k),
+            *_needs_blas_matrix("weights", problem.w, problem.n, problem.k),
+            *_needs_blas_matrix("out", problem.out, problem.rows, problem.n),
+        ]
+
+    def candidates(self, problem: Problem) -> dict[str, float]:
+        product_us = _product_us(problem)
+        estimates = {_GEMM_EX: product_us + (_bias_us(problem) if problem.bias else 0)}
+        for rank, name in enumerate(_lt_algorithms(problem), start=1):
+            estimates.setdefault(name, product_us * (1 + 0.005 * rank**2))
+        return estimates
+
+    def plan(self, shape: Any, candidate: str) -> Any:
+        if candidate == _GEMM_EX:
+            return kernels().plan_cublas(shape)
+        return kernels().plan_cublas_lt(shape, candidate)
+
+
+def _needs_blas_matrix(name: str, operand: Operand, rows: int, cols: int) -> list[str]:
+    if reasons := needs_layout(name, operand, transposable=True):
+        return reasons
+    stride, lines, length = (
+        (operand.row, rows, cols) if operand.layout == "row" else (operand.col, cols, rows)
+    )
+    if lines == 1 or length <= stride < 2**31:
+        return []
+    return [f"{name} needs a leading stride from {length} to 2^31 - 1, not {stride}"]
+
+
+def _is_vectorised(problem: Problem) -> bool:
+    vector = VECTOR_BYTES // problem.dtype.itemsize
+    return problem.alignment == VECTOR_BYTES and problem.n % vector == problem.k % vector == 0
+
+
+def _lt_algorithms(problem: Problem) -> list[str]:
+    """What cuBLASLt suggests for exactly this problem, its favourite first."""
+    if problem.counts or problem.is_empty or problem.k == 0 or problem.groups > _MAX_LT_BATCH:
+        return []
+    if not _is_vectorised(problem):
+        return []  # its kernels for these may add the bias in a second pass, after rounding
+    if problem.bias and not (
+        problem.bias.layout == problem.out.layout == "row"
+        and problem.bias.alignment == VECTOR_BYTES
+    ):
+        return []
+    if not torch.cuda.is_available():
+        return []  # the problem describes a card that is not here to ask
+    with torch.cuda.device(problem.device.handle):
+        return list(kernels().cublas_lt_algorithms(native_shape(problem)))
+
+
+def _product_us(problem: Problem) -> float:
+    if problem.dtype in HALF_DTYPES and _is_vectorised(problem):
+        # Its tiles come in many heights, down to 8 rows. Each ragged group ends in a thin wave.
+        tensor_us = (1.2 if problem.counts else 0.98) * cost.tensor_us(problem, 8)
+        busy_us = max(1.12 * cost.memory_us(problem), tensor_us)
+    elif problem.dtype in HALF_DTYPES:
+        busy_us = max(2 * cost.memory_us(problem), 6 * cost.tensor_us(problem, 64))
+    else:
+        flops = 2 * problem.total_rows * problem.n * problem.k
+        rate = _FP32_FLOPS_PER_US * problem.device.multiprocessors
+        busy_us = max(1.2 * cost.memory_us(problem), flops / rate)
+    calls_us = _CALL_US * cost.active_groups(problem) if problem.counts else 0
+    return 1.2 * cost.LAUNCH_US + calls_us + busy_us
+
+
+def _bias_us(problem: Problem) -> float:
+    """`gemm_ex` writes the bias to the output, then reads it back."""
+    moved = 2 * problem.total_rows * problem.n * problem.dtype.itemsize
+    launches = cost.active_groups(problem) if problem.counts else 1
+    bandwidth = cost.DRAM_BYTES_PER_US * problem.device.multiprocessors
+    return launches * cost.LAUNCH_US + moved / bandwidth
