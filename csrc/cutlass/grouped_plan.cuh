@@ -1,0 +1,97 @@
+// Two launches: one lists the groups as problems, and CUTLASS's persistent kernel solves them.
+#pragma once
+
+#include <cutlass/epilogue/thread/linear_combination.h>
+#include <cutlass/gemm/kernel/default_gemm_grouped.h>
+
+#include "cutlass/bias_epilogue.cuh"
+#include "cutlass/problem_list.cuh"
+#include "cutlass/tiles.h"
+
+namespace gemm_dispatch::cutlass_grouped {
+
+// CUTLASS's B is K by N, so weights stored [N, K] are column-major to it.
+template <class T, class WeightLayout, class Tile>
+struct Instance {
+  using RowMajor = cutlass::layout::RowMajor;
+  using AddBias = cutlass::epilogue::thread::LinearCombination<
+      T, Tile::kVector, float, float, cutlass::epilogue::thread::ScaleType::NoBetaScaling>;
+  using Stock = typename cutlass::gemm::kernel::DefaultGemmGrouped<
+      T, RowMajor, cutlass::ComplexTransform::kNone, Tile::kVector,      // x
+      T, WeightLayout, cutlass::ComplexTransform::kNone, Tile::kVector,  // w
+      T, RowMajor,                                                       // out
+      float, cutlass::arch::OpClassTensorOp, cutlass::arch::Sm80,
+      cutlass::gemm::GemmShape<Tile::kRows, Tile::kCols, Tile::kDepth>,
+      cutlass::gemm::GemmShape<Tile::kWarpRows, Tile::kWarpCols, Tile::kDepth>,
+      cutlass::gemm::GemmShape<16, 8, 16>, AddBias,
+      cutlass::gemm::threadblock::GemmBatchedIdentityThreadblockSwizzle, Tile::kStages>::GemmKernel;
+
+  // A type of its own, so that profilers show the instance and not a page of template arguments.
+  struct Gemm : cutlass::gemm::kernel::GemmGrouped<
+                    typename Stock::Mma, BiasEpilogue<typename Stock::Epilogue>,
+                    typename Stock::ThreadblockSwizzle, Stock::kGroupScheduleMode> {};
+};
+
+template <class Gemm>
+__global__ void __launch_bounds__(Gemm::kThreadCount)
+    cutlass_grouped_kernel(const typename Gemm::Params params) {
+  extern __shared__ __align__(16) char shared[];
+  await_previous_kernel();
+  Gemm()(params, *reinterpret_cast<typename Gemm::SharedStorage*>(shared));
+}
+
+template <class T, class WeightLayout, class Tile>
+class GroupedPlan final : public Plan {
+  using Gemm = typename Instance<T, WeightLayout, Tile>::Gemm;
+  static_assert(sizeof(typename Gemm::SharedStorage) <= 99 * 1024);
+
+ public:
+  explicit GroupedPlan(const GemmShape& shape)
+      : shape_(shape),
+        launch_(reinterpret_cast<const void*>(cutlass_grouped_kernel<Gemm>), Gemm::kThreadCount,
+                sizeof(typename Gemm::SharedStorage)) {
+    const int64_t tiles =
+        Groups::of(shape, nullptr).max_tiles(Tile::kRows) * ceil_div(shape.n, Tile::kCols);
+    blocks_ = int(lesser<int64_t>(tiles, launch_.resident_clusters(shape.device)));
+  }
+
+  size_t scratch_bytes() const override {
+    return ProblemList::size_for(shape_) * ProblemList::kBytesPerProblem;
+  }
+
+  void launch(const GemmOperands& operands, cudaStream_t stream) const override {
+    const ProblemList list(shape_, operands.scratch);
+    write_problems_(shape_, operands, list, stream);
+
+    const auto addresses = [](ProblemList::Operand operand) {
+      return reinterpret_cast<T**>(const_cast<void**>(operand.addresses));
+    };
+    const typename Gemm::Arguments arguments(
+        list.extents, list.size, blocks_, {/*alpha=*/1.f, /*beta=*/1.f}, addresses(list.x),
+        addresses(list.w), addresses(list.bias), addresses(list.out), list.x.strides,
+        list.w.strides, list.bias.strides, list.out.strides);
+    launch_(blocks_, stream, typename Gemm::Params(arguments));
+  }
+
+ private:
+  GemmShape shape_;
+  ProblemWriter write_problems_;
+  Launch launch_;
+  int blocks_;
+};
+
+template <class T, class Tile>
+std::unique_ptr<Plan> plan_typed(const GemmShape& shape) {
+  if (w_is_k_major(shape)) {
+    return std::make_unique<GroupedPlan<T, cutlass::layout::ColumnMajor, Tile>>(shape);
+  }
+  return std::make_unique<GroupedPlan<T, cutlass::layout::RowMajor, Tile>>(shape);
+}
+
+template <class Tile>
+std::unique_ptr<Plan> plan_tiled(const GemmShape& shape) {
+  return shape.dtype == DType::kFloat16 ? plan_typed<cutlass::half_t, Tile>(shape)
+                                        : plan_typed<cutlass::bfloat16_t, Tile>(shape);
+}
+
+}  // namespace gemm_dispatch::cutlass_grouped

@@ -1,0 +1,66 @@
+"""The `cutlass` backend: CUTLASS's Ampere grouped GEMM, for every card from sm_80 on."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.extension import kernels
+from gemm_dispatch.backends.native import (
+    NativeBackend,
+    needs_countable_tiles,
+    needs_dtype,
+    needs_layout,
+)
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
+
+
+class _Tile(NamedTuple):
+    rows: int
+    memory_share: float
+    """The part of the card's bandwidth that it reaches."""
+    tensor_share: float
+    """The part of Hopper's tensor rate that it reaches; the rest takes wgmma."""
+
+
+_COLS = 128
+_ALIGNED = {"32x128": _Tile(32, 0.88, 0.25), "128x128": _Tile(128, 0.82, 0.5)}
+_UNALIGNED = {"64x128_unaligned": _Tile(64, 0.4, 0.12)}
+_MAX_SIZE = 2**30  # CUTLASS rounds sizes up to whole tiles in 32 bits
+
+
+class CutlassBackend(NativeBackend):
+    name = "cutlass"
+    revision = 1
+    min_capability = (8, 0)
+
+    def refusals(self, problem: Problem) -> list[str]:
+        size = max(problem.rows, problem.n, problem.k)
+        return [
+            *needs_dtype(problem, HALF_DTYPES),
+            *needs_layout("x", problem.x),
+            *needs_layout("weights", problem.w, transposable=True),
+            *needs_layout("out", problem.out),
+            *needs_countable_tiles(problem, _ALIGNED["32x128"].rows, _COLS),
+            *([f"takes sizes up to 2^30, not {size}"] if size > _MAX_SIZE else []),
+        ]
+
+    def candidates(self, problem: Problem) -> dict[str, float]:
+        vector = VECTOR_BYTES // problem.dtype.itemsize
+        whole_vectors = problem.n % vector == 0 and problem.k % vector == 0
+        tiles = _ALIGNED if whole_vectors and problem.alignment == VECTOR_BYTES else _UNALIGNED
+        return {name: _estimate_us(problem, tile) for name, tile in tiles.items()}
+
+    def plan(self, shape: Any, candidate: str) -> Any:
+        return kernels().plan_cutlass(shape, candidate)
+
+
+def _estimate_us(problem: Problem, tile: _Tile) -> float:
+    busy_us = max(
+        cost.memory_us(problem) / tile.memory_share,
+        cost.tensor_us(problem, tile.rows) / tile.tensor_share,
+    )
+    # K is never split, so few tiles leave multiprocessors idle.
+    tiles = cost.row_tiles(problem, tile.rows) * max(-(-problem.n // _COLS), 1)
+    crowding = max(problem.device.multiprocessors / tiles / 2, 1)
+    return 3 * cost.LAUNCH_US + busy_us * crowding
