@@ -4,11 +4,14 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <optional>
 
 #include "common/plan.h"
 #include "common/upload.h"
-#include "cublas/cublas_gemm.h"
 #include "hgemm/hgemm.h"
+#ifdef GEMM_DISPATCH_WITH_CUBLAS
+#include "cublas/cublas_gemm.h"
+#endif
 #ifdef GEMM_DISPATCH_WITH_AMPERE
 #include "cutlass/grouped.h"
 #include "gemv/gemv.h"
@@ -90,13 +93,12 @@ void bind_common(py::module_& module) {
           },
           py::call_guard<py::gil_scoped_release>());  // a launch blocks when the queue is full
 
-  module.def("upload_counts",
-             [](uintptr_t host, int size, uintptr_t destination, int device, uintptr_t stream) {
-               bind_thread_to(device);
-               upload_counts(from_address<const int64_t*>(host), size,
-                             from_address<int64_t*>(destination),
-                             from_address<cudaStream_t>(stream));
-             });
+  module.def("upload_counts", [](uintptr_t host, int size, uintptr_t destination, int device,
+                                 uintptr_t stream) {
+    bind_thread_to(device);
+    upload_counts(from_address<const int64_t*>(host), size, from_address<int64_t*>(destination),
+                  from_address<cudaStream_t>(stream));
+  });
   module.def("why_not_runnable", [](int device) {
     const cudaError_t status = cudaSetDevice(device);
     return status == cudaSuccess ? why_not_runnable() : cudaGetErrorString(status);
@@ -108,7 +110,14 @@ void bind_common(py::module_& module) {
 PYBIND11_MODULE(_kernels, module) {
   bind_common(module);
   module.def("plan_hgemm", on_shape_device(&hgemm::plan));
+#ifdef GEMM_DISPATCH_WITH_CUBLAS
+  module.def("why_no_cublas", &cublas::why_missing);
+  module.def("plan_cublas", on_shape_device(&cublas::plan));
+  module.def("cublas_lt_algorithms", on_shape_device(&cublas::lt_algorithms));
+  module.def("plan_cublas_lt", on_shape_device(&cublas::plan_lt));
+#endif
 #ifdef GEMM_DISPATCH_WITH_AMPERE
+  module.def("plan_cutlass", on_shape_device(&cutlass_grouped::plan));
   module.def("plan_gemv", on_shape_device(&gemv::plan));
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER

@@ -1,9 +1,20 @@
 """One adapter per backend; the only importers of the extension."""
 
 from gemm_dispatch.backends.base import Backend, Kernel
+from gemm_dispatch.backends.cublas import CublasBackend
+from gemm_dispatch.backends.cutlass import CutlassBackend
+from gemm_dispatch.backends.hgemm import HgemmBackend
 from gemm_dispatch.backends.torch_ops import TorchBackend
 
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (TorchBackend(),)}
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend
+    for backend in (
+        CutlassBackend(),
+        CublasBackend(),
+        HgemmBackend(),
+        TorchBackend(),
+    )
+}
 """By name, the most preferred first."""
 
 __all__ = ["BACKENDS", "Backend", "Kernel"]
