@@ -22,7 +22,7 @@ struct Params {
 };
 
 template <class Strip>
-__global__ void __launch_bounds__(kThreads, 3) gemv_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, Strip::kResidentBlocks) gemv_kernel(const __grid_constant__ Params params) {
   using T = typename Strip::Element;
   __shared__ RowTiles<kRows> row_tiles;
   __shared__ float partial[kWarps][kRows][Strip::kCols];

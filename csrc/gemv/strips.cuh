@@ -71,6 +71,7 @@ template <class T>
 struct RowMajorStrip {
   using Element = T;
   static constexpr int kCols = 16, kLoads = 4, kStep = kLoads * 4 * kVector;
+  static constexpr int kResidentBlocks = 3;
 
   float sum[4] = {};
 
@@ -103,22 +104,32 @@ struct RowMajorStrip {
   }
 };
 
-// Weights stored [K, N]. A lane reads an 8 x 8 patch, and transposes it in registers.
+// Weights stored [K, N]. A lane reads 8 x 8 patches, and transposes them in registers.
 template <class T>
 struct ColumnMajorStrip {
   using Element = T;
-  static constexpr int kCols = 8 * kVector, kStep = 4 * kVector;
+  static constexpr int kCols = 8 * kVector, kPatches = 2, kStep = kPatches * 4 * kVector;
+  static constexpr int kResidentBlocks = 2;
 
   float sum[4][4] = {};  // by pair of columns
 
   __device__ __forceinline__ void accumulate(const StripInputs<T>& in, int first_k) {
-    const int k = first_k + lane_in_quad() * kVector, col = quad() * kVector;
-    Vector w[kVector];
+    Vector w[kPatches][kVector], x[kPatches];
     GD_UNROLL
-    for (int i = 0; i < kVector; ++i) {
-      w[i] = stream_in(in.w + (k + i) * in.w_stride + col, k < in.k && col < in.cols);
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const int k = first_k + (patch * 4 + lane_in_quad()) * kVector, col = quad() * kVector;
+      const T* w_at = in.w + k * in.w_stride + col;
+      GD_UNROLL
+      for (int i = 0; i < kVector; ++i, w_at += in.w_stride) {
+        w[patch][i] = stream_in(w_at, k < in.k && col < in.cols);
+      }
+      x[patch] = load(in.x + quad() * in.x_stride + k, k < in.k && quad() < in.rows);
     }
-    const Vector x = load(in.x + quad() * in.x_stride + k, k < in.k && quad() < in.rows);
+    GD_UNROLL
+    for (int patch = 0; patch < kPatches; ++patch) multiply(w[patch], x[patch]);
+  }
+
+  __device__ __forceinline__ void multiply(const Vector (&w)[kVector], const Vector& x) {
     GD_UNROLL
     for (int i = 0; i < kVector; i += 4) {
       GD_UNROLL

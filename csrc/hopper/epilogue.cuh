@@ -49,17 +49,17 @@ class StoreEpilogue {
     GD_UNROLL
     for (int i = 0; i < 2 * Tiling::kSlabs; ++i) {
       const int col = slab_col(tile, seat, i / 2) + seat.warp * 16 + i % 2 * 8 + seat.lane / 4;
-      const bool has_bias = bias_ && tile.group >= 0 && col < n_;
+      const bool has_bias = bias_ && !tile.is_tail && col < n_;
       state.bias[i / 2][i % 2] = has_bias ? float(bias_[bias_strides_.at(tile.group, 0, col)]) : 0.f;
     }
   }
 
-  __device__ __forceinline__ void finish(const Tile& tile, Seat seat, State& state,
-                                         const Sums<Tiling>& sums, Storage& storage) const {
+  template <int kUnits>
+  __device__ __forceinline__ void finish(const Tile tile, Seat seat, State& state,
+                                         Sums<Tiling, kUnits>& sums, Storage& storage) const {
     const bool issues = seat.thread() == 0;
     GD_UNROLL
-    for (int top = 0; top < Tiling::kRows; top += kBoxRows) {
-      if (top >= tile.rows) break;
+    for (int top = 0; top < kUnits * kRowUnit; top += kBoxRows) {
       const int rows = lesser(tile.rows - top, kBoxRows);
       GD_UNROLL
       for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
@@ -69,10 +69,9 @@ class StoreEpilogue {
         if (issues) cute::tma_store_wait<Tiling::kStoreBuffers - 1>();
         sync_consumer(seat);
         GD_UNROLL
-        for (int row = 0; row < lesser(kBoxRows, Tiling::kRows - top); row += 2 * kRowUnit) {
-          const int unit = (top + row) / kRowUnit;
-          write_two_units(sums.at[slab] + unit * Sums<Tiling>::kPerUnit, state.bias[slab], seat,
-                          buffer + row);
+        for (int row = 0; row < lesser(kBoxRows, kUnits * kRowUnit - top); row += 2 * kRowUnit) {
+          const int unit = (top + row) / kRowUnit, next = lesser(unit + 1, kUnits - 1);
+          write_two_units(sums.unit(slab, unit), sums.unit(slab, next), state.bias[slab], seat, buffer + row);
         }
         cute::tma_store_fence();
         sync_consumer(seat);
@@ -99,18 +98,16 @@ class StoreEpilogue {
 
   // Sums are (column, row) and out is (row, column): stmatrix transposes four 8 x 8 blocks on the
   // way, a warp's 16 columns of 16 rows. Each lane names where one row of one block goes.
-  __device__ __forceinline__ static void write_two_units(const float* sums, const float (&bias)[2],
-                                                         Seat seat, T (*rows)[kSlab]) {
-    uint32_t blocks[4];
-    GD_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const cutlass::Array<float, 2> pair{sums[2 * i] + bias[i % 2], sums[2 * i + 1] + bias[i % 2]};
-      const auto rounded = cutlass::NumericArrayConverter<T, float, 2>{}(pair);
-      blocks[i] = reinterpret_cast<const uint32_t&>(rounded);
-    }
+  __device__ __forceinline__ static void write_two_units(const float* first, const float* second,
+                                                         const float (&bias)[2], Seat seat, T (*rows)[kSlab]) {
+    const auto rounded = [&](const float* unit, int col) {
+      const float* pair = unit + 2 * col;
+      const auto both = cutlass::NumericArrayConverter<T, float, 2>{}({pair[0] + bias[col], pair[1] + bias[col]});
+      return reinterpret_cast<const uint32_t&>(both);
+    };
     const int row = seat.lane / 16 * 8 + seat.lane % 8;
     const int swizzled = (seat.warp * 2 + seat.lane / 8 % 2) ^ (seat.lane % 8);
-    cute::SM90_U16x8_STSM_T::copy(blocks[0], blocks[1], blocks[2], blocks[3],
+    cute::SM90_U16x8_STSM_T::copy(rounded(first, 0), rounded(first, 1), rounded(second, 0), rounded(second, 1),
                                   reinterpret_cast<cute::uint128_t*>(rows[row])[swizzled]);
   }
 

@@ -1,3 +1,4 @@
+#define GD_ALL
 #include "hopper/instances.cuh"
 
 namespace gemm_dispatch::hopper {

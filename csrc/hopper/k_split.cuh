@@ -21,13 +21,14 @@ class KSplit {
       : barriers_(barriers), mailbox_(*static_cast<Mailbox*>(mailbox)), ways_(ways), seat_(seat) {}
 
   // Returns whether this block now holds the total.
-  __device__ __forceinline__ bool reduce(const Tile& tile, Sums<Tiling>& sums) {
+  template <int kUnits>
+  __device__ __forceinline__ bool reduce(Sums<Tiling, kUnits>& sums) {
     if (ways_ == 1) return true;
     if (seat_.rank == 0) {
       await(barriers_.filled[0], lap_);
       for (int rank = 1; rank < ways_; ++rank) {
         const auto* theirs = static_cast<Mailbox*>(__cluster_map_shared_rank(mailbox_, rank));
-        for_each_unit(tile, sums, [&](float* sum, int slab, int unit) {
+        for_each_unit(sums, [&](float* sum, int slab, int unit) {
           const float4 part = (*theirs)[slab][unit][seat_.thread()];
           sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
         });
@@ -35,7 +36,7 @@ class KSplit {
       for (int rank = 1; rank < ways_; ++rank) signal(barriers_.emptied[0], rank);
     } else {
       await(barriers_.emptied[0], lap_ ^ 1);
-      for_each_unit(tile, sums, [&](float* sum, int slab, int unit) {
+      for_each_unit(sums, [&](float* sum, int slab, int unit) {
         mailbox_[slab][unit][seat_.thread()] = {sum[0], sum[1], sum[2], sum[3]};
       });
       signal(barriers_.filled[0], 0);
@@ -45,16 +46,11 @@ class KSplit {
   }
 
  private:
-  template <class Visit>
-  __device__ __forceinline__ static void for_each_unit(const Tile& tile, Sums<Tiling>& sums,
-                                                       Visit visit) {
+  template <int kUnits, class Visit>
+  __device__ __forceinline__ static void for_each_unit(Sums<Tiling, kUnits>& sums, Visit visit) {
     GD_UNROLL
-    for (int unit = 0; unit < Tiling::kRows / kRowUnit; ++unit) {
-      if (unit * kRowUnit >= tile.rows) break;
-      GD_UNROLL
-      for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
-        visit(sums.at[slab] + unit * Sums<Tiling>::kPerUnit, slab, unit);
-      }
+    for (int i = 0; i < Tiling::kSlabs * kUnits; ++i) {
+      visit(sums.unit(i / kUnits, i % kUnits), i / kUnits, i % kUnits);
     }
   }
 

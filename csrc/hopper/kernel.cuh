@@ -17,6 +17,20 @@
 
 namespace gemm_dispatch::hopper {
 
+// A wgmma's width is part of the instruction, so a consumer has a copy of its work for every
+// width, and bisects its way to the one that a tile needs.
+template <int kLeast, int kMost, class Work>
+__device__ __forceinline__ void with_constant(int value, Work work) {
+  constexpr int kMiddle = (kLeast + kMost) / 2;
+  if constexpr (kLeast == kMost) {
+    work(std::integral_constant<int, kLeast>{});
+  } else if (value <= kMiddle) {
+    with_constant<kLeast, kMiddle>(value, work);
+  } else {
+    with_constant<kMiddle + 1, kMost>(value, work);
+  }
+}
+
 template <class Tiling, class Stages, class Scheduler, class Loader, class Mainloop, class Epilogue>
 struct Kernel {
   static constexpr int kThreads = Tiling::kThreads;
@@ -30,7 +44,7 @@ struct Kernel {
   Scheduler scheduler;
   Cluster cluster;
 
-  static constexpr int kQueuedTiles = 4, kConsumerWarps = 4 * Tiling::kConsumers;
+  static constexpr int kQueuedTiles = 8, kConsumerWarps = 4 * Tiling::kConsumers;
 
   struct Shared {
     Stages stages;
@@ -107,15 +121,20 @@ struct Kernel {
     Mainloop mainloop(shared.stages, shared.stage_ring, cluster, seat);
     KSplit<Tiling> split(shared.split_rings[seat.consumer], &storage, cluster.k_split, seat);
     typename Epilogue::State state;
-    Sums<Tiling> sums{};
 
     for (;; queue.advance()) {
       queue.await_filled();
       const Tile& tile = shared.tiles[queue.slot()];  // left there, since registers are scarce
       if (tile.is_end()) break;
       epilogue.begin(tile, seat, state);
-      mainloop.multiply(tile, sums);
-      if (!kCanSplitK || split.reduce(tile, sums)) epilogue.finish(tile, seat, state, sums, storage);
+      with_constant<1, Tiling::kRows / kRowUnit>(ceil_div(tile.rows, kRowUnit), [&](auto units) {
+        Sums<Tiling, units> sums;
+        mainloop.accumulate(tile.steps, sums);
+        if constexpr (kCanSplitK) {
+          if (!split.reduce(sums)) return;
+        }
+        epilogue.finish(tile, seat, state, sums, storage);
+      });
       __syncwarp();
       if (seat.lane == 0) queue.emptied().arrive();
     }

@@ -1,8 +1,7 @@
 // Multiplies a tile's stages on the tensor cores.
 //
 // Weights take wgmma's fixed 64-row side and rows of x its free side, so a group with 3 rows pays
-// for 8, not for 64. The free side is part of the instruction: there is one small loop for each
-// width, and every tile jumps to its own.
+// for 8, not for 64.
 #pragma once
 
 #include <utility>
@@ -24,13 +23,9 @@ class WgmmaMainloop {
         listener_(cluster.multicast > 1 ? seat.lane : seat.rank),
         tells_(seat.lane < cluster.multicast) {}
 
-  // Sets the sums of the tile's rows, rounded up to whole units, and leaves the others alone.
-  __device__ __forceinline__ void multiply(const Tile& tile, Sums<Tiling>& sums) {
-    if (tile.steps == 0) {
-      sums = {};
-    } else {
-      select<1, Tiling::kRows / kRowUnit>(ceil_div(tile.rows, kRowUnit), tile.steps, sums);
-    }
+  template <int kUnits>
+  __device__ __forceinline__ void accumulate(int steps, Sums<Tiling, kUnits>& sums) {
+    loop(steps, sums, std::make_index_sequence<Sums<Tiling, kUnits>::kPerSlab>{});
   }
 
  private:
@@ -39,23 +34,18 @@ class WgmmaMainloop {
   using WeightLayout = typename Stages::WeightLayout;
   static constexpr int kMmaDepth = 16;
 
-  template <int kFewest, int kMost>
-  __device__ __forceinline__ void select(int units, int steps, Sums<Tiling>& sums) {
-    constexpr int kMiddle = (kFewest + kMost) / 2;
-    if constexpr (kFewest == kMost) {
-      loop<kMost>(steps, sums, std::make_index_sequence<kMost * Sums<Tiling>::kPerUnit>{});
-    } else if (units <= kMiddle) {
-      select<kFewest, kMiddle>(units, steps, sums);
-    } else {
-      select<kMiddle + 1, kMost>(units, steps, sums);
-    }
-  }
-
   template <int kUnits, size_t... kSum>
-  __device__ __forceinline__ void loop(int steps, Sums<Tiling>& sums, std::index_sequence<kSum...>) {
+  __device__ __forceinline__ void loop(int steps, Sums<Tiling, kUnits>& sums, std::index_sequence<kSum...>) {
     using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<kUnits * kRowUnit>, cute::Int<kMmaDepth>>;
     using Mma = decltype(gmma::ss_op_selector<T, T, float, Shape, Stages::kWeightsMajor, Major::K>());
 
+    // Keeps the compiler from moving its own uses of the sums in among the asynchronous ones.
+    const auto pin_sums = [&] {
+      GD_UNROLL
+      for (auto& slab : sums.at) (cute::warpgroup_fence_operand(slab[kSum]), ...);
+    };
+
+    pin_sums();
     const cutlass::arch::ClusterBarrier* previous = nullptr;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
@@ -66,12 +56,11 @@ class WgmmaMainloop {
       for (int k = 0; k < Tiling::kDepth; k += kMmaDepth) {
         const int slice = k / kSlab;
         const int x = slice * Tiling::kRows * kSlab + depth_offset<XLayout>(k % kSlab);
-        const auto keep = step > 0 || k > 0 ? gmma::ScaleOut::One : gmma::ScaleOut::Zero;
         GD_UNROLL
         for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
           const int w = (slab * Stages::kSlices + slice) * kSlab * kSlab +
                         depth_offset<WeightLayout>(k % kSlab);
-          Mma::fma(moved(w_, stage + w), moved(x_, stage + x), sums.at[slab][kSum]..., keep);
+          Mma::fma(moved(w_, stage + w), moved(x_, stage + x), sums.at[slab][kSum]...);
         }
       }
       cute::warpgroup_commit_batch();
@@ -88,12 +77,9 @@ class WgmmaMainloop {
     }
     if constexpr (Tiling::kOverlap) {
       cute::warpgroup_wait<0>();
-      previous->arrive(listener_, tells_);
+      if (steps > 0) previous->arrive(listener_, tells_);
     }
-    GD_UNROLL
-    for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
-      (cute::warpgroup_fence_operand(sums.at[slab][kSum]), ...);
-    }
+    pin_sums();
   }
 
   template <Major kMajor, class Layout>

@@ -47,12 +47,15 @@ struct Stages {
   Stage at[Tiling::kStages];
 };
 
-// A consumer thread's sums: for each slab, 2 columns of every row unit, 2 rows in each.
-template <class Tiling>
+// A consumer thread's share of a tile of `kUnits` row units. Of each unit of each slab it holds two
+// rows of one column, then the same two rows of the column 8 further on.
+template <class Tiling, int kUnits>
 struct Sums {
-  static constexpr int kPerUnit = 4, kPerSlab = Tiling::kRows / kRowUnit * kPerUnit;
+  static constexpr int kPerUnit = 4, kPerSlab = kUnits * kPerUnit;
 
-  float at[Tiling::kSlabs][kPerSlab];
+  float at[Tiling::kSlabs][kPerSlab] = {};
+
+  __device__ __forceinline__ float* unit(int slab, int unit) { return at[slab] + unit * kPerUnit; }
 };
 
 }  // namespace gemm_dispatch::hopper

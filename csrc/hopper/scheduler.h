@@ -56,13 +56,14 @@ class GroupScheduler {
     const int skipped = units.first * kRowUnit;
     const Share steps = share(is_tail ? 0 : steps_, cluster_.k_split, rank % cluster_.k_split);
 
-    return {is_tail ? -1 : group.index,
+    return {group.index,
             groups_.grouping == Grouping::kUniform ? group.index : 0,
             group.first_row + skipped,
             lesser(units.size * kRowUnit, group.rows - skipped),
             (col_tile * cluster_.multicast + rank % cluster_.multicast) * Tiling::kCols,
             steps.first,
             steps.size,
+            is_tail,
             row_tiles > 1};
   }
 

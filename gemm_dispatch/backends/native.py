@@ -117,6 +117,11 @@ def needs_alignment(name: str, operand: Operand) -> list[str]:
     ]
 
 
+def needs_whole_vectors(name: str, size: int) -> list[str]:
+    """For a dimension of 16-bit elements that a kernel moves 16 bytes at a time."""
+    return [] if size % 8 == 0 else [f"{name} needs to be a multiple of 8, not {size}"]
+
+
 def needs_countable_tiles(problem: Problem, tile_rows: int, tile_cols: int) -> list[str]:
     """Kernels number their tiles in 32 bits, with headroom for stepping past the last."""
     row_tiles = problem.groups + 1 + problem.total_rows // tile_rows
