@@ -1,0 +1,1 @@
+"""Races gemm_dispatch against torch and its peers: `python -m benchmarks --help`."""

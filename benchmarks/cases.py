@@ -1,0 +1,141 @@
+"""The rows of each suite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gemm_dispatch.dispatch.table_key import Key
+from gemm_dispatch.tune.presets import PRESETS, Model
+
+GRID_MODELS = ("wide-128", "qwen3-30b", "qwen3-next", "mixtral", "dsv3-tp8")
+GRID_TOKENS = (1, 8, 64, 512, 2048, 8192)
+SCALE = 10
+
+# None of these is a preset, so no shipped table has them. Each has a decode and a prefill size.
+OFF_GRID_TOKENS = {
+    Model("olmoe", 64, 8, 2048, 1024): (3, 777),
+    Model("dsv2-lite", 64, 6, 2048, 1408): (19, 5001),
+    Model("glm-4.5-air", 128, 8, 4096, 1408): (5, 1531),
+    Model("llama-4-scout", 16, 1, 5120, 8192): (45, 3333),
+    Model("phi-3.5-moe", 16, 2, 4096, 6400): (7, 213),
+}
+TINY = Model("tiny", 8, 2, 256, 128)
+"""A GPU finishes its GEMMs sooner than the host can queue them."""
+MODELS = PRESETS | {model.name: model for model in (*OFF_GRID_TOKENS, TINY)}
+
+DENSE_SHAPES = ((1, 4, 9472, 3584), (1, 256, 11008, 4096), (8, 1, 9472, 3584))
+"""B, M, N and K."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row. A dense one has no projection or routing, and `tokens` is its M."""
+
+    suite: str
+    model: str
+    projection: str
+    tokens: int
+    routing: str
+    dtype: str
+    groups: int
+    top_k: int
+    n: int
+    k: int
+
+    @property
+    def is_ragged(self) -> bool:
+        return bool(self.routing)
+
+    @property
+    def rows(self) -> int:
+        return self.tokens * self.top_k
+
+    @property
+    def key(self) -> Key:
+        op, layout = ("group_gemm", "row") if self.is_ragged else ("batched_gemm", "col")
+        return Key(op, self.dtype, self.groups, self.n, self.k, w_layout=layout)
+
+    @property
+    def gemm(self) -> str:
+        return f"{self.model} {self.projection}".strip()
+
+    def __str__(self) -> str:
+        return f"{self.gemm} at {self.tokens}" if self.is_ragged else self.gemm
+
+
+Heat = tuple[Case, ...]
+"""Cases of one GEMM that are timed together."""
+
+
+@dataclass(frozen=True)
+class Subset:
+    """What to run in place of a suite's own choice, where given."""
+
+    models: Sequence[str] = ()
+    projections: Sequence[str] = ()
+    tokens: Sequence[int] = ()
+    routing: str = ""
+    dtype: str = ""
+
+    def gemms(self, default_models: Sequence[str]) -> list[tuple[Model, str]]:
+        models = [MODELS[name] for name in self.models or default_models]
+        return [(model, name) for model in models for name in self.projections or model.projections]
+
+    def case(
+        self, suite: str, model: Model, projection: str, tokens: int, routing: str = "uniform"
+    ) -> Case:
+        sizes = (model.experts, model.top_k, *model.projections[projection])
+        dtype = self.dtype or "bfloat16"
+        return Case(suite, model.name, projection, tokens, self.routing or routing, dtype, *sizes)
+
+
+def _grid(subset: Subset) -> list[Heat]:
+    return [
+        (subset.case("grid", model, projection, tokens),)
+        for model, projection in subset.gemms(GRID_MODELS)
+        for tokens in subset.tokens or GRID_TOKENS
+    ]
+
+
+def _off_grid(subset: Subset) -> list[Heat]:
+    return [
+        (subset.case("off-grid", model, projection, tokens, "skewed"),)
+        for model, projection in subset.gemms([model.name for model in OFF_GRID_TOKENS])
+        for tokens in subset.tokens or OFF_GRID_TOKENS.get(model, (7, 777))
+    ]
+
+
+def _dense(subset: Subset) -> list[Heat]:
+    heats: list[Heat] = []
+    for batch, m, n, k in DENSE_SHAPES:
+        name = f"gemm {m}x{n}x{k}" if batch == 1 else f"batched_gemm {batch}x({m}x{n}x{k})"
+        if not subset.tokens or m in subset.tokens:
+            dtype = subset.dtype or "float16"
+            heats.append((Case("dense", name, "", m, "", dtype, batch, 1, n, k),))
+    return heats
+
+
+def _host(subset: Subset) -> list[Heat]:
+    return [
+        (subset.case("host", model, projection, tokens),)
+        for model, projection in subset.gemms([TINY.name])
+        for tokens in subset.tokens or (1, 256)
+    ]
+
+
+def _scaling(subset: Subset) -> list[Heat]:
+    return [
+        tuple(subset.case("scaling", model, projection, size) for size in (tokens, SCALE * tokens))
+        for model, projection in subset.gemms(GRID_MODELS)
+        for tokens in subset.tokens or GRID_TOKENS[-1:]
+    ]
+
+
+SUITES: dict[str, Callable[[Subset], list[Heat]]] = {
+    "grid": _grid,
+    "off-grid": _off_grid,
+    "dense": _dense,
+    "host": _host,
+    "scaling": _scaling,
+}

@@ -1,0 +1,104 @@
+"""The entries of torch and of gemm_dispatch. Each function is given a case's first call."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import gemm_dispatch
+from benchmarks.cases import Case
+from benchmarks.entry import Bound, Entry, counts_of
+from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
+from gemm_dispatch.tune.workload import Operands
+
+
+def loop(case: Case, first: Operands) -> list[Entry]:
+    """An eager matmul for each expert that has rows, with the counts already on the host."""
+
+    def bind(call: Operands) -> Bound:
+        ends = itertools.accumulate(counts_of(call).tolist(), initial=0)
+        spans = [(e, slice(a, b)) for e, (a, b) in enumerate(itertools.pairwise(ends)) if b > a]
+
+        def run() -> Tensor:
+            for expert, rows in spans:
+                torch.mm(call.x[rows], call.w[expert].T, out=call.out[rows])
+            return call.out
+
+        return Bound(run)
+
+    return [Entry("", bind, eager=True)]
+
+
+def plain_torch(case: Case, first: Operands) -> list[Entry]:
+    def grouped(call: Operands) -> Bound:
+        offsets, w = counts_of(call).cumsum(0, dtype=torch.int32), call.w.mT
+        return Bound(lambda: torch._grouped_mm(call.x, w, offs=offsets))
+
+    def batched(call: Operands) -> Bound:
+        return Bound(functools.partial(torch.bmm, call.x, call.w.mT))
+
+    def single(call: Operands) -> Bound:
+        return Bound(functools.partial(torch.mm, call.x[0], call.w[0].T))
+
+    if not case.is_ragged:
+        return [Entry("mm", single) if case.groups == 1 else Entry("bmm", batched)]
+    # Elsewhere it reads the offsets on the host, which no graph can capture.
+    has_kernel = case.dtype == "bfloat16" and first.problem().device.capability[0] in (9, 10)
+    return [Entry("_grouped_mm", grouped) if has_kernel else Entry("eager", grouped, eager=True)]
+
+
+def installed(case: Case, first: Operands) -> list[Entry]:
+    """The public op, on whatever kernel it chooses."""
+
+    def spell(call: Operands) -> tuple[Callable[..., Tensor], tuple[Tensor, ...], Tensor]:
+        if call.counts is not None:
+            return gemm_dispatch.group_gemm, (call.x, call.w, call.counts), call.out
+        if case.groups == 1:
+            return gemm_dispatch.gemm, (call.x[0], call.w[0].T), call.out[0]
+        return gemm_dispatch.batched_gemm, (call.x, call.w.mT), call.out
+
+    def bind(call: Operands) -> Bound:
+        op, args, out = spell(call)
+        if case.suite == "host":  # allocating is part of the host's work, as in `torch.mm`
+            return Bound(functools.partial(op, *args))
+        return Bound(functools.partial(op, *args, out=out))
+
+    op, args, out = spell(first)
+    choice = gemm_dispatch.explain(op, *args, out=out)
+    return [Entry(choice.kernel, bind, eager=choice.backend == "torch", source=choice.source)]
+
+
+def candidates(case: Case, first: Operands, within: float) -> list[Entry]:
+    """Each kernel whose estimate is at most `within` times the lowest, the lowest first."""
+    problem = first.problem()
+
+    def entry(candidate: Candidate) -> Entry:
+        prepare = functools.cache(lambda: candidate.prepare(problem))
+
+        def bind(call: Operands) -> Bound:
+            kernel = prepare()
+
+            def run() -> Tensor:
+                kernel(*call)
+                return call.out
+
+            return Bound(run)
+
+        eager = candidate.backend.name == "torch"
+        return Entry(candidate.kernel, bind, eager, estimate_us=candidate.estimate_us)
+
+    found = automatic_candidates(problem)
+    return [entry(c) for c in found if c.estimate_us <= within * found[0].estimate_us]
+
+
+def plain_mm(case: Case, first: Operands) -> list[Entry]:
+    """The yardstick of host time: one `torch.mm` of as many rows."""
+
+    def bind(call: Operands) -> Bound:
+        return Bound(functools.partial(torch.mm, call.x, call.w[0].T))
+
+    return [Entry("mm", bind)]

@@ -1,0 +1,40 @@
+"""What a contestant enters in a race."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gemm_dispatch.tune.workload import Operands
+
+
+class Bound(NamedTuple):
+    """One call, with all that is not timed (padding, sorting, metadata) already done."""
+
+    run: Callable[[], Tensor]
+    rows: Tensor | None = None
+    """Where the real rows are in a padded result."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    variant: str
+    bind: Callable[[Operands], Bound]
+    eager: bool = False
+    """Whether it is timed with the host's work rather than from a CUDA graph."""
+    source: str = ""
+    estimate_us: float | None = None
+
+
+def counts_of(call: Operands) -> Tensor:
+    if call.counts is None:
+        raise ValueError("takes only grouped GEMMs")
+    return call.counts
+
+
+def reason(error: BaseException) -> str:
+    """An exception on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:400]

@@ -1,0 +1,54 @@
+"""Other libraries' grouped GEMMs. They are optional, and none of their code is kept here."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from benchmarks.cases import Case
+from benchmarks.entry import Entry, reason
+from benchmarks.peers.deepgemm import DeepGemm
+from benchmarks.peers.triton_kernels import TritonKernels
+from benchmarks.peers.vllm import Vllm
+from gemm_dispatch.tune.workload import Operands
+
+
+class Peer(Protocol):
+    def entries(self, case: Case, first: Operands) -> list[Entry]:
+        """Its likeliest settings for `case`. The fastest of them counts."""
+
+
+_PEERS: dict[str, Callable[[Path], Peer]] = {
+    "deepgemm": DeepGemm,
+    "vllm": Vllm,
+    "triton_kernels": TritonKernels,
+}
+
+
+def entries(name: str, folder: Path | None, case: Case, first: Operands) -> list[Entry]:
+    if folder is None:
+        raise ImportError("needs --peers, the folder that `python -m benchmarks fetch` fills")
+    if not first.x.is_cuda:
+        raise ValueError("needs a CUDA device")
+    peer = _load(name, folder.resolve())
+    if isinstance(peer, str):
+        raise ImportError(peer)
+    return peer.entries(case, first)
+
+
+@functools.cache
+def _load(name: str, folder: Path) -> Peer | str:
+    """The peer, or why it does not import."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "cache" / "triton"))
+    os.environ.setdefault("TRITON_STORE_BINARY_ONLY", "1")
+    os.environ.setdefault("DG_JIT_CACHE_DIR", str(folder / "cache" / "deep_gemm"))
+    try:
+        return _PEERS[name](folder)
+    except Exception as error:
+        return reason(error)

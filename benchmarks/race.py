@@ -1,0 +1,148 @@
+"""Checks every entry of a heat, then times those that are right, side by side."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from benchmarks.cases import Case, Heat
+from benchmarks.entry import Bound, Entry, reason
+from benchmarks.floor import Peak, floor_us
+from benchmarks.lineup import Lineup, calls_of
+from benchmarks.records import CANDIDATE, OURS, Record
+from gemm_dispatch.tune.reference import Reference
+from gemm_dispatch.tune.timer import Call, measure
+from gemm_dispatch.tune.workload import Operands, Workload
+
+FAULT = "GPU fault"
+_HOST_CALLS_PER_LAP = 300
+
+
+class Fault(Exception):
+    """A kernel has left the CUDA context unusable, which only a new process can mend."""
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(f"{record.name} on {record.case}: {record.error}")
+        self.record = record
+
+
+@dataclass
+class _Runner:
+    record: Record
+    calls: list[Call] = field(default_factory=list)
+    """Empty when its record has an error."""
+    eager: bool = False
+
+
+@dataclass
+class Track:
+    device: torch.device
+    lineup: Lineup
+    rounds: int = 7
+    peak: Peak | None = None
+    faulted: Collection[str] = ()
+    """Entries that are not to run again."""
+    _workload: Workload | None = None
+
+    def run(self, heat: Heat) -> list[Record]:
+        torch.cuda.empty_cache()  # a capture cannot reclaim the pools of earlier graphs
+        try:
+            return self._run(heat)
+        except torch.OutOfMemoryError as error:
+            failure = f"the row does not fit in memory: {reason(error)}"
+            return [Record(c, name, error=failure) for c in heat for name in self.lineup.of(c)]
+
+    def _run(self, heat: Heat) -> list[Record]:
+        if self._workload is None or self._workload.key != heat[0].key:
+            self._workload = None
+            torch.cuda.empty_cache()
+            self._workload = Workload(heat[0].key, self.device)
+        runners: list[_Runner] = []
+        for case in heat:
+            # Laps of equal length meet the same clock speeds.
+            repeats = heat[-1].tokens // case.tokens
+            for runner in self._qualify(case, calls_of(case, self._workload)):
+                runners.append(replace(runner, calls=runner.calls * repeats))
+
+        laps = {i: runner.calls for i, runner in enumerate(runners) if runner.calls}
+        if heat[0].suite == "host":
+            laps = {i: calls[:1] * _HOST_CALLS_PER_LAP for i, calls in laps.items()}
+            times = measure(laps, torch.device("cpu"), rounds=self.rounds)
+        else:
+            eager = [i for i in laps if runners[i].eager]
+            times = measure(laps, self.device, rounds=self.rounds, eager=eager)
+        return [replace(runner.record, us=times.get(i)) for i, runner in enumerate(runners)]
+
+    def _qualify(self, case: Case, calls: list[Operands]) -> Iterator[_Runner]:
+        floor = floor_us(calls, self.peak) if self.peak and case.suite != "host" else None
+        references = functools.cache(functools.partial(Reference, calls[0]))
+        for name, contestant in self.lineup.of(case).items():
+            blank = Record(case, name, floor_us=floor)
+            try:
+                entries = contestant(case, calls[0])
+            except Exception as error:
+                yield _Runner(replace(blank, error=reason(error)))
+                continue
+            for entry in entries:
+                record = replace(
+                    blank, variant=entry.variant, source=entry.source, estimate_us=entry.estimate_us
+                )
+                if record.name in self.faulted:
+                    yield _Runner(replace(record, error="not run, since it faulted"))
+                elif not self.lineup.skips(record.name):
+                    # The yardstick of host time computes another product.
+                    checked = (case.suite, name) != ("host", "torch")
+                    reference = references(strict=name in (OURS, CANDIDATE)) if checked else None
+                    yield self._try_out(record, entry, calls, reference)
+
+    def _try_out(
+        self, record: Record, entry: Entry, calls: list[Operands], reference: Reference | None
+    ) -> _Runner:
+        try:
+            bound = [entry.bind(call) for call in calls]
+            if reference and (wrong := _mismatch(bound[0], calls[0], reference)):
+                return _Runner(replace(record, error=f"wrong result: {wrong}"))
+            for call in bound[1:]:  # another routing can take another kernel
+                call.run()
+            if record.case.suite == "scaling" and self.device.type == "cuda":
+                record = replace(record, scratch_bytes=_scratch_bytes(bound[0]))
+            _synchronize(self.device)
+        except Exception as error:
+            if not is_usable(self.device):
+                raise Fault(replace(record, error=f"{FAULT}: {reason(error)}")) from error
+            return _Runner(replace(record, error=reason(error)))
+        return _Runner(record, [call.run for call in bound], entry.eager)
+
+
+def _mismatch(bound: Bound, call: Operands, reference: Reference) -> str | None:
+    call.out.fill_(torch.nan)
+    result = real = bound.run()
+    if bound.rows is not None:
+        real = torch.index_select(result, 0, bound.rows, out=call.out)
+    wrong = reference.mismatch(real[None] if real.dim() < call.out.dim() else real)
+    result.fill_(torch.nan)  # or the next entry could be allocated a right answer
+    return wrong
+
+
+def _scratch_bytes(bound: Bound) -> int:
+    """The most memory that a call takes, given that its output exists."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    bound.run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def is_usable(device: torch.device) -> bool:
+    try:
+        _synchronize(device)
+    except RuntimeError:
+        return False
+    return True

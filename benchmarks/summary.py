@@ -1,0 +1,174 @@
+"""What a suite's records add up to, as Markdown that also reads well in a terminal."""
+
+from __future__ import annotations
+
+import collections
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from benchmarks.cases import SCALE, Case
+from benchmarks.records import CANDIDATE, CONTESTANTS, OURS, PEERS, Record
+
+FLOOR, BEST_PEER = "floor", "best peer"
+
+
+@dataclass(frozen=True)
+class Row:
+    """All the records of one case."""
+
+    case: Case
+    records: Sequence[Record]
+
+    def best(self, contestant: str) -> Record | None:
+        names = PEERS if contestant == BEST_PEER else (contestant,)
+        timed = [record for record in self.records if record.contestant in names and record.us]
+        return min(timed, key=lambda record: record.us or 0, default=None)
+
+    def us(self, contestant: str) -> float | None:
+        if contestant == FLOOR:
+            return next((record.floor_us for record in self.records if record.floor_us), None)
+        best = self.best(contestant)
+        return best.us if best else None
+
+    def speedup(self, over: str, of: str = OURS) -> float | None:
+        theirs, ours = self.us(over), self.us(of)
+        return theirs / ours if theirs and ours else None
+
+    @property
+    def candidates(self) -> list[Record]:
+        """The heuristic's choice first."""
+        found = [record for record in self.records if record.contestant == CANDIDATE]
+        return sorted(found, key=lambda record: record.estimate_us or 0)
+
+
+def rows_of(records: Iterable[Record]) -> list[Row]:
+    by_case = collections.defaultdict(list)
+    for record in records:
+        by_case[record.case].append(record)
+    return [Row(case, found) for case, found in by_case.items()]
+
+
+def mean_speedup(rows: Iterable[Row], over: str, of: str = OURS) -> float | None:
+    """The geometric mean over the rows where both have a time."""
+    ratios = [ratio for row in rows if (ratio := row.speedup(over, of))]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def number(value: float | None, digits: int) -> str:
+    return "–" if value is None else f"{value:.{digits}f}"
+
+
+def table(lines: Sequence[Sequence[str]]) -> str:
+    """The first line is the heading. A column of numbers is aligned to the right."""
+    columns = list(zip(*lines, strict=True))
+    widths = [max(3, *map(len, column)) for column in columns]
+    numeric = [not any(map(str.isalpha, "".join(column[1:]))) for column in columns]
+    rule = [
+        "-" * (w - 1) + (":" if right else "-") for w, right in zip(widths, numeric, strict=True)
+    ]
+
+    def text(line: Sequence[str]) -> str:
+        cells = zip(line, widths, numeric, strict=True)
+        return f"| {' | '.join(c.rjust(w) if right else c.ljust(w) for c, w, right in cells)} |"
+
+    return "\n".join(map(text, [lines[0], rule, *lines[1:]]))
+
+
+def summarise(rows: Sequence[Row]) -> str:
+    """`rows` are of one suite."""
+    parts = _OPENINGS.get(rows[0].case.suite, _speedups)(rows)
+    return "\n\n".join(filter(None, [*parts, _sources(rows), _heuristic(rows), _failures(rows)]))
+
+
+def progress(row: Row) -> str:
+    entered = {record.contestant for record in row.records}
+    names = [name for name in (FLOOR, *CONTESTANTS) if row.us(name) or name in entered]
+    line = f"{row.case!s:<26}" + "".join(f" {name} {number(row.us(name), 1)}" for name in names)
+    if ours := row.best(OURS):
+        line += f" ({ours.variant})"
+    timings = (f"{c.variant} {number(c.us, 1)} ~{number(c.estimate_us, 0)}" for c in row.candidates)
+    return line + (f"\n    {', '.join(timings)}" if row.candidates else "")
+
+
+def _speedups(rows: Sequence[Row]) -> list[str]:
+    counts = sorted({row.case.tokens for row in rows})
+    columns = {str(n): [row for row in rows if row.case.tokens == n] for n in counts}
+    lines = [["tokens", *columns, "all", "rows", "worst", "worst row"]]
+    for over in (FLOOR, "loop", "torch", *PEERS, BEST_PEER):
+        if ratios := {row.case: ratio for row in rows if (ratio := row.speedup(over))}:
+            means = [number(mean_speedup(part, over), 3) for part in (*columns.values(), rows)]
+            worst = min(ratios, key=ratios.__getitem__)
+            counted = f"{len(ratios)}/{len(rows)}"
+            lines.append([over, *means, counted, number(ratios[worst], 3), str(worst)])
+    if len(lines) == 1:
+        return []
+    return [f"Each one's time ÷ {OURS}'s, as geometric means; over 1 is a win.", table(lines)]
+
+
+def _host(rows: Sequence[Row]) -> list[str]:
+    lines = [["call", "kernel", "group_gemm", "torch.mm", "ratio"]]
+    for row in rows:
+        ours = row.best(OURS)
+        times = [number(row.us(name), 1) for name in (OURS, "torch")]
+        ratio = number(row.speedup(OURS, of="torch"), 2)
+        lines.append([str(row.case), ours.variant if ours else "–", *times, ratio])
+    return ["Host time of a warm eager call, in µs; a ratio under 1 is a win.", table(lines)]
+
+
+def _scaling(rows: Sequence[Row]) -> list[str]:
+    lines = [["GEMM", "tokens", "µs", f"µs at {SCALE}×", "ratio", "scratch", f"at {SCALE}×"]]
+    by_case, ratios = {row.case: row for row in rows}, []
+    for small in rows:
+        if large := by_case.get(replace(small.case, tokens=SCALE * small.case.tokens)):
+            before, after = small.us(OURS), large.us(OURS)
+            ratio = after / before if before and after else None
+            ratios += [ratio] if ratio else []
+            ours = [row.best(OURS) for row in (small, large)]
+            scratch = [number(record.scratch_bytes if record else None, 0) for record in ours]
+            times = [number(before, 1), number(after, 1), number(ratio, 2)]
+            lines.append([small.case.gemm, str(small.case.tokens), *times, *scratch])
+    text = f"{SCALE} times the tokens. Scratch is the bytes taken beyond the output."
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        text += f" The ratio's geometric mean is {mean:.2f} and its worst is {max(ratios):.2f}."
+    return [text, table(lines)]
+
+
+_OPENINGS: dict[str, Callable[[Sequence[Row]], list[str]]] = {"host": _host, "scaling": _scaling}
+
+
+def _sources(rows: Sequence[Row]) -> str:
+    sources = collections.Counter(ours.source for row in rows if (ours := row.best(OURS)))
+    counted = ", ".join(f"{source} {count}" for source, count in sources.most_common())
+    return counted and f"Rows by what chose the kernel: {counted}."
+
+
+def _heuristic(rows: Sequence[Row]) -> str:
+    losses = {}
+    for row in rows:
+        best = row.best(CANDIDATE)
+        if best and best.us and (chosen := row.candidates[0]).us:
+            losses[f"{row.case}: {chosen.variant}, not {best.variant}"] = chosen.us / best.us
+    if not losses:
+        return ""
+    mean, worst = statistics.geometric_mean(losses.values()), max(losses, key=losses.__getitem__)
+    text = f"The heuristic's kernel takes {mean:.3f}× the best candidate's time"
+    text += f" over {len(losses)} rows"
+    text += f", and {losses[worst]:.3f}× at worst ({worst})." if losses[worst] > 1 else "."
+    for over in ("torch", BEST_PEER):
+        if speedup := mean_speedup(rows, over, of=CANDIDATE):
+            text += f" The best candidate is {speedup:.3f}× as fast as {over}."
+    return text
+
+
+def _failures(rows: Sequence[Row]) -> str:
+    by_name = collections.defaultdict(list)
+    for record in (record for row in rows for record in row.records if record.error):
+        by_name[record.name].append(record)
+    lines = []
+    for name, records in by_name.items():
+        others = len({record.case for record in records}) - 1
+        where = f"{records[0].case}" + (f" and {others} more" if others else "")
+        lines.append(f"- `{name}` has no time on {where}: {records[0].error}")
+    return "\n".join(lines)
