@@ -3,12 +3,16 @@
 from gemm_dispatch.backends.base import Backend, Kernel
 from gemm_dispatch.backends.cublas import CublasBackend
 from gemm_dispatch.backends.cutlass import CutlassBackend
+from gemm_dispatch.backends.gemv import GemvBackend
 from gemm_dispatch.backends.hgemm import HgemmBackend
+from gemm_dispatch.backends.hopper import HopperBackend
 from gemm_dispatch.backends.torch_ops import TorchBackend
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
     for backend in (
+        HopperBackend(),
+        GemvBackend(),
         CutlassBackend(),
         CublasBackend(),
         HgemmBackend(),
