@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import itertools
 import os
 import shlex
 import sys
@@ -12,12 +13,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks import records
-from benchmarks.cases import MODELS, SUITES, Heat, Subset
+from benchmarks.cases import MODELS, SUITES, Case, Heat, Subset
 from benchmarks.floor import PEAKS, Peak
 from benchmarks.lineup import PLAUSIBLE, Lineup
 from benchmarks.peers.fetch import REQUIREMENT, fetch
 from benchmarks.race import Fault, Track
-from benchmarks.records import CONTESTANTS, OURS
+from benchmarks.records import CONTESTANTS, OURS, Record
 from benchmarks.report import markdown, sections
 from benchmarks.run import run
 from benchmarks.warm import warm
@@ -101,6 +102,14 @@ def _heats(args: argparse.Namespace) -> list[Heat]:
     return heats
 
 
+def _command(argv: Sequence[str]) -> str:
+    """As it is published: without this machine's folders."""
+    words = [word for word in argv if word != "--resume"]
+    pairs = itertools.pairwise(["", *words])
+    shown = (Path(word).name if flag in ("--csv", "--peers") else word for flag, word in pairs)
+    return f"{PROGRAM} {shlex.join(shown)}"
+
+
 def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
     path = args.csv or Path(time.strftime("build/benchmarks/%Y%m%d-%H%M%S.csv"))
     if args.resume and not args.csv:
@@ -113,9 +122,8 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
     if peak is None:
         print(f"There is no floor for {device.name} without --peak.")
     track = Track(device.handle, lineup, args.rounds, peak)
-    command = f"{PROGRAM} {shlex.join(word for word in argv if word != '--resume')}"
     try:
-        found = run(_heats(args), track, path, command)
+        found = run(_heats(args), track, path, _command(argv))
     except Fault as fault:
         print(f"{fault}\nGoing on without it, in a new process.", flush=True)
         again = [*argv, *([] if args.csv else ["--csv", str(path)]), "--resume"]
@@ -140,7 +148,7 @@ def _warm(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace) -> int:
     # Where files share a case, the last wins whole: its contestants ran side by side.
-    latest = {}
+    latest: dict[tuple[str, Case], list[Record]] = {}
     for path in args.csv:
         by_case = collections.defaultdict(list)
         for record in records.read(path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,7 +13,9 @@ from torch import Tensor
 import gemm_dispatch
 from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of
+from benchmarks.records import EAGER
 from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
+from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
 from gemm_dispatch.tune.workload import Operands
 
 
@@ -34,21 +37,14 @@ def loop(case: Case, first: Operands) -> list[Entry]:
 
 
 def plain_torch(case: Case, first: Operands) -> list[Entry]:
-    def grouped(call: Operands) -> Bound:
-        offsets, w = counts_of(call).cumsum(0, dtype=torch.int32), call.w.mT
-        return Bound(lambda: torch._grouped_mm(call.x, w, offs=offsets))
+    """`torch._grouped_mm`, or the dense op."""
+    problem = first.problem()
+    eager = not torch_is_capturable(problem)
 
-    def batched(call: Operands) -> Bound:
-        return Bound(functools.partial(torch.bmm, call.x, call.w.mT))
+    def bind(call: Operands) -> Bound:
+        return Bound(cast("Callable[[], Tensor]", torch_calls(problem, [call])[0]))
 
-    def single(call: Operands) -> Bound:
-        return Bound(functools.partial(torch.mm, call.x[0], call.w[0].T))
-
-    if not case.is_ragged:
-        return [Entry("mm", single) if case.groups == 1 else Entry("bmm", batched)]
-    # Elsewhere it reads the offsets on the host, which no graph can capture.
-    has_kernel = case.dtype == "bfloat16" and first.problem().device.capability[0] in (9, 10)
-    return [Entry("_grouped_mm", grouped) if has_kernel else Entry("eager", grouped, eager=True)]
+    return [Entry(EAGER if eager else "", bind, eager)]
 
 
 def installed(case: Case, first: Operands) -> list[Entry]:

@@ -14,7 +14,7 @@ from benchmarks.summary import BEST_PEER, FLOOR, Row, mean_speedup
 _OUR_COLOUR = "#d55e00"
 # Label, colour, line and marker. The colours stay apart for colour-blind readers.
 _STYLES = {
-    FLOOR: ("hardware floor", "#999999", ":", ""),
+    FLOOR: ("hardware limit", "#999999", ":", ""),
     OURS: (OURS, _OUR_COLOUR, "-", "o"),
     "deepgemm": ("DeepGEMM", "#0072b2", "-", "s"),
     "vllm": ("vLLM Triton", "#009e73", "-", "^"),
@@ -78,4 +78,4 @@ def _draw_rows(axes: Axes, rows: Sequence[Row], tokens: Sequence[int]) -> None:
         marker = _MARKERS[i % len(_MARKERS)]
         axes.plot(xs, ys, marker, label=model, color=_OUR_COLOUR, markersize=5, alpha=0.75)
     axes.axhline(1, color="#333333", linewidth=1.3)
-    axes.set_title(f"Speed of {OURS} relative to {label}, each row", fontsize=11)
+    axes.set_title(f"{OURS}'s speed relative to {label}, by row", fontsize=11)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from benchmarks.cases import SCALE, Case
-from benchmarks.records import CANDIDATE, CONTESTANTS, OURS, PEERS, Record
+from benchmarks.records import CANDIDATE, CONTESTANTS, EAGER, OURS, PEERS, Record
 
 FLOOR, BEST_PEER = "floor", "best peer"
 
@@ -103,7 +103,10 @@ def _speedups(rows: Sequence[Row]) -> list[str]:
             lines.append([over, *means, counted, number(ratios[worst], 3), str(worst)])
     if len(lines) == 1:
         return []
-    return [f"Each one's time ÷ {OURS}'s, as geometric means; over 1 is a win.", table(lines)]
+    text = f"Each one's time ÷ {OURS}'s, as geometric means; over 1 is a win."
+    if any(record.variant == EAGER for row in rows for record in row.records):
+        text += " torch has no grouped kernel here, so its times include the host's work."
+    return [text, table(lines)]
 
 
 def _host(rows: Sequence[Row]) -> list[str]:
