@@ -1,0 +1,243 @@
+"""Tables as an op sees them: keys, lookup, damage and the log of misses."""
+
+import dataclasses
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gemm_dispatch import explain, group_gemm, linear
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.dispatch import table
+from gemm_dispatch.dispatch.misses import misses_path, read_misses
+from gemm_dispatch.dispatch.table_file import Entry, TableError, Timing, read_table, table_text
+from gemm_dispatch.dispatch.table_key import Key, bucket
+from gemm_dispatch.ops.grouped import group_gemm_problem
+from gemm_dispatch.problem import Counts, Device
+
+CPU = Device.of(torch.device("cpu"))
+KEY = Key("group_gemm", "bfloat16", 4, 64, 64)
+FORMAT_1 = Path(__file__).parent / "data" / "table_format_1.json"
+REVISION = BACKENDS["torch"].revision
+seeded = settings(derandomize=True, database=None, deadline=None)
+
+
+def arguments(rows, dtype=torch.bfloat16):
+    return torch.ones(rows, 64, dtype=dtype), torch.ones(4, 64, 64, dtype=dtype), [rows, 0, 0, 0]
+
+
+def choice(rows, **kwargs):
+    explanation = explain(group_gemm, *arguments(rows), **kwargs)
+    return explanation.kernel, explanation.source
+
+
+def write(kernels_by_rows, source="user table", device=CPU):
+    def entry(kernels):
+        timings = [Timing(k, REVISION, 1.0) if isinstance(k, str) else k for k in kernels]
+        return Entry(tuple(timings), "torch/direct", 2.0).to_json()
+
+    entries = {str(KEY): {str(rows): entry(kernels) for rows, kernels in kernels_by_rows.items()}}
+    table.table_paths(device)[source].write_text(table_text(entries, device.name))
+
+
+@pytest.fixture
+def empty_shipped_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr(table, "SHIPPED_FOLDER", tmp_path)
+
+
+@pytest.fixture
+def recording(monkeypatch):
+    monkeypatch.setenv("GEMM_DISPATCH_RECORD_MISSES", "1")
+
+
+def test_buckets():
+    expected = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512]
+    assert sorted({bucket(rows) for rows in range(1, 513)}) == expected
+
+
+@seeded
+@given(st.integers(1, 2**31))
+def test_a_bucket_holds_its_rows_closely(rows):
+    assert rows <= bucket(rows) < (2 if rows <= 64 else 1.5) * rows
+    assert bucket(bucket(rows)) == bucket(rows)
+
+
+def test_every_field_of_a_key_is_spelled():
+    unusual = Key("batched_gemm", "float16", 1, 2, 3, "col", "col", "strided", 4, True, True)
+    assert str(unusual) == (
+        "batched_gemm float16 E=1 N=2 K=3 x=col w=col out=strided align=4 bias counts=host"
+    )
+    assert str(KEY) == "group_gemm bfloat16 E=4 N=64 K=64"
+
+
+def test_format_1_is_read_and_written_unchanged():
+    entries = read_table(FORMAT_1)
+    assert table_text(dict(reversed(entries.items())), "Example") == FORMAT_1.read_text()
+    eight, sixteen = map(Entry.from_json, entries[str(KEY)].values())
+    assert eight.timings[0] == Timing("torch/swapped", 1, 10.0)
+    assert (eight.heuristic_over_best, sixteen.heuristic_over_best) == (1.25, None)
+
+
+def test_cards_have_their_own_files():
+    names = ["NVIDIA H100 80GB HBM3", "NVIDIA H200", "../Xeon(R) @ 2.0GHz"]
+    stems = [table.file_stem(Device(torch.device("cuda"), name)) for name in names]
+    assert stems == ["nvidia-h100-80gb-hbm3", "nvidia-h200", "xeon-r-2-0ghz"]
+
+
+def test_shipped_tables_are_current_and_named_for_their_cards():
+    for path in table.SHIPPED_FOLDER.glob("*.json"):
+        card = Device(torch.device("cuda"), json.loads(path.read_text())["device"])
+        assert table.table_paths(card)["shipped table"] == path
+        for buckets in read_table(path).values():
+            for best in (Entry.from_json(stored).timings[0] for stored in buckets.values()):
+                assert BACKENDS[best.kernel.partition("/")[0]].revision == best.revision
+
+
+def test_user_folder(monkeypatch):
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setenv("HOME", "/home/a")
+    monkeypatch.setenv("GEMM_DISPATCH_CACHE_DIR", "~/tables")
+    assert table.user_folder() == Path("/home/a/tables")
+    monkeypatch.delenv("GEMM_DISPATCH_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "/caches")
+    assert table.user_folder() == Path("/caches/gemm_dispatch")
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert table.user_folder() == Path("/home/a/.cache/gemm_dispatch")
+
+
+def test_own_bucket_then_user_table_then_shipped(empty_shipped_folder):
+    write({8: ["torch/swapped"]})
+    write({8: ["torch/direct"], 16: ["torch/widened"]}, "shipped table")
+    assert choice(8) == ("torch/swapped", "user table")
+    assert choice(9) == ("torch/widened", "shipped table")
+
+
+def test_the_nearest_neighbour_within_2x():
+    write({64: ["torch/swapped"], 128: ["torch/direct"]})
+    assert [choice(rows)[0] for rows in (32, 70, 95, 256)] == [
+        "torch/swapped",
+        "torch/swapped",
+        "torch/direct",
+        "torch/direct",
+    ]
+    assert choice(31)[1] == choice(257)[1] == choice(0)[1] == "heuristic"
+
+
+def test_distant_table_entry():
+    untuned = choice(16384)
+    write({rows: ["torch/swapped"] for rows in (1, 2, 4, 8)})
+    table.forget_tables()
+    assert choice(8) == ("torch/swapped", "user table")
+    assert choice(16384) == untuned != choice(8)
+
+
+def test_an_entry_serves_only_its_own_key():
+    write({8: ["torch/swapped"]})
+    x, w, counts = arguments(8)
+    odd = torch.ones(8 * 64 + 1, dtype=x.dtype)[1:].view(8, 64)
+    others = [(x, w.mT, counts), (odd, w, counts), arguments(8, torch.float16)]
+    assert {explain(group_gemm, *args).source for args in others} == {"heuristic"}
+    assert choice(8, bias=w[:, 0])[1] == "heuristic"
+
+
+def test_a_gpu_lends_bf16_entries_to_fp16_and_host_counts():
+    card = Device(torch.device("cuda", 0), "Some Card")
+    write({8: ["gemv/a"]}, device=card)
+    problem = dataclasses.replace(group_gemm_problem(*arguments(8)), device=card)
+    for dtype, lent in ((torch.float16, 1), (torch.float32, 0)):
+        for counts in (Counts(on_host=True), Counts(on_host=False)):
+            found = table.matches(dataclasses.replace(problem, dtype=dtype, counts=counts))
+            assert [match.timings[0].kernel for match in found] == ["gemv/a"] * lent
+
+
+def test_stale_kernels_fall_to_the_next():
+    stale = ["gone/a", "torch/gone", Timing("torch/widened", REVISION + 1, 1.0)]
+    write({8: [*stale, "torch/swapped"], 512: stale})
+    assert choice(8) == ("torch/swapped", "user table")
+    assert choice(512)[1] == "heuristic"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "corrupt"),
+        (b"\xff\x00\xfe", "corrupt"),
+        (b"[" * 100_000, "corrupt"),
+        (b'{"format": "1", "entries": {}}', "no format version"),
+        (b'{"format": 1, "entries": {"a": {"8": {"kernels": []}}}}', "malformed"),
+        (b'{"format": 2}', "newer"),
+    ],
+    ids=["empty", "binary", "deep", "version", "entry", "newer"],
+)
+def test_a_bad_table_is_reported_once_and_breaks_no_op(content, message):
+    path = table.table_paths(CPU)["user table"]
+    path.write_bytes(content)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert all(group_gemm(*arguments(rows)).eq(64).all() for rows in (8, 9))
+    (warning,) = caught
+    assert message in str(warning.message)
+    assert str(path) in str(warning.message)
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=4,
+)
+
+
+@seeded
+@given(data=st.data())
+def test_any_damage_is_refused_or_harmless(tmp_path_factory, data):
+    document = node = json.loads(FORMAT_1.read_text())
+    document["entries"] = node = {str(KEY): document["entries"][str(KEY)]}
+    while True:
+        at = data.draw(st.sampled_from(list(node if isinstance(node, dict) else range(len(node)))))
+        if not isinstance(node[at], dict | list) or data.draw(st.integers(0, 4)) == 4:
+            break
+        node = node[at]
+    node[at] = data.draw(json_values)
+    path = tmp_path_factory.getbasetemp() / "damaged.json"
+    path.write_text(json.dumps(document))
+    try:
+        entries = read_table(path)
+    except TableError as error:
+        assert str(path) in str(error)
+        return
+    for entry in map(Entry.from_json, entries[str(KEY)].values()):
+        assert entry.torch_us / entry.timings[0].microseconds > 0
+        assert (entry.heuristic_over_best or 1) >= 1
+
+
+def test_misses_are_recorded_only_on_request():
+    group_gemm(*arguments(8))
+    assert list(table.user_folder().iterdir()) == []
+
+
+def test_each_missing_bucket_is_recorded_once(recording):
+    write({8: ["torch/swapped"]})
+    for rows in (0, 8, 9, 10, 1000):
+        group_gemm(*arguments(rows))
+    linear(torch.ones(3, 8), torch.ones(4, 8))
+    dense = Key("batched_gemm", "float32", 1, 4, 8)
+    assert read_misses(misses_path(CPU)) == ([(KEY, 9), (KEY, 1000), (dense, 3)], [])
+
+
+def test_damaged_misses_spoil_no_others(recording):
+    negative = json.dumps(dataclasses.asdict(KEY) | {"rows": -1})
+    misses_path(CPU).write_text(f'[1]\n\n{negative}\n{{"op": "cut sho')
+    group_gemm(*arguments(8))
+    assert read_misses(misses_path(CPU)) == ([(KEY, 8)], [1, 3, 4])
+
+
+def test_an_unwritable_folder_is_reported_once(recording, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("GEMM_DISPATCH_CACHE_DIR", str(tmp_path / "file" / "tables"))
+    with pytest.warns(RuntimeWarning, match="cannot record misses") as caught:
+        assert all(group_gemm(*arguments(rows)).eq(64).all() for rows in (8, 99))
+    assert len(caught) == 1

@@ -1,0 +1,105 @@
+"""From `--model` to the shapes that get tuned."""
+
+import json
+
+import pytest
+
+from gemm_dispatch.dispatch.table_key import Key
+from gemm_dispatch.tune.jobs import Job, in_order, model_jobs
+from gemm_dispatch.tune.model_config import find_model
+from gemm_dispatch.tune.presets import PRESETS, Model
+
+BASE = {"hidden_size": 64, "intermediate_size": 32}
+MIXTRAL = BASE | {"num_local_experts": 8, "num_experts_per_tok": 2}
+NARROW = BASE | {"intermediate_size": 999, "moe_intermediate_size": 32}
+FAMILIES = {
+    "mixtral": MIXTRAL,
+    "qwen": NARROW | {"num_experts": 8, "num_experts_per_tok": 2},
+    "deepseek": NARROW | {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "ernie": NARROW | {"moe_num_experts": 8, "moe_k": 2},
+    "hunyuan": NARROW | {"num_experts": 8, "moe_topk": [2, 2], "moe_intermediate_size": [32, 32]},
+    "dbrx": {
+        "d_model": 64,
+        "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 8, "moe_top_k": 2},
+    },
+    "vision": {"hidden_size": 7, "text_config": MIXTRAL, "vision_config": {"hidden_size": 9}},
+    "omni": {"thinker_config": {"text_config": MIXTRAL}},
+    "retyped": MIXTRAL | {"hidden_size": 64.0, "num_local_experts": "8", "num_experts": None},
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def model(config, encoding="utf-8"):
+        text = config if isinstance(config, str) else json.dumps(config, ensure_ascii=False)
+        (tmp_path / "config.json").write_text(text, encoding)
+        found = find_model(str(tmp_path))
+        return found.experts, found.top_k, found.projections, found.bias
+
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_fields(read, family):
+    assert read(FAMILIES[family]) == (8, 2, {"w13": (64, 64), "w2": (64, 32)}, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_encodings(read, encoding):
+    assert read(MIXTRAL | {"name": "modèle"}, encoding) == read(MIXTRAL)
+
+
+def test_dense_and_biased_models(read):
+    assert read(BASE) == (1, 1, {"w13": (64, 64), "w2": (64, 32)}, False)
+    assert read(NARROW | {"num_experts": None})[2]["w2"] == (64, 999)
+    gpt2 = {"model_type": "gpt2", "n_embd": 8, "n_inner": None}
+    assert read(gpt2) == (1, 1, {"w13": (32, 8), "w2": (8, 32)}, True)
+    assert read(MIXTRAL | {"model_type": "gpt_oss"})[3]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("{,", "not valid JSON.*line 1"),
+        ("[]", "expected a JSON object"),
+        ({}, "no hidden size"),
+        (BASE | {"experts_total": 8}, "no number of experts;"),
+        (BASE | {"num_experts": 8}, "no number of experts per token"),
+        (MIXTRAL | {"num_experts_per_tok": 9}, "9 of 8"),
+        *((MIXTRAL | {"hidden_size": bad}, "hidden_size must") for bad in (-1, 1.5, 1e12, [1, 2])),
+    ],
+)
+def test_a_bad_config_names_its_file_and_cause(read, config, message):
+    with pytest.raises(ValueError, match=f"config.json: .*{message}"):
+        read(config)
+
+
+def test_hub_ids(monkeypatch, tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    (tmp_path / "config.json").write_text(json.dumps(MIXTRAL))
+
+    def download(repo, name):
+        if repo != "owner/model":
+            raise OSError("404")
+        return tmp_path / name
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert find_model("owner/model") == Model("owner/model", 8, 2, 64, 32)
+    with pytest.raises(ValueError, match="the Hub gave no config: 404"):
+        find_model("owner/other")
+    with pytest.raises(ValueError, match="No such file"):
+        find_model("folder/config.json")
+
+
+def test_one_ranks_shapes():
+    assert model_jobs(PRESETS["deepseek-v3"], [16], "bfloat16", tp=8, ep=4) == [
+        Job(Key("group_gemm", "bfloat16", 64, 512, 7168), 32, 2),
+        Job(Key("group_gemm", "bfloat16", 64, 7168, 256), 32, 2),
+    ]
+    odd_dense = model_jobs(Model("dense", 1, 1, 64, 34), [3], "float16")[1]
+    assert odd_dense == Job(Key("batched_gemm", "float16", 1, 64, 34, alignment=4), 3)
+
+
+def test_a_bucket_is_tuned_once():
+    jobs = in_order(model_jobs(PRESETS["mixtral"], [4, 3, 1], "bfloat16") * 2)
+    assert [(job.key.k, job.rows) for job in jobs] == [(4096, 2), (4096, 8), (14336, 2), (14336, 8)]
