@@ -27,18 +27,30 @@ __device__ __forceinline__ __nv_bfloat16 round_to(float value) {
   return __float2bfloat16_rn(value);
 }
 
-// The team that builds a RowTiles: the first threads of a block, with all of it waiting.
-struct BlockTeam {
-  template <class Step>
-  __device__ __forceinline__ void operator()(Step step) const {
-    if (threadIdx.x < RowTiles<1>::kThreads) step(int(threadIdx.x));
-    __syncthreads();
+// Builds a RowTiles with a one-dimensional block of any size.
+struct PortableScan {
+  template <class Value, class Combine>
+  __device__ void operator()(int* totals, Value value, Combine combine) const {
+    constexpr int kSegment = 16;
+    const auto for_each = [](int count, auto step) {
+      for (int i = threadIdx.x; i < count; i += blockDim.x) step(i);
+      __syncthreads();
+    };
+    const auto scan = [&](int first, int count, int stride) {
+      for (int i = first + stride; i < first + count * stride; i += stride) {
+        totals[i] = combine(totals[i - stride], totals[i]);
+      }
+    };
+    // Along each segment, then across the segments' ends, then back into the segments.
+    for_each(kRowTileChunks, [&](int i) { totals[i] = value(i); });
+    for_each(kRowTileChunks / kSegment, [&](int i) { scan(i * kSegment, kSegment, 1); });
+    for_each(1, [&](int) { scan(kSegment - 1, kRowTileChunks / kSegment, kSegment); });
+    for_each(kRowTileChunks, [&](int i) {
+      if (i >= kSegment && i % kSegment != kSegment - 1) {
+        totals[i] = combine(totals[i - i % kSegment - 1], totals[i]);
+      }
+    });
   }
 };
-
-template <int kTileRows>
-__device__ __forceinline__ void build_with_block(RowTiles<kTileRows>& tiles, const Groups& groups) {
-  tiles.build(groups, BlockTeam{});
-}
 
 }  // namespace gemm_dispatch

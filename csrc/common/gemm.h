@@ -10,9 +10,11 @@
 #if defined(__CUDACC__) || defined(__ILUVATAR__)
 #define GD_HOST_DEVICE __host__ __device__ __forceinline__
 #define GD_UNROLL _Pragma("unroll")
+#define GD_KEEP_LOOP _Pragma("unroll 1")
 #else
 #define GD_HOST_DEVICE inline
 #define GD_UNROLL
+#define GD_KEEP_LOOP
 #endif
 
 namespace gemm_dispatch {
@@ -74,5 +76,23 @@ template <class Int>
 GD_HOST_DEVICE constexpr Int greater(Int a, Int b) {
   return a < b ? b : a;
 }
+
+// Divides non-negative ints by a fixed positive one, with a multiplication. A GPU has no divider.
+class Divisor {
+ public:
+  explicit Divisor(int value) : value_(value) {
+    while ((int64_t(1) << (shift_ - 31)) < value) ++shift_;
+    multiplier_ = uint32_t(((uint64_t(1) << shift_) + value - 1) / value);
+  }
+
+  GD_HOST_DEVICE operator int() const { return value_; }
+  GD_HOST_DEVICE friend int operator/(int dividend, const Divisor& divisor) {
+    return int(uint64_t(uint32_t(dividend)) * divisor.multiplier_ >> divisor.shift_);
+  }
+
+ private:
+  int value_, shift_ = 31;
+  uint32_t multiplier_;
+};
 
 }  // namespace gemm_dispatch

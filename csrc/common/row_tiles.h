@@ -9,33 +9,42 @@ namespace gemm_dispatch {
 // backwards, and no group ends past the last row. One extra group, the tail, takes the rows that
 // are left over, so that whoever writes the output zeroes them on the way.
 struct Groups {
-  const void* counts;
-  int64_t stride;
+  const int32_t* words;  // an int64 is two, the low one first
+  int64_t stride;        // in words
   int size, rows;
-  Grouping grouping;
-  bool is_int64;
+  bool is_uniform, is_int64;
+  unsigned summed;  // all ones for counts, zero for offsets
 
   GD_HOST_DEVICE static Groups of(const GemmShape& shape, const void* counts) {
-    return {counts,     shape.counts_stride, shape.groups,
-            shape.rows, shape.grouping,      shape.counts_are_int64};
+    return {static_cast<const int32_t*>(counts),
+            shape.counts_stride * (shape.counts_are_int64 ? 2 : 1),
+            shape.groups,
+            shape.rows,
+            shape.grouping == Grouping::kUniform,
+            shape.counts_are_int64,
+            shape.grouping == Grouping::kCounts ? ~0u : 0u};
   }
 
+  // These two lie on the path to a kernel's first load, and are written to need no branch.
+
+  // A group's count or offset, held to [0, rows]; 0 past the last.
   GD_HOST_DEVICE int entry(int group) const {
-    if (group >= size) return rows;
-    const int64_t value = is_int64 ? static_cast<const int64_t*>(counts)[group * stride]
-                                   : static_cast<const int32_t*>(counts)[group * stride];
-    return static_cast<int>(lesser<int64_t>(greater<int64_t>(value, 0), rows));
+    const int32_t* at = words + group * stride;
+    const int32_t low = group < size ? at[0] : 0;
+    const int32_t high = group < size && is_int64 ? at[1] : 0;
+    const bool is_negative = (is_int64 ? high : low) < 0;
+    return int(lesser<unsigned>(is_negative ? 0 : high > 0 ? -1 : low, rows));
   }
 
-  // Where a group ends, given where it starts. Associative, so it can be scanned in parallel.
+  // Where a group ends, given where it starts: a capped sum for counts, a maximum for offsets.
+  // Either is associative and commutative, with 0 as its identity.
   GD_HOST_DEVICE int advance(int start, int entry) const {
-    const unsigned sum = unsigned(start) + unsigned(entry);
-    return grouping == Grouping::kOffsets ? greater(start, entry) : lesser<unsigned>(sum, rows);
+    return greater(entry, int(lesser<unsigned>(start + (entry & summed), rows)));
   }
 
   // No routing makes more tiles than this.
   GD_HOST_DEVICE int64_t max_tiles(int tile_rows) const {
-    if (grouping == Grouping::kUniform) return int64_t(size) * ceil_div(rows, tile_rows);
+    if (is_uniform) return int64_t(size) * ceil_div(rows, tile_rows);
     const int64_t occupied = lesser<int64_t>(int64_t(size) + 1, rows);
     return occupied + (rows - occupied) / tile_rows;
   }
@@ -48,118 +57,102 @@ struct Group {
   int first_tile;
 };
 
-// A table of running totals that lives in shared memory. Each of its threads sums one chunk of
+constexpr int kRowTileChunks = 256;
+
+// A table of running totals that lives in shared memory. Each of its entries covers one chunk of
 // consecutive groups, so its size does not depend on how many there are.
 template <int kTileRows>
 class RowTiles {
  public:
-  static constexpr int kThreads = 128;
-
-  // `team(step)` runs step(t) for every t below kThreads, then waits for all of them.
-  template <class Team>
-  GD_HOST_DEVICE void build(const Groups& groups, Team team) {
-    if (groups.grouping == Grouping::kUniform) return;
-    const int chunk = chunk_size(groups);
-
-    team([&](int t) {
+  // `scan(totals, value, combine)` sets totals[c] to value(0), ..., value(c) combined, for every
+  // chunk c, and returns when all threads can read them all.
+  template <class Scan>
+  GD_HOST_DEVICE void build(const Groups& groups, Scan&& scan) {
+    if (groups.is_uniform) return;
+    const auto advance = [&](int start, int entry) { return groups.advance(start, entry); };
+    const auto rows_in = [&](int chunk) {
       int end = 0;
-      for_each_entry(groups, t * chunk, chunk,
-                     [&](int entry) { end = groups.advance(end, entry); });
-      partial_[t] = end;
-    });
-    scan(team, row_end_, [&](int a, int b) { return groups.advance(a, b); });
+      for_each_entry(groups, chunk, [&](int entry) { end = advance(end, entry); });
+      return end;
+    };
+    scan(row_end_, rows_in, advance);
 
     // Clamping makes a group's size depend on where it starts, hence a second pass.
-    team([&](int t) {
-      int start = before(row_end_, t), tiles = 0;
-      for_each_entry(groups, t * chunk, chunk, [&](int entry) {
-        const int end = groups.advance(start, entry);
-        tiles += ceil_div(end - start, kTileRows);
+    const auto tiles_in = [&](int chunk) {
+      int start = before(row_end_, chunk), tiles = 0;
+      for_each_entry(groups, chunk, [&](int entry) {
+        const int end = advance(start, entry);
+        tiles += tiles_of(end - start);
         start = end;
       });
-      partial_[t] = tiles;
-    });
-    scan(team, tile_end_, [](int a, int b) { return a + b; });
+      return tiles;
+    };
+    scan(tile_end_, tiles_in, [](int a, int b) { return a + b; });
   }
 
   GD_HOST_DEVICE int size(const Groups& groups) const {
-    if (groups.grouping == Grouping::kUniform) return int(groups.max_tiles(kTileRows));
-    return tile_end_[kThreads - 1];
+    if (groups.is_uniform) return groups.size * tiles_of(groups.rows);
+    const Group last = tail(groups);
+    return last.first_tile + tiles_of(last.rows);
   }
 
   // The group that owns a tile below size().
   GD_HOST_DEVICE Group find(const Groups& groups, int tile) const {
-    if (groups.grouping == Grouping::kUniform) {
-      const int tiles = ceil_div(groups.rows, kTileRows);
+    if (groups.is_uniform) {
+      const int tiles = tiles_of(groups.rows);
       return {tile / tiles, 0, groups.rows, tile / tiles * tiles};
     }
-    int t = 0;
+    if (tile >= tile_end_[kRowTileChunks - 1]) return tail(groups);
+
+    // A four-way search has half the dependent reads of a binary one.
+    int chunk = 0;
     GD_UNROLL
-    for (int step = kThreads / 2; step > 0; step /= 2) {
-      if (tile_end_[t + step - 1] <= tile) t += step;
+    for (int step = kRowTileChunks / 4; step > 0; step /= 4) {
+      const int* ends = tile_end_ + chunk - 1 + step;
+      chunk += step * ((ends[0] <= tile) + (ends[step] <= tile) + (ends[2 * step] <= tile));
     }
-    Group group{t * chunk_size(groups), before(row_end_, t), 0, before(tile_end_, t)};
+    Group group{chunk * chunk_size(groups), before(row_end_, chunk), 0, before(tile_end_, chunk)};
     for (;; ++group.index) {
       group.rows = groups.advance(group.first_row, groups.entry(group.index)) - group.first_row;
-      const int tiles = ceil_div(group.rows, kTileRows);
-      if (tile < group.first_tile + tiles) return group;
+      if (tile - group.first_tile < tiles_of(group.rows)) return group;
       group.first_row += group.rows;
-      group.first_tile += tiles;
+      group.first_tile += tiles_of(group.rows);
     }
   }
 
  private:
-  static constexpr int kSegment = 16, kBatch = 4;
-
-  GD_HOST_DEVICE static int chunk_size(const Groups& groups) {
-    return groups.size / kThreads + 1;  // with room for the tail
+  GD_HOST_DEVICE static int tiles_of(int rows) {
+    return int((unsigned(rows) + unsigned(kTileRows - 1)) / kTileRows);
   }
 
-  GD_HOST_DEVICE static int before(const int* ends, int t) { return t == 0 ? 0 : ends[t - 1]; }
+  GD_HOST_DEVICE static int chunk_size(const Groups& groups) {
+    return int((unsigned(groups.size) + kRowTileChunks - 1) / kRowTileChunks);
+  }
 
-  // Reads a batch before using any of it, so that its cache misses overlap. An entry of 0 changes
-  // nothing, and neither does a second tail.
+  GD_HOST_DEVICE static int before(const int* ends, int chunk) {
+    return chunk == 0 ? 0 : ends[chunk - 1];
+  }
+
+  GD_HOST_DEVICE Group tail(const Groups& groups) const {
+    const int first_row = row_end_[kRowTileChunks - 1];
+    return {groups.size, first_row, groups.rows - first_row, tile_end_[kRowTileChunks - 1]};
+  }
+
+  // Reads two before using either, so that their cache misses overlap.
   template <class Visit>
-  GD_HOST_DEVICE static void for_each_entry(const Groups& groups, int first, int count,
-                                            Visit visit) {
-    for (int done = 0; done < count; done += kBatch) {
-      int entries[kBatch];
-      GD_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        entries[i] = done + i < count ? groups.entry(first + done + i) : 0;
-      }
-      GD_UNROLL
-      for (int i = 0; i < kBatch; ++i) visit(entries[i]);
+  GD_HOST_DEVICE static void for_each_entry(const Groups& groups, int chunk, Visit visit) {
+    const int count = chunk_size(groups), first = chunk * count;
+    GD_KEEP_LOOP
+    for (int i = 0; i < count; i += 2) {
+      const int even = groups.entry(first + i);
+      const int odd = groups.entry(i + 1 < count ? first + i + 1 : groups.size);
+      visit(even);
+      visit(odd);
     }
   }
 
-  // Inclusive scan of partial_ in two rounds of independent reads. It needs no shuffles, so it
-  // holds for any warp size.
-  template <class Team, class Combine>
-  GD_HOST_DEVICE void scan(Team team, int* ends, Combine combine) {
-    team([&](int t) {
-      int total = 0;
-      GD_UNROLL
-      for (int i = 0; i < kSegment; ++i) {
-        total = combine(total, i <= t % kSegment ? partial_[t - t % kSegment + i] : 0);
-      }
-      ends[t] = total;
-      if (t % kSegment == kSegment - 1) segment_[t / kSegment] = total;
-    });
-    team([&](int t) {
-      int total = 0;
-      GD_UNROLL
-      for (int i = 0; i < kThreads / kSegment; ++i) {
-        total = combine(total, i < t / kSegment ? segment_[i] : 0);
-      }
-      ends[t] = combine(total, ends[t]);
-    });
-  }
-
-  alignas(16) int partial_[kThreads];
-  alignas(16) int segment_[kThreads / kSegment];
-  int row_end_[kThreads];
-  int tile_end_[kThreads];
+  int row_end_[kRowTileChunks];
+  int tile_end_[kRowTileChunks];
 };
 
 }  // namespace gemm_dispatch

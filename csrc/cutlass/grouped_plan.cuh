@@ -10,6 +10,17 @@
 
 namespace gemm_dispatch::cutlass_grouped {
 
+// CUTLASS prefetches its first stages without checking that K has that many, if it has none.
+template <class Stock>
+struct MmaOfAnyDepth : Stock {
+  using Stock::Stock;
+
+  template <class... Operands>
+  __device__ void operator()(int steps, Operands&... operands) {
+    if (steps > 0) Stock::operator()(steps, operands...);
+  }
+};
+
 // CUTLASS's B is K by N, so weights stored [N, K] are column-major to it.
 template <class T, class WeightLayout, class Tile>
 struct Instance {
@@ -28,7 +39,7 @@ struct Instance {
 
   // A type of its own, so that profilers show the instance and not a page of template arguments.
   struct Gemm : cutlass::gemm::kernel::GemmGrouped<
-                    typename Stock::Mma, BiasEpilogue<typename Stock::Epilogue>,
+                    MmaOfAnyDepth<typename Stock::Mma>, BiasEpilogue<typename Stock::Epilogue>,
                     typename Stock::ThreadblockSwizzle, Stock::kGroupScheduleMode> {};
 };
 

@@ -1,11 +1,11 @@
 #include "cutlass/problem_list.cuh"
 
-#include "common/device.cuh"
+#include "common/shuffle_scan.cuh"
 
 namespace gemm_dispatch::cutlass_grouped {
 namespace {
 
-constexpr int kThreads = RowTiles<kWholeGroup>::kThreads;
+constexpr int kThreads = kRowTileChunks;
 
 struct Params {
   GemmShape shape;
@@ -17,9 +17,10 @@ struct Params {
 __global__ void __launch_bounds__(kThreads) write_problems_kernel(const Params params) {
   const auto& [shape, operands, list, w_stride] = params;
   __shared__ RowTiles<kWholeGroup> occupied;
+  __shared__ ShuffleScan scan;
   await_previous_kernel();
   const Groups groups = Groups::of(shape, operands.counts);
-  build_with_block(occupied, groups);
+  occupied.build(groups, scan);
 
   const int problem = blockIdx.x * kThreads + threadIdx.x;
   if (problem >= list.size) return;

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "common/launch.cuh"
+#include "common/shuffle_scan.cuh"
 #include "gemv/gemv.h"
 #include "gemv/strips.cuh"
 
@@ -18,28 +19,30 @@ constexpr int kWarps = 8, kThreads = 32 * kWarps;
 struct Params {
   GemmShape shape;
   GemmOperands operands;
-  int k_split, tile_cols, col_tiles;
+  Groups groups;
+  int k_split, tile_cols;
+  Divisor col_tiles;
 };
 
 template <class Strip>
 __global__ void __launch_bounds__(kThreads, Strip::kResidentBlocks) gemv_kernel(const __grid_constant__ Params params) {
   using T = typename Strip::Element;
   __shared__ RowTiles<kRows> row_tiles;
+  __shared__ ShuffleScan scan;
   __shared__ float partial[kWarps][kRows][Strip::kCols];
 
   const GemmShape& shape = params.shape;
-  const Groups groups = Groups::of(shape, params.operands.counts);
+  const Groups& groups = params.groups;
   const int warp = threadIdx.x / 32;
   const int strip_col = warp / params.k_split * Strip::kCols, turn = warp % params.k_split;
 
   await_previous_kernel();
-  build_with_block(row_tiles, groups);
+  row_tiles.build(groups, scan);
 
-  const int tiles = row_tiles.size(groups) * params.col_tiles;
-  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+  for (int tile = blockIdx.x; tile / params.col_tiles < row_tiles.size(groups); tile += gridDim.x) {
     // Find the tile.
     const int row_tile = tile / params.col_tiles;
-    const int first_col = tile % params.col_tiles * params.tile_cols;
+    const int first_col = (tile - row_tile * params.col_tiles) * params.tile_cols;
     const Group group = row_tiles.find(groups, row_tile);
     const int skipped = (row_tile - group.first_tile) * kRows;
     const int first_row = group.first_row + skipped, rows = lesser(group.rows - skipped, kRows);
@@ -55,7 +58,7 @@ __global__ void __launch_bounds__(kThreads, Strip::kResidentBlocks) gemv_kernel(
         shape.n - first_col - strip_col,
         is_tail ? 0 : shape.k};
     Strip strip;
-#pragma unroll 1
+    GD_KEEP_LOOP
     for (int k = turn * Strip::kStep; k < inputs.k; k += params.k_split * Strip::kStep) {
       strip.accumulate(inputs, k);
     }
@@ -85,21 +88,23 @@ template <class Strip>
 class GemvPlan final : public Plan {
  public:
   GemvPlan(const GemmShape& shape, int k_split)
-      : launch_(reinterpret_cast<const void*>(gemv_kernel<Strip>), kThreads) {
-    const int tile_cols = kWarps / k_split * Strip::kCols;
-    params_ = {shape, {}, k_split, tile_cols, ceil_div(shape.n, tile_cols)};
+      : launch_(reinterpret_cast<const void*>(gemv_kernel<Strip>), kThreads),
+        params_{shape, {}, {}, k_split, tile_cols(k_split), Divisor(ceil_div(shape.n, tile_cols(k_split)))} {
     const int64_t tiles = Groups::of(shape, nullptr).max_tiles(kRows) * params_.col_tiles;
-    const char* knob = getenv("GD_WAVES");  // KNOB
-    blocks_ = int(lesser<int64_t>(tiles, int64_t(launch_.resident_clusters(shape.device)) * (knob ? atoi(knob) : 1)));
+    const char* knob = getenv("GD_BLOCKS");  // KNOB
+    blocks_ = int(lesser<int64_t>(tiles, knob ? atoi(knob) : launch_.resident_clusters(shape.device)));
   }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
     Params params = params_;
     params.operands = operands;
+    params.groups = Groups::of(params.shape, operands.counts);
     launch_(blocks_, stream, params);
   }
 
  private:
+  static int tile_cols(int k_split) { return kWarps / k_split * Strip::kCols; }
+
   Launch launch_;
   Params params_;
   int blocks_;

@@ -90,13 +90,12 @@ __global__ void __launch_bounds__(Tile::kThreads)
     hgemm_kernel(const GemmShape shape, const GemmOperands operands) {
   using Rows = typename Tile::Rows;
   using Cols = typename Tile::Cols;
-  static_assert(Tile::kThreads >= RowTiles<Rows::kSize>::kThreads);
   __shared__ RowTiles<Rows::kSize> row_tiles;
   __shared__ Slice<Rows, Tile::kDepth> x_slice;
   __shared__ Slice<Cols, Tile::kDepth> w_slice;
 
   const Groups groups = Groups::of(shape, operands.counts);
-  build_with_block(row_tiles, groups);
+  row_tiles.build(groups, PortableScan{});
   const int col_tiles = ceil_div(shape.n, Cols::kSize);
   const int tiles = row_tiles.size(groups) * col_tiles;
   const int row_thread = threadIdx.x / Cols::kThreads, col_thread = threadIdx.x % Cols::kThreads;

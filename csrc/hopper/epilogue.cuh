@@ -1,5 +1,5 @@
-// Adds the bias, rounds, and hands the tile to TMA a few rows at a time. The consumer is on its
-// next tile while the last of them drain.
+// A consumer adds the bias, rounds, and leaves its tile in a ring of buffers, a few rows in each.
+// Its storer sends them on with TMA while the consumer is at work on the next tile.
 #pragma once
 
 #include <cutlass/numeric_conversion.h>
@@ -21,9 +21,10 @@ class StoreEpilogue {
     T buffers[Tiling::kStoreBuffers][kBoxRows][kSlab];
   };
 
-  // What a thread carries from tile to tile.
-  struct State {
-    int buffer = 0;
+  using Cursor = RingCursor<Tiling::kStoreBuffers>;
+
+  // What a consumer thread fetches before the mainloop, which hides the latency.
+  struct Prefetched {
     float bias[Tiling::kSlabs][2];
   };
 
@@ -38,62 +39,75 @@ class StoreEpilogue {
                          {shape.grouping == Grouping::kUniform ? shape.groups : 1, shape.out.group, 1}})),
         bias_(shape.has_bias ? static_cast<const T*>(operands.bias) : nullptr),
         bias_strides_(shape.bias),
-        n_(shape.n) {}
+        n_(shape.n), mode_(knob("GD_STORE", 0)), epoch_(knob("GD_EPOCH", 0)) {}
 
   __device__ __forceinline__ void prefetch_descriptors() const {
     cute::prefetch_tma_descriptor(&out_);
   }
 
-  // Runs before the mainloop, which hides its latency.
-  __device__ __forceinline__ void begin(const Tile& tile, Seat seat, State& state) const {
+  __device__ __forceinline__ Prefetched prefetch(const Tile& tile, Seat seat) const {
+    Prefetched values{};
+    if (!bias_ || tile.is_tail) return values;
     GD_UNROLL
     for (int i = 0; i < 2 * Tiling::kSlabs; ++i) {
-      const int col = slab_col(tile, seat, i / 2) + seat.warp * 16 + i % 2 * 8 + seat.lane / 4;
-      const bool has_bias = bias_ && !tile.is_tail && col < n_;
-      state.bias[i / 2][i % 2] = has_bias ? float(bias_[bias_strides_.at(tile.group, 0, col)]) : 0.f;
+      const int col = slab_col(tile, seat.consumer, i / 2) + seat.warp * 16 + i % 2 * 8 + seat.lane / 4;
+      if (col < n_) values.bias[i / 2][i % 2] = float(bias_[bias_strides_.at(tile.group, 0, col)]);
     }
+    return values;
   }
 
+  // The consumer's half.
   template <int kUnits>
-  __device__ __forceinline__ void finish(const Tile tile, Seat seat, State& state,
-                                         Sums<Tiling, kUnits>& sums, Storage& storage) const {
-    const bool issues = seat.thread() == 0;
+  __device__ __forceinline__ void write(Sums<Tiling, kUnits>& sums, const Prefetched& values, Seat seat,
+                                        Storage& storage, Cursor& cursor) const {
     GD_UNROLL
     for (int top = 0; top < kUnits * kRowUnit; top += kBoxRows) {
-      const int rows = lesser(tile.rows - top, kBoxRows);
       GD_UNROLL
       for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
-        auto& buffer = storage.buffers[state.buffer];
-        state.buffer = state.buffer + 1 == Tiling::kStoreBuffers ? 0 : state.buffer + 1;
-
-        if (issues) cute::tma_store_wait<Tiling::kStoreBuffers - 1>();
-        sync_consumer(seat);
+        cursor.await_emptied();
         GD_UNROLL
         for (int row = 0; row < lesser(kBoxRows, kUnits * kRowUnit - top); row += 2 * kRowUnit) {
           const int unit = (top + row) / kRowUnit, next = lesser(unit + 1, kUnits - 1);
-          write_two_units(sums.unit(slab, unit), sums.unit(slab, next), state.bias[slab], seat, buffer + row);
+          write_two_units(sums.unit(slab, unit), sums.unit(slab, next), values.bias[slab], seat,
+                          storage.buffers[cursor.slot()] + row);
         }
         cute::tma_store_fence();
-        sync_consumer(seat);
-        if (issues) {
-          cute::SM90_TMA_STORE_4D::copy(&out_, buffer, slab_col(tile, seat, slab), kBoxRows - rows,
-                                        tile.first_row + top + rows, tile.batch);
-          cute::tma_store_arrive();
-        }
+        arrive_as_warp(cursor.filled(), seat.lane);
+        cursor.advance();
       }
     }
   }
 
-  // Shared memory must outlive the copies that read it.
-  __device__ __forceinline__ void drain() const { cute::tma_store_wait<0>(); }
-
- private:
-  __device__ __forceinline__ static int slab_col(const Tile& tile, Seat seat, int slab) {
-    return tile.first_col + (seat.consumer * Tiling::kSlabs + slab) * kSlab;
+  // The storer's half.
+  template <class IsLast>
+  __device__ __forceinline__ void store(const Tile& tile, int consumer, Storage& storage, Cursor& cursor, IsLast is_last) const {
+    if (epoch_ && !is_last()) {
+      cursor.await_filled();
+      uint32_t t0, t;
+      asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t0));
+      do { __nanosleep(100); asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)); } while (((t ^ t0) >> epoch_) == 0);
+    }
+    GD_KEEP_LOOP
+    for (int top = 0; top < tile.rows; top += kBoxRows) {
+      const int rows = lesser(tile.rows - top, kBoxRows);
+      GD_UNROLL
+      for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
+        cursor.await_filled();
+        const uint64_t policy = uint64_t(mode_ == 1 ? cute::TMA::CacheHintSm90::EVICT_FIRST : mode_ == 2 ? cute::TMA::CacheHintSm90::EVICT_LAST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+        if (mode_ == 0) cute::SM90_TMA_STORE_4D::copy(&out_, storage.buffers[cursor.slot()], slab_col(tile, consumer, slab), kBoxRows - rows,
+                                      tile.first_row + top + rows, tile.batch);
+        else if (mode_ < 4) asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5}], [%1], %6;" :: "l"(&out_), "r"(cute::cast_smem_ptr_to_uint(storage.buffers[cursor.slot()])), "r"(slab_col(tile, consumer, slab)), "r"(kBoxRows - rows), "r"(tile.first_row + top + rows), "r"(tile.batch), "l"(policy) : "memory");
+        cute::tma_store_arrive();
+        cute::tma_store_wait<0>();
+        cursor.emptied().arrive();
+        cursor.advance();
+      }
+    }
   }
 
-  __device__ __forceinline__ static void sync_consumer(Seat seat) {
-    cutlass::arch::NamedBarrier::sync(kWarpgroup, uint32_t(seat.consumer));
+ private:
+  __device__ __forceinline__ static int slab_col(const Tile& tile, int consumer, int slab) {
+    return tile.first_col + (consumer * Tiling::kSlabs + slab) * kSlab;
   }
 
   // Sums are (column, row) and out is (row, column): stmatrix transposes four 8 x 8 blocks on the
@@ -114,7 +128,7 @@ class StoreEpilogue {
   CUtensorMap out_;
   const T* bias_;
   Strides bias_strides_;
-  int n_;
+  int n_, mode_, epoch_;
 };
 
 }  // namespace gemm_dispatch::hopper

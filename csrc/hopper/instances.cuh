@@ -25,7 +25,7 @@ class GroupGemmPlan final : public Plan {
         cluster_(cluster),
         launch_(reinterpret_cast<const void*>(hopper_gemm_kernel<Gemm>), Gemm::kThreads,
                 sizeof(typename Gemm::Shared), cluster.size()),
-        clusters_(int(lesser<int64_t>(launch_.resident_clusters(shape.device),
+        clusters_(int(lesser<int64_t>(knob("GD_BLOCKS", launch_.resident_clusters(shape.device) * cluster.size()) / cluster.size(),
                                       Scheduler(shape, {}, cluster).max_size()))) {
     if (cluster.k_split > 1 && !Gemm::kCanSplitK) {
       throw std::invalid_argument("tile " + Tiling::name() + " has no room to split K");
@@ -34,7 +34,7 @@ class GroupGemmPlan final : public Plan {
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
     launch_(clusters_, stream,
-            Gemm{{shape_, operands, cluster_}, {shape_, operands}, {shape_, operands, cluster_}, cluster_});
+            Gemm{{shape_, operands, cluster_}, {shape_, operands}, {shape_, operands, cluster_}, cluster_, static_cast<TileCounter*>(knob("GD_DYN", 0) ? operands.scratch : nullptr), knob("GD_DYN", 0)});
   }
 
  private:

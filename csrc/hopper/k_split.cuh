@@ -55,18 +55,27 @@ class KSplit {
   }
 
   // CUTLASS's barriers order memory within a block only; these two order it across the cluster.
+  // A fence confined to shared memory saves microseconds, but is newer than Hopper.
+#if CUDART_VERSION >= 12080
+#define GD_RELEASE "fence.release.sync_restrict::shared::cta.cluster;"
+#define GD_ACQUIRE "fence.acquire.sync_restrict::shared::cluster.cluster;"
+#else
+#define GD_RELEASE "fence.acq_rel.cluster;"
+#define GD_ACQUIRE GD_RELEASE
+#endif
   __device__ __forceinline__ static void signal(const cutlass::arch::ClusterBarrier& barrier,
                                                 int rank) {
-    const uint32_t remote = cute::set_block_rank(cute::cast_smem_ptr_to_uint(&barrier), rank);
-    asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(remote)
-                 : "memory");
+    asm volatile(GD_RELEASE ::: "memory");
+    barrier.arrive(rank);
   }
 
   __device__ __forceinline__ static void await(const cutlass::arch::ClusterBarrier& barrier,
                                                int lap) {
     barrier.wait(lap);
-    asm volatile("fence.acq_rel.cluster;" ::: "memory");
+    asm volatile(GD_ACQUIRE ::: "memory");
   }
+#undef GD_RELEASE
+#undef GD_ACQUIRE
 
   RingBarriers<1>& barriers_;
   Mailbox& mailbox_;

@@ -11,9 +11,13 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "common/device.cuh"
 #include "common/launch.cuh"
+#include "common/shuffle_scan.cuh"
+#include "hopper/dealer.cuh"
 #include "hopper/k_split.cuh"
+
+// For lambdas: a real call would make ptxas serialise the wgmmas inside it.
+#define GD_INLINE __attribute__((always_inline))
 
 namespace gemm_dispatch::hopper {
 
@@ -43,6 +47,8 @@ struct Kernel {
   Epilogue epilogue;
   Scheduler scheduler;
   Cluster cluster;
+  TileCounter* counter;  // null to deal tiles in turn
+  int notice;
 
   static constexpr int kQueuedTiles = 8, kConsumerWarps = 4 * Tiling::kConsumers;
 
@@ -50,9 +56,13 @@ struct Kernel {
     Stages stages;
     typename Epilogue::Storage epilogue[Tiling::kConsumers];
     typename Scheduler::Storage scheduler;
+    ShuffleScan scan;
     Tile tiles[kQueuedTiles];
     RingBarriers<kQueuedTiles> tile_ring;
     RingBarriers<Tiling::kStages> stage_ring;
+    RingBarriers<Tiling::kStoreBuffers> store_rings[Tiling::kConsumers];
+    cutlass::arch::ClusterBarrier loader_nearly_done;
+    Dealer::Storage dealer;
     RingBarriers<1> split_rings[Tiling::kConsumers];
   };
 
@@ -62,7 +72,10 @@ struct Kernel {
 
     // Set up what does not depend on the previous kernel.
     if (threadIdx.x == 0) {
-      shared.tile_ring.init(1, kConsumerWarps + Loader::kWriters);
+      shared.tile_ring.init(1, Loader::kWriters + kConsumerWarps + Tiling::kConsumers);
+      for (auto& ring : shared.store_rings) ring.init(4, 1);
+      shared.loader_nearly_done.init(1);
+      shared.dealer.ring.init(1, greater(cluster.size() - 1, 1));
       shared.stage_ring.init(Loader::kWriters, kConsumerWarps * cluster.multicast);
       for (auto& ring : shared.split_rings) KSplit<Tiling>::init(ring, cluster.k_split);
       cutlass::arch::fence_barrier_init();
@@ -73,13 +86,21 @@ struct Kernel {
     sync_cluster();
 
     await_previous_kernel();
-    scheduler.prepare(shared.scheduler, BlockTeam{});
+    scheduler.prepare(shared.scheduler, shared.scan);
 
     // Part ways, the consumers taking the registers that the others do not need.
     if (warp >= kConsumerWarps) {
       if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
-      if (warp == kConsumerWarps && cute::elect_one_sync()) load(shared, rank);
-      if (warp == kConsumerWarps + 1 && cute::elect_one_sync()) schedule(shared, rank);
+      const int role = warp - kConsumerWarps;
+      if (cute::elect_one_sync()) {
+        if (role == 0) {
+          schedule(shared, rank);
+        } else if (role == 1) {
+          load(shared, rank);
+        } else if (role - 2 < Tiling::kConsumers) {
+          store(shared, role - 2, rank);
+        }
+      }
     } else {
       if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<232>();
       consume(shared, Seat{warp / 4, warp % 4, lane, rank});
@@ -92,53 +113,74 @@ struct Kernel {
  private:
   __device__ __forceinline__ void schedule(Shared& shared, int rank) const {
     RingCursor queue(shared.tile_ring);
-    const int clusters = cute::cluster_grid_dims().x;
-    for (int index = cute::cluster_id_in_grid().x;; index += clusters) {
-      const Tile tile = scheduler.tile(shared.scheduler, index, rank);
+    const auto publish = [&](const Tile& tile) {
       queue.await_emptied();
       shared.tiles[queue.slot()] = tile;
       queue.filled().arrive();
       queue.advance();
-      if (tile.is_end()) return;
+    };
+
+    const int tiles = scheduler.size(shared.scheduler);
+    Dealer dealer(counter, shared.dealer, tiles, cluster.size(), rank);
+    for (int index = dealer.first(), done = 0; index < tiles; index = dealer.next(index), ++done) {
+      publish(scheduler.tile(shared.scheduler, index, rank));
+      if (done == 0) dealer.open();
+      if (counter) shared.loader_nearly_done.wait(done % 2);
     }
+    publish({});
   }
 
   __device__ __forceinline__ void load(Shared& shared, int rank) const {
-    RingCursor queue(shared.tile_ring);
     RingCursor stage(shared.stage_ring);
-    for (;; queue.advance()) {
-      queue.await_filled();
-      const Tile tile = shared.tiles[queue.slot()];
-      if (tile.is_end()) return;
-      loader.load(tile, rank, shared.stages, stage);
+    for_each_tile(shared, [&](const Tile tile, auto& queue) {
+      const int end = tile.first_step + tile.steps;
+      if (tile.steps <= notice) shared.loader_nearly_done.arrive();
+      for (int step = tile.first_step; step < end; ++step, stage.advance()) {
+        stage.await_emptied();
+        loader.load(tile, step, rank, shared.stages.at[stage.slot()], stage.filled());
+        if (end - step == notice + 1) shared.loader_nearly_done.arrive();
+      }
       queue.emptied().arrive();
-    }
+    });
   }
 
   __device__ __forceinline__ void consume(Shared& shared, Seat seat) const {
     auto& storage = shared.epilogue[seat.consumer];
-    RingCursor queue(shared.tile_ring);
+    RingCursor buffer(shared.store_rings[seat.consumer]);
     Mainloop mainloop(shared.stages, shared.stage_ring, cluster, seat);
     KSplit<Tiling> split(shared.split_rings[seat.consumer], &storage, cluster.k_split, seat);
-    typename Epilogue::State state;
 
-    for (;; queue.advance()) {
-      queue.await_filled();
-      const Tile& tile = shared.tiles[queue.slot()];  // left there, since registers are scarce
-      if (tile.is_end()) break;
-      epilogue.begin(tile, seat, state);
-      with_constant<1, Tiling::kRows / kRowUnit>(ceil_div(tile.rows, kRowUnit), [&](auto units) {
+    for_each_tile(shared, [&](const Tile& tile, auto& queue) GD_INLINE {
+      const auto prefetched = epilogue.prefetch(tile, seat);
+      with_constant<1, Tiling::kRows / kRowUnit>(ceil_div(tile.rows, kRowUnit), [&](auto units) GD_INLINE {
         Sums<Tiling, units> sums;
         mainloop.accumulate(tile.steps, sums);
         if constexpr (kCanSplitK) {
           if (!split.reduce(sums)) return;
         }
-        epilogue.finish(tile, seat, state, sums, storage);
+        epilogue.write(sums, prefetched, seat, storage, buffer);
       });
-      __syncwarp();
-      if (seat.lane == 0) queue.emptied().arrive();
+      arrive_as_warp(queue.emptied(), seat.lane);
+    });
+  }
+
+  __device__ __forceinline__ void store(Shared& shared, int consumer, int rank) const {
+    RingCursor buffer(shared.store_rings[consumer]);
+    for_each_tile(shared, [&](const Tile tile, auto& queue) {
+      if (cluster.k_split == 1 || rank == 0) epilogue.store(tile, consumer, shared.epilogue[consumer], buffer, [&] { auto next = queue; next.advance(); next.await_filled(); return shared.tiles[next.slot()].is_end(); });
+      queue.emptied().arrive();
+    });
+  }
+
+  // `work` gives its place in the queue back when it is done with the tile.
+  template <class Work>
+  __device__ __forceinline__ static void for_each_tile(Shared& shared, Work work) {
+    for (RingCursor queue(shared.tile_ring);; queue.advance()) {
+      queue.await_filled();
+      const Tile& tile = shared.tiles[queue.slot()];
+      if (tile.is_end()) return;
+      work(tile, queue);
     }
-    epilogue.drain();
   }
 
   __device__ __forceinline__ void sync_cluster() const {

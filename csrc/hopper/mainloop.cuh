@@ -46,8 +46,7 @@ class WgmmaMainloop {
     };
 
     pin_sums();
-    const cutlass::arch::ClusterBarrier* previous = nullptr;
-#pragma unroll 1
+    GD_KEEP_LOOP
     for (int step = 0; step < steps; ++step) {
       const int stage = cursor_.slot() * (sizeof(typename Stages::Stage) / sizeof(T));
       cursor_.await_filled();
@@ -64,20 +63,10 @@ class WgmmaMainloop {
         }
       }
       cute::warpgroup_commit_batch();
-      if constexpr (Tiling::kOverlap) {
-        cute::warpgroup_wait<1>();
-        if (step > 0) previous->arrive(listener_, tells_);
-        previous = &cursor_.emptied();
-      } else {
       // The other consumer has the tensor cores meanwhile, and the stage is freed a step sooner.
       cute::warpgroup_wait<0>();
       cursor_.emptied().arrive(listener_, tells_);
-      }
       cursor_.advance();
-    }
-    if constexpr (Tiling::kOverlap) {
-      cute::warpgroup_wait<0>();
-      if (steps > 0) previous->arrive(listener_, tells_);
     }
     pin_sums();
   }

@@ -18,6 +18,12 @@ struct RingBarriers {
   }
 };
 
+// One arrival for all of a warp's lanes.
+__device__ __forceinline__ void arrive_as_warp(const cutlass::arch::ClusterBarrier& barrier, int lane) {
+  __syncwarp();
+  if (lane == 0) barrier.arrive();
+}
+
 // One thread's place in a ring.
 template <int kSlots>
 class RingCursor {

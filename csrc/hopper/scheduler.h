@@ -30,41 +30,32 @@ class GroupScheduler {
   // No routing makes more than this.
   int64_t max_size() const { return groups_.max_tiles(Tiling::kRows) * col_tiles_; }
 
-  template <class Team>
-  GD_HOST_DEVICE void prepare(Storage& table, Team team) const {
-    table.build(groups_, team);
+  template <class Scan>
+  GD_HOST_DEVICE void prepare(Storage& table, Scan&& scan) const {
+    table.build(groups_, scan);
   }
 
-  // The part of cluster-wide tile `index` that falls to block `rank`; the end after the last.
+  GD_HOST_DEVICE int size(const Storage& table) const { return table.size(groups_) * col_tiles_; }
+
+  // The part of a cluster's tile, numbered below size(), that falls to its block `rank`.
   GD_HOST_DEVICE Tile tile(const Storage& table, int index, int rank) const {
-    if (index / col_tiles_ >= table.size(groups_)) return {};
     const Group group = table.find(groups_, index / col_tiles_);
-    const int row_tiles = ceil_div(group.rows, Tiling::kRows);
     const bool is_tail = group.index == groups_.size;
+    Place place{{0, group.rows}, index - group.first_tile * col_tiles_};
+    if (group.rows > Tiling::kRows) place = place_in_bands(group.rows, place.col_tile);
 
-    // Walk the bands.
-    const int in_group = index - group.first_tile * col_tiles_;
-    const int band_height = ceil_div(row_tiles, ceil_div(row_tiles, kMaxBandHeight));
-    const int band_top = in_group / (band_height * col_tiles_) * band_height;
-    const int in_band = in_group - band_top * col_tiles_;
-    const int height = lesser(band_height, row_tiles - band_top);
-    const int row_tile = band_top + in_band % height, col_tile = in_band / height;
-
-    // 520 rows become 176 + 176 + 168, not 256 + 256 + 8: tiles that read the same weights then
-    // keep pace, and none is so narrow that it starves the tensor cores.
-    const Share units = share(ceil_div(group.rows, kRowUnit), row_tiles, row_tile);
-    const int skipped = units.first * kRowUnit;
-    const Share steps = share(is_tail ? 0 : steps_, cluster_.k_split, rank % cluster_.k_split);
+    Share steps{0, is_tail ? 0 : steps_};
+    if (cluster_.k_split > 1) steps = share(steps.size, cluster_.k_split, rank);
+    if (cluster_.multicast > 1) place.col_tile = place.col_tile * cluster_.multicast + rank;
 
     return {group.index,
-            groups_.grouping == Grouping::kUniform ? group.index : 0,
-            group.first_row + skipped,
-            lesser(units.size * kRowUnit, group.rows - skipped),
-            (col_tile * cluster_.multicast + rank % cluster_.multicast) * Tiling::kCols,
+            groups_.is_uniform ? group.index : 0,
+            group.first_row + place.rows.first,
+            place.rows.size,
+            place.col_tile * Tiling::kCols,
             steps.first,
             steps.size,
-            is_tail,
-            row_tiles > 1};
+            is_tail};
   }
 
  private:
@@ -74,6 +65,26 @@ class GroupScheduler {
     int first, size;
   };
 
+  struct Place {
+    Share rows;
+    int col_tile;
+  };
+
+  // Where a group's `index`-th tile lies.
+  GD_HOST_DEVICE Place place_in_bands(int rows, int index) const {
+    const int row_tiles = ceil_div(rows, Tiling::kRows);
+    const int band_height = ceil_div(row_tiles, ceil_div(row_tiles, kMaxBandHeight));
+    const int band_top = index / col_tiles_ / band_height * band_height;
+    const int in_band = index - band_top * col_tiles_;
+    const int height = lesser(band_height, row_tiles - band_top);
+
+    // 520 rows become 176 + 176 + 168, not 256 + 256 + 8: tiles that read the same weights then
+    // keep pace, and none is so narrow that it starves the tensor cores.
+    const Share units = share(ceil_div(rows, kRowUnit), row_tiles, band_top + in_band % height);
+    const int first = units.first * kRowUnit;
+    return {{first, lesser(units.size * kRowUnit, rows - first)}, in_band / height};
+  }
+
   // One of `parts` nearly equal parts of `total`.
   GD_HOST_DEVICE static Share share(int total, int parts, int part) {
     const int least = total / parts, extra = total % parts;
@@ -82,7 +93,8 @@ class GroupScheduler {
 
   Groups groups_;
   Cluster cluster_;
-  int col_tiles_, steps_;
+  Divisor col_tiles_;
+  int steps_;
 };
 
 }  // namespace gemm_dispatch::hopper

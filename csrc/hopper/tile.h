@@ -15,7 +15,6 @@ struct alignas(16) Tile {
   int first_col;  // may be past the last, for a block that only keeps its cluster company
   int first_step, steps;  // along K
   bool is_tail;  // rows after the last group's, which become zeros
-  bool weights_are_reused;
 
   GD_HOST_DEVICE bool is_end() const { return rows == 0; }
 };

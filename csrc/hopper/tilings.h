@@ -9,7 +9,7 @@ namespace gemm_dispatch::hopper {
 constexpr int kWarpgroup = 128;  // threads
 constexpr int kSlab = 64;  // wgmma's fixed side, and the 16-bit elements in a 128-byte swizzle
 
-template <int Rows, int Cols, int Depth, int Stages, int LoadRows, int StoreRows, int StoreBuffers, int Consumers = 2, int Resident = 1, int Overlap = 0>
+template <int Rows, int Cols, int Depth, int Stages, int LoadRows, int StoreRows, int StoreBuffers, int Consumers = 2, int Resident = 1>
 struct Tiling {
   static constexpr int kRows = Rows;  // of x, at most: each tile pays only for those it has
   static constexpr int kCols = Cols;
@@ -21,7 +21,6 @@ struct Tiling {
 
   static constexpr int kConsumers = Consumers;  // warpgroups, side by side along the columns
   static constexpr int kResident = Resident;
-  static constexpr int kOverlap = Overlap;
   static constexpr int kSlabs = kCols / kConsumers / kSlab;  // for each consumer
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
 
@@ -29,28 +28,25 @@ struct Tiling {
 
   static std::string name() { 
     std::string s = std::to_string(kRows) + "x" + std::to_string(kCols);
-    for (int v : {Depth, Stages, LoadRows, StoreRows, StoreBuffers, Consumers, Resident, Overlap}) s += "." + std::to_string(v);
+    for (int v : {Depth, Stages, LoadRows, StoreRows, StoreBuffers, Consumers, Resident}) s += "." + std::to_string(v);
     return s; }
 };
 
 #ifdef GD_ALL
 using Tilings = std::tuple<
-Tiling<32, 128, 128, 5, 16, 32, 2>,
-Tiling<32, 128, 64, 10, 16, 32, 2>,
-Tiling<32, 64, 256, 4, 16, 32, 2, 1>,
-Tiling<32, 64, 128, 4, 16, 32, 2, 1, 2>,
+Tiling<16, 64, 128, 5, 8, 16, 2, 1, 2>,
+Tiling<16, 64, 256, 2, 8, 16, 2, 1, 2>,
+Tiling<32, 64, 256, 4, 16, 32, 4, 1>,
+Tiling<32, 128, 128, 5, 16, 32, 3>,
 Tiling<64, 128, 128, 4, 16, 64, 2>,
-Tiling<64, 256, 64, 5, 16, 32, 3>,
 Tiling<128, 128, 64, 6, 32, 64, 2>,
 Tiling<128, 256, 64, 4, 32, 64, 2>,
 Tiling<160, 256, 64, 4, 32, 32, 2>,
 Tiling<192, 256, 64, 3, 32, 64, 3>,
-Tiling<192, 128, 64, 5, 32, 32, 3>,
-Tiling<256, 128, 64, 4, 32, 64, 2>,
-Tiling<256, 128, 64, 4, 32, 64, 2, 2, 1, 1>,
-Tiling<256, 128, 64, 3, 32, 128, 2>>;
+Tiling<256, 128, 64, 4, 64, 64, 2>,
+Tiling<256, 128, 64, 4, 32, 64, 2>>;
 #else
-using Tilings = std::tuple<Tiling<64, 128, 128, 4, 16, 64, 2>, Tiling<192, 256, 64, 3, 32, 64, 3>>;
+using Tilings = std::tuple<Tiling<64, 128, 128, 4, 16, 64, 2>, Tiling<32, 64, 256, 4, 16, 32, 4, 1>>;
 #endif
 
 }  // namespace gemm_dispatch::hopper

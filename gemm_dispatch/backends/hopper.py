@@ -16,12 +16,12 @@ from gemm_dispatch.backends.native import (
 )
 from gemm_dispatch.problem import HALF_DTYPES, Device, Problem
 
-_A, _B = "64x128.128.4.16.64.2.2.1.0", "192x256.64.3.32.64.3.2.1.0"
+_A, _B = "64x128.128.4.16.64.2.2.1", "32x64.256.4.16.32.4.1.1"
 _VARIANTS = {
     "64x128": (_A, 1, 1),
     "64x128_split4": (_A, 1, 4),
-    "192x256": (_B, 1, 1),
-    "192x256_multicast2": (_B, 2, 1),
+    "32x64": (_B, 1, 1),
+    "32x64_multicast2": (_B, 2, 1),
 }
 
 
