@@ -1,0 +1,23 @@
+"""What the op tests share: cases, their references, guarded memory and forced kernels."""
+
+from harness.cases import DTYPES, HALVES, OPS, Case, make_case, ones_case, skewed
+from harness.kernels import check_every_kernel, every_kernel
+from harness.memory import Guarded, poison, poisoned_allocations
+from harness.streams import capture, hold_stream
+
+__all__ = [
+    "DTYPES",
+    "HALVES",
+    "OPS",
+    "Case",
+    "Guarded",
+    "capture",
+    "check_every_kernel",
+    "every_kernel",
+    "hold_stream",
+    "make_case",
+    "ones_case",
+    "poison",
+    "poisoned_allocations",
+    "skewed",
+]

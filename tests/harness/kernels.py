@@ -1,0 +1,106 @@
+"""Runs a test's body once for each candidate kernel, through the public ops."""
+
+import collections
+import contextlib
+import re
+import textwrap
+
+import pytest
+import torch
+
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.dispatch import plans
+from gemm_dispatch.dispatch.resolver import Choice, candidates_of, resolve
+from harness.memory import poisoned_allocations
+
+selection = re.compile("")
+trials = collections.Counter()
+failures = collections.Counter()
+
+
+def card_is_usable():
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def preferring(candidate):
+    """Every thread's calls get `candidate` where it takes them, and the usual choice elsewhere."""
+    served = []
+
+    def resolve_to_candidate(problem, forced):
+        for offered in candidates_of([candidate.backend], problem):
+            if offered.name == candidate.name:
+                served.append(problem)
+                return Choice(offered, None)
+        return resolve(problem, forced)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plans, "resolve", resolve_to_candidate)
+        patch.setattr(plans, "_warned_of_torch", True)
+        plans.forget_plans()
+        try:
+            yield
+        finally:
+            plans.forget_plans()
+    assert served, "no call reached this kernel"
+
+
+def every_kernel(problem, *, without=()):
+    """Yields a context for each candidate that takes `problem`, except the backends `without`.
+
+        for kernel in every_kernel(case.problem()):
+            with kernel:
+                case.check(case())
+
+    An error inside a context is held until the loop ends, so that it hides no other kernel's.
+    """
+    __tracebackhide__ = True
+    backends = [backend for name, backend in BACKENDS.items() if name not in without]
+    candidates = [c for c in candidates_of(backends, problem) if selection.match(c.kernel)]
+    if not candidates:
+        pytest.skip("none of the kernels built and selected takes this problem")
+    errors = {}
+    for candidate in candidates:
+        yield _trial(candidate, problem.device, errors)
+        if errors and problem.device.is_cuda and not card_is_usable():
+            break
+    if errors:
+        heading = f"{len(errors)} of {len(candidates)} kernels failed {problem}"
+        raise AssertionError("\n".join([heading, *(f"{k}: {e}" for k, e in errors.items())]))
+
+
+@contextlib.contextmanager
+def _trial(candidate, device, errors):
+    tally = device.handle.type, candidate.kernel
+    trials[tally] += 1
+    try:
+        with preferring(candidate):
+            yield
+            if device.is_cuda:
+                torch.cuda.synchronize(device.handle)  # so that a fault is blamed on its kernel
+    except Exception as error:
+        failures[tally] += 1
+        errors[candidate.kernel] = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+
+
+def check_every_kernel(case, *, out="row", expected=None, without=()):
+    """Checks `case` against float64, or with `expected(result)`, on every kernel.
+
+    `out` is the layout of a guarded output; None, like `linear`, has the op allocate its own.
+    """
+    __tracebackhide__ = True
+    guarded = case.new_out(out) if out and case.op != "linear" else None
+    kwargs = {"out": guarded.tensor} if guarded else {}
+    for kernel in every_kernel(case.problem(**kwargs), without=without):
+        with kernel:
+            with poisoned_allocations():
+                result = case(**kwargs)
+            if guarded:
+                assert result is guarded.tensor
+                result = guarded.take()
+            assert result.is_contiguous() or guarded
+            (expected or case.check)(result)

@@ -1,0 +1,42 @@
+"""A few small calls that reach every compiled kernel, for compute-sanitizer:
+
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    compute-sanitizer --error-exitcode 1 python -m pytest -m sanitizer
+
+Without the caching allocator or guard bands, the sanitizer knows where each tensor ends. All
+the rest happens on the CPU, because the sanitizer is slow to load torch's own kernels.
+"""
+
+import pytest
+import torch
+from harness import every_kernel, make_case, poison
+
+CPU = torch.device("cpu")
+FP16, BF16 = torch.float16, torch.bfloat16
+CASES = {
+    "decode": lambda: make_case("group_gemm", CPU, [0, 1, 9], 72, 2056, BF16, bias="row"),
+    "prefill": lambda: make_case("group_gemm", CPU, [270, 0, 3], 264, 136, FP16, tail=5),
+    "transposed": lambda: make_case("group_gemm", CPU, [2, 41], 136, 1032, BF16, w="col", tail=1),
+    "batched": lambda: make_case("batched_gemm", CPU, [3, 3], 72, 264, FP16, w="col", bias="row"),
+    "odd": lambda: make_case("group_gemm", CPU, [5, 0, 33], 63, 65, BF16, bias="row", tail=1),
+    "lying": lambda: make_case("group_gemm", CPU, [0, 4, 12], 64, 64, BF16).but(
+        routing={"expert_counts": torch.tensor([-5, 4, 2**31 - 1])}
+    ),
+}
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_stay_inside_their_tensors(cuda, name):
+    host = CASES[name]()
+    case = host.but(
+        x=host.x.to(cuda),
+        w=host.w.to(cuda),
+        bias=None if host.bias is None else host.bias.to(cuda),
+        routing={argument: counts.to(cuda) for argument, counts in host.routing.items()},
+    )
+    blank = poison(host.x.new_empty(host.out_shape))
+    out = blank.to(cuda)
+    for kernel in every_kernel(case.problem(out=out), without=["torch"]):
+        with kernel:
+            host.check(case(out=out.copy_(blank)).cpu())
