@@ -5,7 +5,7 @@
 #include "common/row_tiles.h"
 #include "cublas/column_major.h"
 #include "cublas/cublas_gemm.h"
-#include "cublas/fill.h"
+#include "cublas/finish.h"
 
 namespace gemm_dispatch::cublas {
 namespace {
@@ -19,6 +19,7 @@ constexpr ComputeType kComputeType = CUDA_R_32F;
 #endif
 
 constexpr int kMaxBatch = 65535;  // kernels put the batch on a grid's z axis
+constexpr int64_t kMaxStagedSums = 4 << 20;
 
 // The headers overload these two names, so their types are spelt out.
 using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
@@ -88,11 +89,19 @@ class BorrowedHandle {
 
 class GemmExPlan final : public Plan {
  public:
-  explicit GemmExPlan(const GemmShape& shape) : shape_(shape) {}
+  explicit GemmExPlan(const GemmShape& shape) : shape_(shape), product_(shape) {
+    batch_step_ = shape.grouping == Grouping::kUniform ? lesser(shape.groups, kMaxBatch) : 1;
+    row_step_ = shape.rows;
+    if (!shape.has_bias) return;
+    const int staged_rows = int(greater<int64_t>(kMaxStagedSums / shape.n, 1));
+    row_step_ = lesser(row_step_, staged_rows);
+    batch_step_ = lesser(batch_step_, staged_rows / row_step_);
+    product_.out = {int64_t(row_step_) * shape.n, shape.n, 1};
+    // Rounded up, so that the workspace behind it is aligned as cuBLAS wants.
+    staged_bytes_ = ceil_div<size_t>(batch_step_ * product_.out.group * sizeof(float), 256) * 256;
+  }
 
-#ifdef GD_MODERN_CUBLAS
-  size_t scratch_bytes() const override { return workspace_limit(shape_); }
-#endif
+  size_t scratch_bytes() const override { return staged_bytes_ + workspace_bytes(); }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
     const RelaxedCapture relaxed;
@@ -100,13 +109,14 @@ class GemmExPlan final : public Plan {
     check_status(api().cublasSetStream_v2(handle, stream), "cublasSetStream");
 #ifdef GD_MODERN_CUBLAS
     // Second, because setting the stream resets the workspace.
-    check_status(api().cublasSetWorkspace_v2(handle, operands.scratch, scratch_bytes()),
+    char* workspace = static_cast<char*>(operands.scratch) + staged_bytes_;
+    check_status(api().cublasSetWorkspace_v2(handle, workspace, workspace_bytes()),
                  "cublasSetWorkspace");
 #endif
 
     if (shape_.grouping == Grouping::kUniform) {
-      for (int left = shape_.groups; left > 0; left -= kMaxBatch) {
-        multiply(handle, starting_at(operands, shape_.groups - left, 0), lesser(left, kMaxBatch),
+      for (int left = shape_.groups; left > 0; left -= batch_step_) {
+        multiply(handle, starting_at(operands, shape_.groups - left, 0), lesser(left, batch_step_),
                  shape_.rows, stream);
       }
       return;
@@ -119,11 +129,19 @@ class GemmExPlan final : public Plan {
       start += rows;
     }
     if (start < shape_.rows) {
-      fill(shape_, 1, shape_.rows - start, nullptr, starting_at(operands, 0, start).out, stream);
+      finish(shape_, 1, shape_.rows - start, nullptr, nullptr, starting_at(operands, 0, start).out, stream);
     }
   }
 
  private:
+  size_t workspace_bytes() const {
+#ifdef GD_MODERN_CUBLAS
+    return workspace_limit(shape_);
+#else
+    return 0;
+#endif
+  }
+
   GemmOperands starting_at(GemmOperands operands, int group, int row) const {
     const int64_t size = shape_.dtype == DType::kFloat32 ? 4 : 2;
     operands.x = static_cast<const char*>(operands.x) + size * shape_.x.at(group, row, 0);
@@ -133,35 +151,45 @@ class GemmExPlan final : public Plan {
     return operands;
   }
 
-  // The bias goes in first and comes back as C, so that cuBLAS adds it before it rounds.
+  // Passing the bias as C will not do: some of cuBLAS's kernels round the product before they add
+  // it. So a product with a bias is staged in fp32, a bounded piece at a time.
   void multiply(cublasHandle_t handle, const GemmOperands& operands, int batch, int rows,
                 cudaStream_t stream) const {
-    if (shape_.has_bias || shape_.k == 0) {
-      fill(shape_, batch, rows, operands.bias, operands.out, stream);
+    if (shape_.k == 0) return finish(shape_, batch, rows, nullptr, shape_.has_bias ? operands.bias : nullptr, operands.out, stream);
+    if (!shape_.has_bias) return product(handle, operands, batch, rows, operands.out);
+    auto* sums = static_cast<float*>(operands.scratch);
+    for (int left = rows; left > 0; left -= row_step_) {
+      const GemmOperands piece = starting_at(operands, 0, rows - left);
+      product(handle, piece, batch, lesser(left, row_step_), sums);
+      finish(shape_, batch, lesser(left, row_step_), sums, piece.bias, piece.out, stream);
     }
-    if (shape_.k == 0) return;
+  }
 
-    const ColumnMajorGemm gemm(shape_, rows);
+  void product(cublasHandle_t handle, const GemmOperands& operands, int batch, int rows, void* c) const {
+    const ColumnMajorGemm gemm(product_, rows);
+    const cudaDataType c_type = shape_.has_bias ? CUDA_R_32F : gemm.type;
     const void* a = gemm.a_is_w ? operands.w : operands.x;
     const void* b = gemm.a_is_w ? operands.x : operands.w;
-    const float alpha = 1, beta = shape_.has_bias ? 1 : 0;
+    const float alpha = 1, beta = 0;
     if (batch == 1) {
       check_status(
           api().gemm(handle, gemm.op_a, gemm.op_b, gemm.m, gemm.n, gemm.k, &alpha, a, gemm.type,
-                     gemm.a.leading, b, gemm.type, gemm.b.leading, &beta, operands.out, gemm.type,
+                     gemm.a.leading, b, gemm.type, gemm.b.leading, &beta, c, c_type,
                      gemm.c.leading, kComputeType, CUBLAS_GEMM_DEFAULT),
           "cublasGemmEx");
     } else {
       check_status(api().batched_gemm(handle, gemm.op_a, gemm.op_b, gemm.m, gemm.n, gemm.k, &alpha,
                                       a, gemm.type, gemm.a.leading, gemm.a.batch_stride, b,
                                       gemm.type, gemm.b.leading, gemm.b.batch_stride, &beta,
-                                      operands.out, gemm.type, gemm.c.leading, gemm.c.batch_stride,
+                                      c, c_type, gemm.c.leading, gemm.c.batch_stride,
                                       batch, kComputeType, CUBLAS_GEMM_DEFAULT),
                    "cublasGemmStridedBatchedEx");
     }
   }
 
-  GemmShape shape_;
+  GemmShape shape_, product_;  // the same, but for where cuBLAS writes
+  int batch_step_, row_step_;
+  size_t staged_bytes_ = 0;
 };
 
 }  // namespace

@@ -39,7 +39,7 @@ class StoreEpilogue {
                          {shape.grouping == Grouping::kUniform ? shape.groups : 1, shape.out.group, 1}})),
         bias_(shape.has_bias ? static_cast<const T*>(operands.bias) : nullptr),
         bias_strides_(shape.bias),
-        n_(shape.n), mode_(knob("GD_STORE", 0)), epoch_(knob("GD_EPOCH", 0)) {}
+        n_(shape.n) {}
 
   __device__ __forceinline__ void prefetch_descriptors() const {
     cute::prefetch_tma_descriptor(&out_);
@@ -79,24 +79,15 @@ class StoreEpilogue {
   }
 
   // The storer's half.
-  template <class IsLast>
-  __device__ __forceinline__ void store(const Tile& tile, int consumer, Storage& storage, Cursor& cursor, IsLast is_last) const {
-    if (epoch_ && !is_last()) {
-      cursor.await_filled();
-      uint32_t t0, t;
-      asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t0));
-      do { __nanosleep(100); asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)); } while (((t ^ t0) >> epoch_) == 0);
-    }
+  __device__ __forceinline__ void store(const Tile& tile, int consumer, Storage& storage, Cursor& cursor) const {
     GD_KEEP_LOOP
     for (int top = 0; top < tile.rows; top += kBoxRows) {
       const int rows = lesser(tile.rows - top, kBoxRows);
       GD_UNROLL
       for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
         cursor.await_filled();
-        const uint64_t policy = uint64_t(mode_ == 1 ? cute::TMA::CacheHintSm90::EVICT_FIRST : mode_ == 2 ? cute::TMA::CacheHintSm90::EVICT_LAST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
-        if (mode_ == 0) cute::SM90_TMA_STORE_4D::copy(&out_, storage.buffers[cursor.slot()], slab_col(tile, consumer, slab), kBoxRows - rows,
+        cute::SM90_TMA_STORE_4D::copy(&out_, storage.buffers[cursor.slot()], slab_col(tile, consumer, slab), kBoxRows - rows,
                                       tile.first_row + top + rows, tile.batch);
-        else if (mode_ < 4) asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5}], [%1], %6;" :: "l"(&out_), "r"(cute::cast_smem_ptr_to_uint(storage.buffers[cursor.slot()])), "r"(slab_col(tile, consumer, slab)), "r"(kBoxRows - rows), "r"(tile.first_row + top + rows), "r"(tile.batch), "l"(policy) : "memory");
         cute::tma_store_arrive();
         cute::tma_store_wait<0>();
         cursor.emptied().arrive();
@@ -128,7 +119,7 @@ class StoreEpilogue {
   CUtensorMap out_;
   const T* bias_;
   Strides bias_strides_;
-  int n_, mode_, epoch_;
+  int n_;
 };
 
 }  // namespace gemm_dispatch::hopper

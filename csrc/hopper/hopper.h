@@ -2,12 +2,17 @@
 #pragma once
 
 #include "common/plan.h"
+#include "hopper/tile.h"
 
 namespace gemm_dispatch::hopper {
 
-// `tile` names one of tilings.h's. The blocks of a cluster either share their rows of x
-// (`multicast` of them) or divide K (`k_split` of them); 1 and 1 means no cluster.
-std::unique_ptr<Plan> plan(const GemmShape& shape, const std::string& tile, int multicast,
-                           int k_split);
+struct Variant {
+  int rows, cols;  // of one of tilings.h's tiles
+  Cluster cluster;
+  bool on_demand;  // how tiles are dealt: see dealer.cuh
+};
+
+std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split,
+                           bool on_demand);
 
 }  // namespace gemm_dispatch::hopper

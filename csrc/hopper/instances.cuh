@@ -1,7 +1,6 @@
 // Assembles the plain grouped GEMM from its parts, for every tiling.
 #pragma once
 
-#include "hopper/operands.cuh"
 #include "hopper/epilogue.cuh"
 #include "hopper/instances.h"
 #include "hopper/kernel.cuh"
@@ -20,42 +19,51 @@ class GroupGemmPlan final : public Plan {
   static_assert(sizeof(typename Gemm::Shared) <= 227 * 1024);
 
  public:
-  GroupGemmPlan(const GemmShape& shape, Cluster cluster)
+  GroupGemmPlan(const GemmShape& shape, const Variant& variant)
       : shape_(shape),
-        cluster_(cluster),
-        launch_(reinterpret_cast<const void*>(hopper_gemm_kernel<Gemm>), Gemm::kThreads,
-                sizeof(typename Gemm::Shared), cluster.size()),
-        clusters_(int(lesser<int64_t>(knob("GD_BLOCKS", launch_.resident_clusters(shape.device) * cluster.size()) / cluster.size(),
-                                      Scheduler(shape, {}, cluster).max_size()))) {
-    if (cluster.k_split > 1 && !Gemm::kCanSplitK) {
-      throw std::invalid_argument("tile " + Tiling::name() + " has no room to split K");
+        variant_(variant),
+        launch_(reinterpret_cast<const void*>(hopper_gemm_kernel<Gemm>), Tiling::kThreads,
+                sizeof(typename Gemm::Shared), variant.cluster.size()) {
+    if (variant.cluster.k_split > 1 && !Gemm::kCanSplitK) {
+      throw std::invalid_argument("this tile leaves no room to split K");
     }
+    const int64_t tiles = Scheduler(shape, {}, variant.cluster).max_size();
+    clusters_ = int(lesser<int64_t>(tiles, launch_.resident_clusters(shape.device)));
+    if (getenv("GD_BLOCKS")) clusters_ = atoi(getenv("GD_BLOCKS"));  // TRACE
+    trace_ = getenv("GD_TRACE") ? atoi(getenv("GD_TRACE")) : 0;  // TRACE
   }
 
+  size_t scratch_bytes() const override { return variant_.on_demand ? sizeof(TileCounter) : 0; }
+
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
+    const Cluster cluster = variant_.cluster;
+    auto* counter = static_cast<TileCounter*>(variant_.on_demand ? operands.scratch : nullptr);
     launch_(clusters_, stream,
-            Gemm{{shape_, operands, cluster_}, {shape_, operands}, {shape_, operands, cluster_}, cluster_, static_cast<TileCounter*>(knob("GD_DYN", 0) ? operands.scratch : nullptr), knob("GD_DYN", 0)});
+            Gemm{{shape_, operands, cluster}, {shape_, operands}, {shape_, operands, cluster}, cluster, counter
+            , trace_ ? static_cast<uint32_t*>(operands.scratch) + 16 : nullptr  // TRACE
+            });
   }
 
  private:
   GemmShape shape_;
-  Cluster cluster_;
+  Variant variant_;
   Launch launch_;
   int clusters_;
+  int trace_;  // TRACE
 };
 
 template <DType kType, WeightsStored kStored>
-std::unique_ptr<Plan> plan_instance(const GemmShape& shape, const std::string& tile, Cluster cluster) {
+std::unique_ptr<Plan> plan_instance(const GemmShape& shape, const Variant& variant) {
   using T = std::conditional_t<kType == DType::kFloat16, cutlass::half_t, cutlass::bfloat16_t>;
   constexpr Major kWeights = kStored == WeightsStored::kNK ? Major::K : Major::MN;
 
   std::unique_ptr<Plan> plan;
   const auto consider = [&](auto tiling) {
-    if (tiling.name() != tile) return;
-    plan = std::make_unique<GroupGemmPlan<T, kWeights, decltype(tiling)>>(shape, cluster);
+    if (tiling.kRows != variant.rows || tiling.kCols != variant.cols) return;
+    plan = std::make_unique<GroupGemmPlan<T, kWeights, decltype(tiling)>>(shape, variant);
   };
   std::apply([&](auto... tilings) { (consider(tilings), ...); }, Tilings{});
-  if (!plan) throw std::invalid_argument("no hopper kernel has tile " + tile);
+  if (!plan) throw std::invalid_argument("no hopper kernel has a tile of this size");
   return plan;
 }
 

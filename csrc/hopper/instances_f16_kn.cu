@@ -3,6 +3,6 @@
 namespace gemm_dispatch::hopper {
 
 template std::unique_ptr<Plan> plan_instance<DType::kFloat16, WeightsStored::kKN>(
-    const GemmShape&, const std::string&, Cluster);
+    const GemmShape&, const Variant&);
 
 }  // namespace gemm_dispatch::hopper

@@ -38,7 +38,6 @@ __device__ __forceinline__ void with_constant(int value, Work work) {
 template <class Tiling, class Stages, class Scheduler, class Loader, class Mainloop, class Epilogue>
 struct Kernel {
   static constexpr int kThreads = Tiling::kThreads;
-  static constexpr int kResident = Tiling::kResident;
   // Blocks that hand their sums over store nothing, so their epilogue's memory is free for it.
   static constexpr bool kCanSplitK =
       sizeof(typename KSplit<Tiling>::Mailbox) <= sizeof(typename Epilogue::Storage);
@@ -48,7 +47,8 @@ struct Kernel {
   Scheduler scheduler;
   Cluster cluster;
   TileCounter* counter;  // null to deal tiles in turn
-  int notice;
+  uint32_t* trace;  // TRACE
+  __device__ __forceinline__ void stamp(int i) const { if (trace) { uint32_t t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t) :: "memory"); trace[blockIdx.x * 8 + i] = t; } }  // TRACE
 
   static constexpr int kQueuedTiles = 8, kConsumerWarps = 4 * Tiling::kConsumers;
 
@@ -70,6 +70,7 @@ struct Kernel {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     const int rank = cute::block_rank_in_cluster();
 
+    if (threadIdx.x == 0) stamp(0);  // TRACE
     // Set up what does not depend on the previous kernel.
     if (threadIdx.x == 0) {
       shared.tile_ring.init(1, Loader::kWriters + kConsumerWarps + Tiling::kConsumers);
@@ -85,9 +86,12 @@ struct Kernel {
     }
     sync_cluster();
 
+    if (threadIdx.x == 0) stamp(1);  // TRACE
     await_previous_kernel();
+    if (threadIdx.x == 0) stamp(2);  // TRACE
     scheduler.prepare(shared.scheduler, shared.scan);
 
+    if (threadIdx.x == 0) stamp(3);  // TRACE
     // Part ways, the consumers taking the registers that the others do not need.
     if (warp >= kConsumerWarps) {
       if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
@@ -99,11 +103,14 @@ struct Kernel {
           load(shared, rank);
         } else if (role - 2 < Tiling::kConsumers) {
           store(shared, role - 2, rank);
+          stamp(7);  // TRACE
         }
+        else if (trace && blockIdx.x < scheduler.size(shared.scheduler)) { shared.tile_ring.filled[0].wait(0); stamp(4); shared.stage_ring.filled[0].wait(0); stamp(5); }  // TRACE
       }
     } else {
       if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<232>();
       consume(shared, Seat{warp / 4, warp % 4, lane, rank});
+      if (threadIdx.x == 0) stamp(6);  // TRACE
     }
 
     // Neighbours may still signal this block's barriers, or read its sums.
@@ -133,12 +140,13 @@ struct Kernel {
   __device__ __forceinline__ void load(Shared& shared, int rank) const {
     RingCursor stage(shared.stage_ring);
     for_each_tile(shared, [&](const Tile tile, auto& queue) {
-      const int end = tile.first_step + tile.steps;
-      if (tile.steps <= notice) shared.loader_nearly_done.arrive();
+      // The next tile is drawn as late as hides the draw, so that it starts beside its neighbours.
+      const int end = tile.first_step + tile.steps, notice = end - 1 - Tiling::kStages;
+      if (notice < tile.first_step) shared.loader_nearly_done.arrive();
       for (int step = tile.first_step; step < end; ++step, stage.advance()) {
         stage.await_emptied();
         loader.load(tile, step, rank, shared.stages.at[stage.slot()], stage.filled());
-        if (end - step == notice + 1) shared.loader_nearly_done.arrive();
+        if (step == notice) shared.loader_nearly_done.arrive();
       }
       queue.emptied().arrive();
     });
@@ -167,7 +175,7 @@ struct Kernel {
   __device__ __forceinline__ void store(Shared& shared, int consumer, int rank) const {
     RingCursor buffer(shared.store_rings[consumer]);
     for_each_tile(shared, [&](const Tile tile, auto& queue) {
-      if (cluster.k_split == 1 || rank == 0) epilogue.store(tile, consumer, shared.epilogue[consumer], buffer, [&] { auto next = queue; next.advance(); next.await_filled(); return shared.tiles[next.slot()].is_end(); });
+      if (cluster.k_split == 1 || rank == 0) epilogue.store(tile, consumer, shared.epilogue[consumer], buffer);
       queue.emptied().arrive();
     });
   }
@@ -190,7 +198,7 @@ struct Kernel {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident)
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
     hopper_gemm_kernel(const __grid_constant__ Kernel kernel) {
   extern __shared__ __align__(1024) unsigned char shared[];
   kernel.run(*reinterpret_cast<typename Kernel::Shared*>(shared));

@@ -18,10 +18,10 @@ class TmaLoader {
       : multicast_(cluster.multicast) {
     const int batches = shape.grouping == Grouping::kUniform ? shape.groups : 1;
     const Dimension k{shape.k, shape.w.col, kSlab}, n{shape.n, shape.w.row, kSlab};
-    w_ = tensor_map(operands.w, {kStoredNK ? k : n, kStoredNK ? n : k, {shape.groups, shape.w.group, 1}}, knob("GD_PROMO", 3));
+    w_ = tensor_map(operands.w, {kStoredNK ? k : n, kStoredNK ? n : k, {shape.groups, shape.w.group, 1}});
     x_ = tensor_map(operands.x, {{shape.k, 1, kSlab},
                                  {shape.rows, shape.x.row, Tiling::kLoadRows},
-                                 {batches, shape.x.group, 1}}, knob("GD_XPROMO", 3));
+                                 {batches, shape.x.group, 1}});
   }
 
   __device__ __forceinline__ void prefetch_descriptors() const {

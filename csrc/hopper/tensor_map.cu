@@ -1,5 +1,4 @@
 #include "hopper/tensor_map.h"
-#include <cstdlib>
 
 #include "common/plan.h"
 
@@ -25,9 +24,7 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 }  // namespace
 
-int knob(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }
-
-CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimensions, int promotion) {
+CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimensions) {
   static const auto encode = find_encoder();
 
   CUtensorMap map{};
@@ -43,7 +40,7 @@ CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimens
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(base), sizes,
              strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CUtensorMapL2promotion(promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("encoding a TMA descriptor failed with driver error " +
                              std::to_string(status));

@@ -14,7 +14,6 @@ struct Dimension {
 };
 
 // The first dimension is the contiguous one. An empty array gets a map that must not be used.
-CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimensions, int promotion = 2);
-int knob(const char* name, int fallback);
+CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimensions);
 
 }  // namespace gemm_dispatch::hopper

@@ -13,6 +13,7 @@ from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Pr
 
 _GEMM_EX = "gemm_ex"
 _MAX_LT_BATCH = 65_535
+_MAX_LT_BIAS_SPAN = 2**29  # its kernels address the bias in 32 bits
 _FP32_FLOPS_PER_US = 3.6e5  # per multiprocessor, without tensor cores
 _CALL_US = 6.0  # each ragged group is a call of its own
 
@@ -83,6 +84,7 @@ def _lt_algorithms(problem: Problem) -> list[str]:
     if problem.bias and not (
         problem.bias.layout == problem.out.layout == "row"
         and problem.bias.alignment == VECTOR_BYTES
+        and problem.groups * problem.bias.group < _MAX_LT_BIAS_SPAN
     ):
         return []
     if not torch.cuda.is_available():
@@ -107,8 +109,8 @@ def _product_us(problem: Problem) -> float:
 
 
 def _bias_us(problem: Problem) -> float:
-    """`gemm_ex` writes the bias to the output, then reads it back."""
-    moved = 2 * problem.total_rows * problem.n * problem.dtype.itemsize
+    """`gemm_ex` writes the product in fp32, then reads it back to add the bias."""
+    moved = 2 * problem.total_rows * problem.n * torch.float32.itemsize
     launches = cost.active_groups(problem) if problem.counts else 1
     bandwidth = cost.DRAM_BYTES_PER_US * problem.device.multiprocessors
     return launches * cost.LAUNCH_US + moved / bandwidth
