@@ -1,0 +1,77 @@
+"""What backends say about problems, on cards that need not be present."""
+
+import dataclasses
+import itertools
+import math
+
+import pytest
+import torch
+from harness import make_case
+from test_sanitizer import CASES as SANITIZER_CASES
+
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.ops.checks import MAX_SIZE
+from gemm_dispatch.problem import Counts, Device, Operand, Problem
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+H100 = Device(CUDA, "NVIDIA H100 80GB HBM3", (9, 0), 132)
+A100 = Device(CUDA, "NVIDIA A100-SXM4-80GB", (8, 0), 108)
+SIZES = [0, 1, 8, 1000, MAX_SIZE]
+
+
+@pytest.fixture(autouse=True)
+def no_card_to_ask(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def contiguous_problem(card, counts, groups, rows, n, k):
+    def contiguous(*sizes):
+        return Operand.of(sizes, (sizes[1] * sizes[2], sizes[2], 1), 0, 2)
+
+    lead = 1 if counts else groups
+    x, w, out = contiguous(lead, rows, k), contiguous(groups, n, k), contiguous(lead, rows, n)
+    return Problem(card, torch.bfloat16, groups, rows, n, k, x, w, out, counts=counts)
+
+
+def on_h100(case):
+    """The problem that `case` would be with all of its tensors on an H100."""
+    problem = case.problem()
+    return dataclasses.replace(problem, device=H100, counts=problem.counts and Counts())
+
+
+def kernels_for(problems):
+    return {
+        f"{backend.name}/{candidate}"
+        for problem, backend in itertools.product(problems, BACKENDS.values())
+        if not backend.refusals(problem)
+        for candidate in backend.candidates(problem)
+    }
+
+
+@pytest.mark.parametrize("card", [H100, A100], ids=["H100", "A100"])
+@pytest.mark.parametrize("name", BACKENDS)
+def test_every_problem_gets_reasons_or_finite_estimates(name, card):
+    backend = BACKENDS[name]
+    for counts, *sizes in itertools.product([None, Counts(), Counts(on_host=True)], *[SIZES] * 4):
+        problem = contiguous_problem(card, counts, *sizes)
+        if reasons := backend.refusals(problem):
+            assert all(isinstance(reason, str) and reason for reason in reasons), problem
+        else:
+            estimates = backend.candidates(problem).values()
+            assert estimates and all(0 <= us < math.inf for us in estimates), problem
+            assert name == "torch" or min(estimates) > 0, problem  # a launch is never free
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("layout", ["row_offset", "col_odd", "strided", "interleaved"])
+@pytest.mark.parametrize("op", ["group_gemm", "batched_gemm"])
+def test_the_fallback_takes_everything(op, layout, dtype):
+    case = make_case(op, CPU, [3, 4], 7, 9, dtype, x=layout, w=layout, bias=layout)
+    assert BACKENDS["hgemm"].refusals(on_h100(case)) == []
+
+
+def test_the_sanitizer_cases_reach_every_kernel():
+    reached = kernels_for(on_h100(case()) for case in SANITIZER_CASES.values())
+    sizes = itertools.product([1, 8, 256], [1, 64, 65536], [63, 256, 8192], [65, 256, 16384])
+    problems = [contiguous_problem(H100, c, *s) for s in sizes for c in (None, Counts())]
+    assert kernels_for(problems) - reached == set()
