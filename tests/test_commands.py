@@ -1,0 +1,93 @@
+"""`python -m gemm_dispatch`, the example and the manual's code, on the default device."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import gemm_dispatch
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.dispatch.table import table_paths
+from gemm_dispatch.problem import Device
+
+ROOT = Path(__file__).parent.parent
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:`torch.jit.script"),  # inside torch
+    *([pytest.mark.gpu] if torch.cuda.is_available() else []),
+]
+
+
+@pytest.fixture(autouse=True)
+def no_arguments(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["command"])
+
+
+@pytest.fixture
+def wrong_last_row(monkeypatch):
+    right = gemm_dispatch.group_gemm
+
+    def group_gemm(*args):
+        result = right(*args)
+        result[-1] += 8
+        return result
+
+    monkeypatch.setattr(gemm_dispatch, "group_gemm", group_gemm)
+
+
+def run_package():
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_module("gemm_dispatch", run_name="__main__")
+    return stop.value.code
+
+
+def run_example():
+    runpy.run_path(str(ROOT / "examples" / "moe_layer.py"), run_name="__main__")
+
+
+def test_the_package_describes_itself_and_passes_its_check(capsys):
+    assert run_package() == 0
+    printed, device = capsys.readouterr().out, Device.current()
+    for name, backend in BACKENDS.items():
+        assert f"{name:<8} {backend.missing(device) or 'ready'}" in printed
+    assert all(str(path) in printed for path in table_paths(device).values())
+    assert device.name in printed and "OK: all" in printed
+
+
+def test_the_package_fails_on_a_wrong_result(wrong_last_row, capsys):
+    assert run_package() == 1
+    assert re.search(r"FAILED: \d+ of \d+ elements are wrong; \[219, 0\]", capsys.readouterr().err)
+
+
+def test_the_package_fails_on_an_unknown_backend(monkeypatch, capsys):
+    monkeypatch.setenv("GEMM_DISPATCH_BACKEND", "fast")
+    assert run_package() == 1
+    assert "unknown backend 'fast' in GEMM_DISPATCH_BACKEND" in capsys.readouterr().err
+
+
+def test_the_package_reports_a_corrupt_table_and_carries_on(capsys):
+    table_paths(Device.current())["user table"].write_text("{")
+    with pytest.warns(RuntimeWarning, match="corrupt"):
+        assert run_package() == 0
+    assert re.search("user table: ignored: .* is corrupt", capsys.readouterr().out)
+
+
+def test_the_example_prints_kernels_and_times(capsys):
+    run_example()
+    printed = capsys.readouterr().out
+    assert printed.count("matches fp32") == 2
+    assert len(re.findall(r"\w+/\S+ \(.+\): [\d.]+ us; .+: [\d.]+ us", printed)) == 4
+
+
+def test_the_example_notices_a_wrong_result(wrong_last_row):
+    with pytest.raises(AssertionError, match="not close"):
+        run_example()
+
+
+def test_the_code_in_the_api_page_runs():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    assert all(re.search(rf"\b{name}\(", code) for name in gemm_dispatch.__all__)
+    exec(compile(code, "docs/api.md", "exec"), {})
