@@ -24,6 +24,11 @@ def require_tensors(required: dict[str, object], optional: dict[str, object]) ->
             raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
 
 
+def require_backend_name(backend: object) -> None:
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend must be a name, got {type(backend).__name__}")
+
+
 def require_rank(name: str, tensor: Tensor, dims: str) -> None:
     if tensor.dim() != len(dims):
         raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(tensor.shape)}")
@@ -70,13 +75,18 @@ def require_distinct_elements(out: Tensor) -> None:
 
 
 def require_no_overlap(out: Tensor, **inputs: Tensor | None) -> None:
+    storage = out.untyped_storage()
+    start, size = storage.data_ptr(), storage.nbytes()
     for name, tensor in inputs.items():
-        if tensor is not None and _may_overlap(out, tensor):
+        if tensor is None:
+            continue
+        other = tensor.untyped_storage()  # nearly always elsewhere, which is quick to see
+        if -other.nbytes() < other.data_ptr() - start < size and _may_overlap(out, tensor):
             raise ValueError(f"out must not overlap an input, but it shares memory with {name}")
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    if _storages_are_apart(a, b) or not a.numel() or not b.numel() or a.is_meta:
+    if not a.numel() or not b.numel() or a.is_meta:
         return False
     gap = b.data_ptr() - a.data_ptr()
     if gap >= _extent(a) or -gap >= _extent(b):
@@ -86,14 +96,8 @@ def _may_overlap(a: Tensor, b: Tensor) -> bool:
     return not any(_extent(a, p) <= gap % p <= p - _extent(b, p) for p in pitches)
 
 
-def _storages_are_apart(a: Tensor, b: Tensor) -> bool:
-    first, second = a.untyped_storage(), b.untyped_storage()
-    gap = second.data_ptr() - first.data_ptr()
-    return gap >= first.nbytes() or -gap >= second.nbytes()
-
-
 def _extent(tensor: Tensor, pitch: int = 0) -> int:
     """The bytes from its first element to the end of its last, less whole steps of `pitch`."""
     item = tensor.element_size()
-    steps = ((size, stride * item) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    steps = zip(tensor.shape, (stride * item for stride in tensor.stride()), strict=True)
     return item + sum((size - 1) * step for size, step in steps if not pitch or step % pitch)

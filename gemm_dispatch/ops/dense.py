@@ -93,6 +93,7 @@ def _call(
     if a is not None and b is not None and is_plain_call(a, b, bias, out):
         return _run(a, b, bias, batched, backend, out)
     checks.require_tensors({"a": a, "b": b}, {"bias": bias, "out": out})
+    checks.require_backend_name(backend)
     return _OP(a, b, bias, batched, backend, out=out)
 
 
@@ -146,10 +147,17 @@ def _run(
 ) -> Tensor:
     backend = forced_backend(backend)
     key = ("matmul", signature(a), signature(b), signature(bias), signature(out), batched, backend)
-    plan = cached_plan(key)
+    try:
+        plan = cached_plan(key)
+    except TypeError:  # an unhashable argument, which the checks will name
+        plan = None
     if plan is None:
+        checks.require_backend_name(backend)
         problem = _problem(a, b, bias, batched, out)
-        plan = make_plan(key, problem, (*a.shape[:-1], problem.n), backend)
+        out_shape = (*a.shape[:-1], problem.n)
+        if a.is_meta:
+            return a.new_empty(out_shape) if out is None else out
+        plan = make_plan(key, problem, out_shape, backend)
 
     if out is None:
         out = a.new_empty(plan.out_shape)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -50,7 +52,8 @@ def group_gemm(
     counts, cumulative = as_counts(expert_counts, offsets)
     if x is not None and weights is not None and is_plain_call(x, weights, counts, bias, out):
         return _run(x, weights, counts, cumulative, output_dim, bias, backend, out)
-    checks.require_tensors({"x": x, "weights": weights}, {"bias": bias, "out": out})
+    _require_types(x, weights, counts, cumulative, output_dim, bias, out)
+    checks.require_backend_name(backend)
     return _OP(x, weights, counts, cumulative, output_dim, bias, backend, out=out)
 
 
@@ -67,6 +70,21 @@ def group_gemm_problem(
     """The problem that `group_gemm` solves for these arguments."""
     counts, cumulative = as_counts(expert_counts, offsets)
     return _problem(x, weights, counts, cumulative, output_dim, bias, out)
+
+
+def _require_types(
+    x: object,
+    weights: object,
+    counts: object,
+    cumulative: bool,
+    output_dim: object,
+    bias: object,
+    out: object,
+) -> None:
+    required = {"x": x, "weights": weights, counts_name(cumulative): counts}
+    checks.require_tensors(required, {"bias": bias, "out": out})
+    if output_dim is not None and not isinstance(output_dim, (int, torch.SymInt, Integral)):
+        raise TypeError(f"output_dim must be an int, got {type(output_dim).__name__}")
 
 
 def _result_shape(
@@ -102,8 +120,7 @@ def _problem(
     bias: Tensor | None,
     out: Tensor | None,
 ) -> Problem:
-    required: dict[str, object] = {"x": x, "weights": weights, counts_name(cumulative): counts}
-    checks.require_tensors(required, {"bias": bias, "out": out})
+    _require_types(x, weights, counts, cumulative, output_dim, bias, out)
     rows, n = _result_shape(x, weights, counts, cumulative, output_dim, bias, None, out)
     checks.require_small_sizes(x=x, weights=weights)
     return Problem(
@@ -145,29 +162,37 @@ def _run(
         output_dim,
         backend,
     )
-    plan = cached_plan(key)
+    try:
+        plan = cached_plan(key)
+    except TypeError:  # an unhashable argument, which the checks will name
+        plan = None
     if plan is None:
+        checks.require_backend_name(backend)
         problem = _problem(x, weights, counts, cumulative, output_dim, bias, out)
-        plan = make_plan(key, problem, (problem.rows, problem.n), backend)
+        out_shape = problem.rows, problem.n
+        if x.is_meta:
+            return x.new_empty(out_shape) if out is None else out
+        plan = make_plan(key, problem, out_shape, backend)
+
+    if out is None:
+        out = x.new_empty(plan.out_shape)
+    else:
+        routing = {counts_name(cumulative): counts}
+        checks.require_no_overlap(out, x=x, weights=weights, bias=bias, **routing)
+        torch.autograd.graph.increment_version(out)
 
     if counts.is_cpu:
         require_counts_fit(counts, cumulative, x.shape[0])
         counts = counts.long().contiguous()
     elif settings.checks_device_counts() and not torch.cuda.is_current_stream_capturing():
         require_counts_fit(counts, cumulative, x.shape[0])
-
-    if out is None:
-        out = x.new_empty(plan.out_shape)
-    else:
-        checks.require_no_overlap(out, x=x, weights=weights, bias=bias, expert_counts=counts)
-        torch.autograd.graph.increment_version(out)
     plan.kernel(x, weights, bias, counts, out)
     return out
 
 
 _OP = RegisteredOp(
     "group_gemm",
-    "Tensor x, Tensor weights, Tensor expert_counts, bool cumulative, SymInt? output_dim, "
+    "Tensor x, Tensor weights, Tensor counts, bool cumulative, SymInt? output_dim, "
     "Tensor? bias, str? backend",
     _run,
     _result_shape,

@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gemm_dispatch.ops.checks import require_no_overlap
+from gemm_dispatch.ops.checks import require_distinct_elements, require_no_overlap
 
 _LIBRARY = torch.library.Library("gemm_dispatch", "DEF")
 _PLAIN = (Tensor, torch.nn.Parameter)
+_NO_GRADIENTS = (
+    "gemm_dispatch is for inference only and has no gradients: "
+    "train with torch's own ops, or detach the result"
+)
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active
@@ -42,10 +46,7 @@ def _define(schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> 
 
 
 def _raise_no_backward(grad: Tensor, size: list[int]) -> Tensor:
-    raise RuntimeError(
-        "gemm_dispatch is for inference only and has no backward pass: "
-        "train with torch's own ops, or detach the result"
-    )
+    raise RuntimeError(_NO_GRADIENTS)
 
 
 # An op, not a plain `raise`: torch.compile traces the backward pass along with the forward one.
@@ -64,9 +65,13 @@ class _InferenceOnly(torch.autograd.Function):
             return op(*args)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
         return None, *(_no_backward(grad, i[0]).to(i[1]) if needs else None for i, needs in wanted)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        raise RuntimeError(_NO_GRADIENTS)
 
 
 class RegisteredOp:
@@ -90,11 +95,11 @@ class RegisteredOp:
             result_shape(*args)
 
         def with_autograd(*args: Any) -> Any:
-            return _InferenceOnly.apply(self._returning, *args)
+            return _InferenceOnly.apply(self._returning, *args)  # type: ignore[no-untyped-call]
 
         self._names = [argument.split()[-1] for argument in arguments.split(",")]
         self._result_shape = result_shape
-        self._returning = _define(
+        self._returning: Callable[..., Tensor] = _define(
             f"{name}({arguments}) -> Tensor",
             lambda *args: body(*args, None),
             lambda *args: args[0].new_empty(result_shape(*args, None)),
@@ -103,17 +108,17 @@ class RegisteredOp:
         _LIBRARY.impl(name, with_autograd, "Autograd")
 
     def __call__(self, *args: Any, out: Tensor | None) -> Tensor:
-        result: Tensor
         if out is None:
-            result = self._returning(*args)
-            return result
+            return self._returning(*args)
         needs_grad = any(isinstance(a, Tensor) and a.requires_grad for a in (*args, out))
         if (needs_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
             # The copy ties `out` to the node that refuses to differentiate.
             self._result_shape(*args, out)
             if not _is_compiling() and not _dispatch_modes():
+                require_distinct_elements(out)
                 inputs = zip(self._names, args, strict=True)
                 require_no_overlap(out, **{n: a for n, a in inputs if isinstance(a, Tensor)})
-            return out.copy_(self._returning(*args))
-        self._writing(*args, out)
+            out.copy_(self._returning(*args))
+        else:
+            self._writing(*args, out)
         return out
