@@ -212,16 +212,16 @@ def test_linear_takes_the_shapes_that_torch_does(device, x_shape, bias_shape):
 
     x, weight = integers(x_shape), integers((24, 40))
     bias = None if bias_shape is None else integers(bias_shape)
-    if x.dim() > 2:
-        x = x.transpose(0, 1)
-    expected = torch.nn.functional.linear(x, weight, bias)
-    result = linear(*(t if t is None else t.to(device) for t in (x, weight, bias)))
-    assert_equal(result.cpu(), expected)
+    # Swapped leading dimensions cannot be merged without a copy.
+    for rows in [x, x, x.transpose(0, 1)] if x.dim() > 2 else [x, x]:
+        result = linear(*(t if t is None else t.to(device) for t in (rows, weight, bias)))
+        assert_equal(result.cpu(), torch.nn.functional.linear(rows, weight, bias))
 
 
 def test_linear_takes_a_vector_as_its_weight(device):
     x, weight = torch.ones(2, 3, 8, device=device), torch.arange(8.0, device=device)
     assert_equal(linear(x, weight), torch.full((2, 3), 28.0, device=device))
+    assert linear(weight, weight).tolist() == 140
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -175,7 +175,7 @@ def _run(
         plan = make_plan(key, problem, out_shape, backend)
 
     if out is None:
-        out = x.new_empty(plan.out_shape)
+        out = x.new_empty(size=plan.out_shape)  # torch parses the keyword faster
     else:
         routing = {counts_name(cumulative): counts}
         checks.require_no_overlap(out, x=x, weights=weights, bias=bias, **routing)
