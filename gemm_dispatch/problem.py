@@ -24,6 +24,8 @@ class Device:
     name: str
     capability: tuple[int, int] = (0, 0)
     multiprocessors: int = 0
+    memory_bytes_per_us: float = 0
+    """The datasheet's figure; 0 where torch does not know it."""
 
     @property
     def is_cuda(self) -> bool:
@@ -44,7 +46,10 @@ class Device:
 def _describe(handle: torch.device) -> Device:
     if handle.type == "cuda":
         card = torch.cuda.get_device_properties(handle)
-        return Device(handle, card.name, (card.major, card.minor), card.multi_processor_count)
+        kilohertz, bits = (getattr(card, f"memory_{x}", 0) for x in ("clock_rate", "bus_width"))
+        bandwidth = 2 * kilohertz / 1000 * bits / 8
+        capability = card.major, card.minor
+        return Device(handle, card.name, capability, card.multi_processor_count, bandwidth)
     return Device(handle, _processor_name() if handle.type == "cpu" else handle.type)
 
 

@@ -42,6 +42,11 @@ struct Groups {
     return greater(entry, int(lesser<unsigned>(start + (entry & summed), rows)));
   }
 
+  // True of every group that has rows, and of the others only if the counts lie.
+  GD_HOST_DEVICE bool claims_rows(int group) const {
+    return entry(group) > entry(summed || group == 0 ? size : group - 1);
+  }
+
   // No routing makes more tiles than this.
   GD_HOST_DEVICE int64_t max_tiles(int tile_rows) const {
     if (is_uniform) return int64_t(size) * ceil_div(rows, tile_rows);
@@ -58,6 +63,10 @@ struct Group {
 };
 
 constexpr int kRowTileChunks = 256;
+
+GD_HOST_DEVICE int chunk_size(const Groups& groups) {
+  return int((unsigned(groups.size) + kRowTileChunks - 1) / kRowTileChunks);
+}
 
 // A table of running totals that lives in shared memory. Each of its entries covers one chunk of
 // consecutive groups, so its size does not depend on how many there are.
@@ -123,10 +132,6 @@ class RowTiles {
  private:
   GD_HOST_DEVICE static int tiles_of(int rows) {
     return int((unsigned(rows) + unsigned(kTileRows - 1)) / kTileRows);
-  }
-
-  GD_HOST_DEVICE static int chunk_size(const Groups& groups) {
-    return int((unsigned(groups.size) + kRowTileChunks - 1) / kRowTileChunks);
   }
 
   GD_HOST_DEVICE static int before(const int* ends, int chunk) {

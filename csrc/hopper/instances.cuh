@@ -27,9 +27,8 @@ class GroupGemmPlan final : public Plan {
     if (variant.cluster.k_split > 1 && !Gemm::kCanSplitK) {
       throw std::invalid_argument("this tile leaves no room to split K");
     }
-    const int64_t tiles = Scheduler(shape, {}, variant.cluster).max_size();
-    clusters_ = int(lesser<int64_t>(tiles, launch_.resident_clusters(shape.device)));
-    if (getenv("GD_BLOCKS")) clusters_ = atoi(getenv("GD_BLOCKS"));  // TRACE
+    clusters_ = Scheduler(shape, {}, variant.cluster, launch_.resident_clusters(shape.device)).clusters();
+    if (getenv("GD_BLOCKS")) clusters_ = lesser(clusters_, atoi(getenv("GD_BLOCKS")));  // TRACE
     trace_ = getenv("GD_TRACE") ? atoi(getenv("GD_TRACE")) : 0;  // TRACE
   }
 
@@ -39,7 +38,8 @@ class GroupGemmPlan final : public Plan {
     const Cluster cluster = variant_.cluster;
     auto* counter = static_cast<TileCounter*>(variant_.on_demand ? operands.scratch : nullptr);
     launch_(clusters_, stream,
-            Gemm{{shape_, operands, cluster}, {shape_, operands}, {shape_, operands, cluster}, cluster, counter
+            Gemm{{shape_, operands, cluster}, {shape_, operands}, {shape_, operands, cluster, clusters_}, cluster, counter
+, pre_  // TRACE
             , trace_ ? static_cast<uint32_t*>(operands.scratch) + 16 : nullptr  // TRACE
             });
   }
@@ -49,6 +49,7 @@ class GroupGemmPlan final : public Plan {
   Variant variant_;
   Launch launch_;
   int clusters_;
+  int pre_ = getenv("GD_PRE") ? atoi(getenv("GD_PRE")) : 1;  // TRACE
   int trace_;  // TRACE
 };
 

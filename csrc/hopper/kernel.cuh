@@ -47,6 +47,7 @@ struct Kernel {
   Scheduler scheduler;
   Cluster cluster;
   TileCounter* counter;  // null to deal tiles in turn
+  int pre;  // TRACE
   uint32_t* trace;  // TRACE
   __device__ __forceinline__ void stamp(int i) const { if (trace) { uint32_t t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t) :: "memory"); trace[blockIdx.x * 8 + i] = t; } }  // TRACE
 
@@ -89,6 +90,7 @@ struct Kernel {
     if (threadIdx.x == 0) stamp(1);  // TRACE
     await_previous_kernel();
     if (threadIdx.x == 0) stamp(2);  // TRACE
+    scheduler.guess_first_tiles(threadIdx.x, Dealer::first(), rank, [&](const Tile& tile) { loader.prefetch(tile, pre); });
     scheduler.prepare(shared.scheduler, shared.scan);
 
     if (threadIdx.x == 0) stamp(3);  // TRACE

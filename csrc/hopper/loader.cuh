@@ -29,6 +29,16 @@ class TmaLoader {
     cute::prefetch_tma_descriptor(&x_);
   }
 
+  // Has L2 fetch the weights that a tile starts with.
+  __device__ __forceinline__ void prefetch(const Tile& tile, int kPrefetchedSteps) const {
+    GD_KEEP_LOOP
+    for (int step = 0; step < lesser(tile.steps, kPrefetchedSteps); ++step) {
+      for_each_weight_box(tile, tile.first_step + step, [&](int, int, int inner, int outer) {
+        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&w_, inner, outer, tile.group);
+      });
+    }
+  }
+
   // Requests one step of K, and has `barrier` expect it.
   __device__ __forceinline__ void load(const Tile& tile, int step, int rank, typename Stages::Stage& stage,
                                        cutlass::arch::ClusterTransactionBarrier& barrier) const {
@@ -39,16 +49,9 @@ class TmaLoader {
     barrier.arrive_and_expect_tx(bytes);
     auto* filled = reinterpret_cast<uint64_t*>(&barrier);
 
-      GD_UNROLL
-      for (int slab = 0; slab < Stages::kWeightSlabs; ++slab) {
-        GD_UNROLL
-        for (int slice = 0; slice < Stages::kSlices; ++slice) {
-          const int n = tile.first_col + slab * kSlab, k = step * Tiling::kDepth + slice * kSlab;
-          cute::SM90_TMA_LOAD_3D::copy(&w_, filled, kPolicy, stage.w[slab][slice],
-                                       kStoredNK ? k : n, kStoredNK ? n : k, tile.group);
-        }
-      }
-
+    for_each_weight_box(tile, step, [&](int slab, int slice, int inner, int outer) {
+      cute::SM90_TMA_LOAD_3D::copy(&w_, filled, kPolicy, stage.w[slab][slice], inner, outer, tile.group);
+    });
 GD_KEEP_LOOP
       for (int copy = multicast_ > 1 ? rank : 0; copy < x_copies; copy += multicast_) {
         GD_UNROLL
@@ -70,6 +73,16 @@ GD_KEEP_LOOP
   // Not evict-first, even for weights read once: L2 would drop what it fetched ahead of a step.
   static constexpr auto kPolicy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   static constexpr bool kStoredNK = Stages::kWeightsMajor == Major::K;
+
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_weight_box(const Tile& tile, int step, Visit visit) {
+    GD_UNROLL
+    for (int box = 0; box < Stages::kWeightSlabs * Stages::kSlices; ++box) {
+      const int slab = box / Stages::kSlices, slice = box % Stages::kSlices;
+      const int n = tile.first_col + slab * kSlab, k = step * Tiling::kDepth + slice * kSlab;
+      visit(slab, slice, kStoredNK ? k : n, kStoredNK ? n : k);
+    }
+  }
 
   CUtensorMap w_, x_;
   int multicast_;

@@ -21,14 +21,16 @@ class GroupScheduler {
  public:
   using Storage = RowTiles<Tiling::kRows>;
 
-  GroupScheduler(const GemmShape& shape, const GemmOperands& operands, Cluster cluster)
+  GroupScheduler(const GemmShape& shape, const GemmOperands& operands, Cluster cluster, int clusters)
       : groups_(Groups::of(shape, operands.counts)),
         cluster_(cluster),
         col_tiles_(ceil_div(shape.n, Tiling::kCols * cluster.multicast)),
-        steps_(ceil_div(shape.k, Tiling::kDepth)) {}
+        steps_(ceil_div(shape.k, Tiling::kDepth)),
+        clusters_(int(lesser<int64_t>(clusters, groups_.max_tiles(Tiling::kRows) * col_tiles_))),
+        early_groups_(count_early_groups()) {}
 
-  // No routing makes more than this.
-  int64_t max_size() const { return groups_.max_tiles(Tiling::kRows) * col_tiles_; }
+  // How many of the clusters offered some routing could keep busy.
+  int clusters() const { return clusters_; }
 
   template <class Scan>
   GD_HOST_DEVICE void prepare(Storage& table, Scan&& scan) const {
@@ -40,22 +42,24 @@ class GroupScheduler {
   // The part of a cluster's tile, numbered below size(), that falls to its block `rank`.
   GD_HOST_DEVICE Tile tile(const Storage& table, int index, int rank) const {
     const Group group = table.find(groups_, index / col_tiles_);
-    const bool is_tail = group.index == groups_.size;
     Place place{{0, group.rows}, index - group.first_tile * col_tiles_};
     if (group.rows > Tiling::kRows) place = place_in_bands(group.rows, place.col_tile);
+    return tile_at(group.index, group.first_row, place, rank);
+  }
 
-    Share steps{0, is_tail ? 0 : steps_};
-    if (cluster_.k_split > 1) steps = share(steps.size, cluster_.k_split, rank);
-    if (cluster_.multicast > 1) place.col_tile = place.col_tile * cluster_.multicast + rank;
-
-    return {group.index,
-            groups_.is_uniform ? group.index : 0,
-            group.first_row + place.rows.first,
-            place.rows.size,
-            place.col_tile * Tiling::kCols,
-            steps.first,
-            steps.size,
-            is_tail};
+  // Visits tiles that the first wave is likely to want, straight from one chunk's counts. Finding
+  // the real ones takes a microsecond more, in which memory would stand idle. Over all clusters and
+  // chunks each tile comes up once, though seldom in the cluster that will compute it.
+  template <class Visit>
+  GD_HOST_DEVICE void guess_first_tiles(int chunk, int cluster, int rank, Visit visit) const {
+    const int first = chunk * chunk_size(groups_);
+    GD_KEEP_LOOP
+    for (int group = first; group < lesser(first + chunk_size(groups_), early_groups_); ++group) {
+      const int col_tile = (cluster + unsigned(group) * col_tiles_) % clusters_;
+      if (col_tile < col_tiles_ && groups_.claims_rows(group)) {
+        visit(tile_at(group, 0, {{0, 1}, col_tile}, rank));
+      }
+    }
   }
 
  private:
@@ -69,6 +73,28 @@ class GroupScheduler {
     Share rows;
     int col_tile;
   };
+
+  // The groups whose tiles fill the first wave, if the rows are spread evenly.
+  int count_early_groups() const {
+    if (groups_.is_uniform) return 0;
+    const int64_t tiles = groups_.max_tiles(Tiling::kRows) * col_tiles_;
+    return int(ceil_div(int64_t(groups_.size) * clusters_, tiles));
+  }
+
+  GD_HOST_DEVICE Tile tile_at(int group, int first_row, Place place, int rank) const {
+    const bool is_tail = group == groups_.size;
+    Share steps{0, is_tail ? 0 : steps_};
+    if (cluster_.k_split > 1) steps = share(steps.size, cluster_.k_split, rank);
+    if (cluster_.multicast > 1) place.col_tile = place.col_tile * cluster_.multicast + rank;
+    return {group,
+            groups_.is_uniform ? group : 0,
+            first_row + place.rows.first,
+            place.rows.size,
+            place.col_tile * Tiling::kCols,
+            steps.first,
+            steps.size,
+            is_tail};
+  }
 
   // Where a group's `index`-th tile lies.
   GD_HOST_DEVICE Place place_in_bands(int rows, int index) const {
@@ -94,7 +120,7 @@ class GroupScheduler {
   Groups groups_;
   Cluster cluster_;
   Divisor col_tiles_;
-  int steps_;
+  int steps_, clusters_, early_groups_;
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from gemm_dispatch.problem import Problem
+import math
+
+from gemm_dispatch.problem import Device, Problem
 
 # Sustained H100 figures per multiprocessor. Estimates only rank kernels, so other cards need
-# nothing more exact than their own multiprocessor count.
-DRAM_BYTES_PER_US = 23_400.0
+# nothing more exact than their own multiprocessor count and memory bandwidth.
 TENSOR_FLOPS_PER_US = 5.6e6
 LAUNCH_US = 2.5
+_DRAM_BYTES_PER_US = 25_400.0
+_DRAM_EFFICIENCY = 0.925
+
+# A share of the groups, and their size against the mean: halfway from even routing to Zipf's law.
+_POPULARITY = ((0.75, 0.6), (0.22, 1.5), (0.03, 7.33))
 
 
 def active_groups(problem: Problem) -> float:
@@ -18,25 +24,57 @@ def active_groups(problem: Problem) -> float:
     return max(problem.groups * (1 - (1 - 1 / problem.groups) ** problem.rows), 1)
 
 
+def tile_mix(problem: Problem, tile_rows: int) -> list[tuple[float, float]]:
+    """The tiles of up to `tile_rows` rows to expect, as pairs of how many and how many rows."""
+    rows = max(problem.rows, 1)
+    if not problem.counts or problem.groups <= 1:
+        tiles = math.ceil(rows / tile_rows)
+        return [(active_groups(problem) * tiles, rows / tiles)]
+    mix = []
+    for share, popularity in _POPULARITY:
+        mean = popularity * rows / problem.groups
+        occupied = -math.expm1(-mean)
+        filled = mean / occupied / tile_rows
+        # The last tile of a large group is half empty on average.
+        each = filled + 0.5 if filled > 1 else 1 + 0.5 * filled**4
+        mix.append((problem.groups * share * occupied * each, mean / occupied / each))
+    return mix
+
+
 def row_tiles(problem: Problem, tile_rows: int) -> float:
-    """How many tiles of `tile_rows` rows cover the groups, on average."""
-    groups = active_groups(problem)
-    if not problem.counts or problem.groups == 1:
-        return groups * max(-(-problem.rows // tile_rows), 1)
-    # Real routing is uneven, so the last tile of a large group is half empty on average.
-    filled = problem.rows / groups / tile_rows
-    return groups * (filled + 0.5 if filled > 1 else 1 + 0.5 * filled**2)
+    return sum(tiles for tiles, _ in tile_mix(problem, tile_rows))
+
+
+def dram_bytes_per_us(device: Device) -> float:
+    peak = device.memory_bytes_per_us or _DRAM_BYTES_PER_US * device.multiprocessors
+    return _DRAM_EFFICIENCY * peak
 
 
 def memory_us(problem: Problem) -> float:
     """The time to read the inputs and write the output once."""
     elements = active_groups(problem) * problem.n * problem.k
     elements += problem.total_rows * (problem.n + problem.k)
-    bandwidth = DRAM_BYTES_PER_US * problem.device.multiprocessors
-    return elements * problem.dtype.itemsize / bandwidth
+    return elements * problem.dtype.itemsize / dram_bytes_per_us(problem.device)
 
 
 def tensor_us(problem: Problem, tile_rows: int) -> float:
     """The tensor cores' time, at full rate, when groups are padded to tiles of `tile_rows`."""
     flops = 2 * row_tiles(problem, tile_rows) * tile_rows * problem.n * problem.k
     return flops / (TENSOR_FLOPS_PER_US * problem.device.multiprocessors)
+
+
+def overlapped(first_us: float, second_us: float) -> float:
+    """Two things at once take longer than either, most of all when they are evenly matched."""
+    return float((first_us**3 + second_us**3) ** (1 / 3))
+
+
+def waves_us(problem: Problem, waves: float, tile_us: float, memory_us: float) -> float:
+    """The time for persistent blocks that need `tile_us` a tile when memory keeps up with them."""
+    if problem.counts and problem.groups > 1:  # the number of tiles is only known on average
+        full = waves - 0.55 if waves > 1 else 0
+    else:
+        full = math.ceil(waves) - 1
+    share = full / waves
+    # The last wave takes a whole tile's time, however few tiles it has.
+    last_us = overlapped(memory_us * (1 - share), tile_us)
+    return overlapped(memory_us * share, full * tile_us) + last_us

@@ -96,8 +96,8 @@ def _lt_algorithms(problem: Problem) -> list[str]:
 def _product_us(problem: Problem) -> float:
     if problem.dtype in HALF_DTYPES and _is_vectorised(problem):
         # Its tiles come in many heights, down to 8 rows. Each ragged group ends in a thin wave.
-        tensor_us = (1.2 if problem.counts else 0.98) * cost.tensor_us(problem, 8)
-        busy_us = max(1.12 * cost.memory_us(problem), tensor_us)
+        tensor_us = (1.1 if problem.counts else 0.89) * cost.tensor_us(problem, 8)
+        busy_us = cost.overlapped(1.03 * cost.memory_us(problem), tensor_us)
     elif problem.dtype in HALF_DTYPES:
         busy_us = max(2 * cost.memory_us(problem), 6 * cost.tensor_us(problem, 64))
     else:
@@ -105,12 +105,11 @@ def _product_us(problem: Problem) -> float:
         rate = _FP32_FLOPS_PER_US * problem.device.multiprocessors
         busy_us = max(1.2 * cost.memory_us(problem), flops / rate)
     calls_us = _CALL_US * cost.active_groups(problem) if problem.counts else 0
-    return 1.2 * cost.LAUNCH_US + calls_us + busy_us
+    return 2 * cost.LAUNCH_US + calls_us + busy_us
 
 
 def _bias_us(problem: Problem) -> float:
     """`gemm_ex` writes the product in fp32, then reads it back to add the bias."""
     moved = 2 * problem.total_rows * problem.n * torch.float32.itemsize
     launches = cost.active_groups(problem) if problem.counts else 1
-    bandwidth = cost.DRAM_BYTES_PER_US * problem.device.multiprocessors
-    return launches * cost.LAUNCH_US + moved / bandwidth
+    return launches * cost.LAUNCH_US + moved / cost.dram_bytes_per_us(problem.device)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.extension import kernels
@@ -16,9 +17,23 @@ from gemm_dispatch.backends.native import (
 )
 from gemm_dispatch.problem import HALF_DTYPES, Problem
 
+
+class _Strip(NamedTuple):
+    """One warp's share of a tile, for one layout of the weights."""
+
+    cols: int
+    depth: int
+    resident_blocks: int
+    slowdown: float
+    """Against the best streaming: short runs of addresses cost memory more."""
+
+
 _TILE_ROWS, _WARPS = 8, 8
-_STRIP_COLS = {"row": 16, "col": 64}
+_STRIPS = {"row": _Strip(16, 128, 3, 1.04), "col": _Strip(64, 64, 2, 1.25)}
 _K_SPLITS = {f"split{ways}": ways for ways in (1, 2, 4, 8)}
+
+# Fitted to an H100.
+_SCAN_US, _TILE_US, _STEP_US = 1.2, 1.2, 0.8
 
 
 class GemvBackend(NativeBackend):
@@ -35,7 +50,7 @@ class GemvBackend(NativeBackend):
             *needs_alignment("weights", problem.w),
             *needs_whole_vectors("K", problem.k),
             *(needs_whole_vectors("N", problem.n) if problem.w.layout == "col" else []),
-            *needs_countable_tiles(problem, _TILE_ROWS, _STRIP_COLS["row"]),
+            *needs_countable_tiles(problem, _TILE_ROWS, _STRIPS["row"].cols),
         ]
 
     def candidates(self, problem: Problem) -> dict[str, float]:
@@ -46,5 +61,13 @@ class GemvBackend(NativeBackend):
 
 
 def _estimate_us(problem: Problem, k_split: int) -> float:
-    passes = cost.row_tiles(problem, _TILE_ROWS) / cost.active_groups(problem)
-    return cost.LAUNCH_US + cost.memory_us(problem) * passes + abs(k_split - 4) * 0.1
+    strip = _STRIPS[problem.w.layout]
+    row_tiles = cost.row_tiles(problem, _TILE_ROWS)
+    tiles = row_tiles * max(math.ceil(problem.n * k_split / (strip.cols * _WARPS)), 1)
+    waves = tiles / (strip.resident_blocks * problem.device.multiprocessors)
+    tile_us = _TILE_US + _STEP_US * math.ceil(problem.k / (strip.depth * k_split))
+    # Every tile of a group reads all its weights; L2 saves half of that.
+    rereads = max(row_tiles / cost.active_groups(problem) - 1, 0)
+    memory_us = cost.memory_us(problem) * (strip.slowdown + rereads / 2)
+    start_us = cost.LAUNCH_US + (_SCAN_US if problem.counts else 0)
+    return start_us + cost.waves_us(problem, waves, tile_us, memory_us)

@@ -74,14 +74,45 @@ class HopperBackend(NativeBackend):
         return kernels().plan_hopper(shape, *VARIANTS[candidate])
 
 
+# Fitted to an H100, for one multiprocessor. Under load a card is held back by power, so traffic
+# from L2 costs time even when the tensor cores hide it.
+_US_PER_FLOP = 1 / 7.6e6
+_US_PER_HIDDEN_BYTE = 1.4e-6
+_US_PER_LOADED_BYTE = 1.1e-5
+_US_PER_STORED_BYTE = 4e-5
+_START_US = 2.9
+_CLUSTER_START_US = 1.5
+_SPLIT_US = 0.45
+_DRAW_US = 1.3
+_SHALLOW = 0.1
+
+
 def _estimate_us(problem: Problem, variant: Variant) -> float:
-    tiles = cost.row_tiles(problem, variant.rows)
-    rows = problem.total_rows / tiles
-    tiles *= math.ceil(problem.n / variant.cols) * variant.k_split
+    mix = cost.tile_mix(problem, variant.rows)
+    row_tiles = sum(tiles for tiles, _ in mix)
+    tile_us = sum(tiles * _tile_us(problem, variant, rows) for tiles, rows in mix) / row_tiles
+
+    cluster = variant.multicast * variant.k_split
+    col_tiles = max(math.ceil(problem.n / (variant.cols * variant.multicast)), 1)
+    # A cluster must fit in one part of the chip, so larger ones leave multiprocessors over.
+    blocks = problem.device.multiprocessors * (0.91 if cluster > 2 else 1)
+    waves = row_tiles * col_tiles * cluster / blocks
+
+    memory_us = cost.memory_us(problem)
+    if (variant.rows, variant.cols) != _SHORT[0]:  # shorter runs along K take a while to spread out
+        memory_us *= 1 + _SHALLOW / max(waves, 1)
+    if variant.on_demand:
+        busy_us = cost.waves_us(problem, waves, max(tile_us, _DRAW_US), memory_us) + 0.1
+    else:  # blocks drift apart
+        drift = 0.008 * min(waves / 10, 1) if problem.counts else 0
+        busy_us = cost.waves_us(problem, waves, tile_us, memory_us) * (1 + drift)
+    return _START_US + _CLUSTER_START_US * (cluster > 1) + busy_us
+
+
+def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
+    padded = rows + 4 if problem.counts else 8 * math.ceil(rows / 8)
     depth = problem.k / variant.k_split
-    tensor = 2 * rows * variant.cols / cost.TENSOR_FLOPS_PER_US
-    feed = 2 * (variant.cols + rows / variant.multicast) / 5e4
-    waves = tiles / problem.device.multiprocessors
-    busy = max(waves, 1) * (depth * max(tensor, feed) + 0.3 * variant.k_split)
-    busy = max(busy, cost.memory_us(problem)) + 0.02 * busy
-    return cost.LAUNCH_US + (busy * 0.99 + 1 if variant.on_demand else busy)
+    loaded = 2 * depth * (variant.cols + padded / variant.multicast)
+    multiplying_us = 2 * depth * padded * variant.cols * _US_PER_FLOP + loaded * _US_PER_HIDDEN_BYTE
+    finishing_us = 2 * rows * variant.cols * _US_PER_STORED_BYTE + _SPLIT_US * (variant.k_split - 1)
+    return max(multiplying_us, loaded * _US_PER_LOADED_BYTE) + finishing_us

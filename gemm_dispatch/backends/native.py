@@ -39,8 +39,11 @@ class NativeBackend(Backend):
             plan = self.plan(native_shape(problem), candidate)
         launch, scratch_bytes = plan.launch, plan.scratch_bytes
         uploads = bool(problem.counts and problem.counts.on_host) and not self.reads_host_counts
-        # The public spellings of these two build Python objects that cost more than the launch.
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        # The public spellings of these build Python objects that cost more than the launch.
+        current_device = torch._C._cuda_getDevice
+        current_stream = torch._C._cuda_getCurrentRawStream
+        allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
+        free = torch._C._cuda_cudaCachingAllocator_raw_delete
 
         def run(
             x: Tensor, w: Tensor, bias: Tensor | None, counts: Tensor | None, out: Tensor
@@ -51,17 +54,21 @@ class NativeBackend(Backend):
             stream = current_stream(index)
             if uploads and counts is not None:
                 counts = _upload(counts, handle, stream)
-            scratch = out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
-            launch(
-                x.data_ptr(),
-                w.data_ptr(),
-                0 if bias is None else bias.data_ptr(),
-                0 if counts is None else counts.data_ptr(),
-                out.data_ptr(),
-                0 if scratch is None else scratch.data_ptr(),
-                index,
-                stream,
-            )
+            scratch = allocate(scratch_bytes, stream) if scratch_bytes else 0
+            try:
+                launch(
+                    x.data_ptr(),
+                    w.data_ptr(),
+                    0 if bias is None else bias.data_ptr(),
+                    0 if counts is None else counts.data_ptr(),
+                    out.data_ptr(),
+                    scratch,
+                    index,
+                    stream,
+                )
+            finally:
+                if scratch:
+                    free(scratch)  # only later work on this stream can be given it
 
         return run
 
