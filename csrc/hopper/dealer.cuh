@@ -1,5 +1,5 @@
-// Deals tile numbers to clusters. A cluster's first is its own number, and the later ones come
-// either in turn or on demand.
+// Deals tile numbers to clusters. The first two waves go in turn, and the later ones either in turn
+// or on demand.
 //
 // In turn costs nothing, but clusters drift apart when tiles differ in size, until those that read
 // the same weights no longer meet in L2. On demand, from a counter in global memory, neighbouring
@@ -35,28 +35,28 @@ class Dealer {
 
   __device__ __forceinline__ static int first() { return cute::cluster_id_in_grid().x; }
 
-  // Once per block, before next().
-  __device__ __forceinline__ void open() {
-    if (!counter_ || rank_ != 0 || first() >= tiles_) return;
-    if (first() == 0) {
+  // To be called once after each tile.
+  __device__ __forceinline__ int next(int previous) {
+    if (counter_ && previous == 0 && rank_ == 0 && tiles_ > clusters()) {
       counter_->drawn = 0;
       state().store(TileCounter::kOpen, cuda::memory_order_release);
     }
-    while (state().load(cuda::memory_order_acquire) != TileCounter::kOpen) __nanosleep(200);
-  }
-
-  // To be called once after each tile.
-  __device__ __forceinline__ int next(int previous) {
-    const int clusters = cute::cluster_grid_dims().x;
-    if (!counter_) return previous + clusters;
+    if (!counter_ || previous < clusters()) return previous + clusters();
     if (rank_ != 0) return receive();
+
+    if (previous < 2 * clusters()) {
+      while (state().load(cuda::memory_order_acquire) != TileCounter::kOpen) __nanosleep(200);
+    }
+    // Every tile after the first wave is followed by one draw.
     const int drawn = atomicAdd(&counter_->drawn, 1);
-    if (drawn == tiles_ - 1) state().store(0, cuda::memory_order_relaxed);
-    if (blocks_ > 1) send(clusters + drawn);
-    return clusters + drawn;
+    if (drawn == tiles_ - clusters() - 1) state().store(0, cuda::memory_order_relaxed);
+    if (blocks_ > 1) send(2 * clusters() + drawn);
+    return 2 * clusters() + drawn;
   }
 
  private:
+  __device__ __forceinline__ static int clusters() { return cute::cluster_grid_dims().x; }
+
   __device__ __forceinline__ cuda::atomic_ref<uint64_t, cuda::thread_scope_device> state() const {
     return cuda::atomic_ref<uint64_t, cuda::thread_scope_device>(counter_->state);
   }

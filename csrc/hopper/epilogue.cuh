@@ -13,12 +13,12 @@ namespace gemm_dispatch::hopper {
 
 template <class T, class Tiling>
 class StoreEpilogue {
-  static constexpr int kBoxRows = Tiling::kStoreRows;
+  static constexpr int kBoxRows = Tiling::kStoreRows, kBoxCols = Tiling::kSlabCols;
 
  public:
   // One consumer's.
   struct alignas(1024) Storage {
-    T buffers[Tiling::kStoreBuffers][kBoxRows][kSlab];
+    T buffers[Tiling::kStoreBuffers][kBoxRows][kBoxCols];
   };
 
   using Cursor = RingCursor<Tiling::kStoreBuffers>;
@@ -33,7 +33,7 @@ class StoreEpilogue {
   // window ends. Starting the box `kBoxRows - n` rows into the window writes exactly n rows.
   StoreEpilogue(const GemmShape& shape, const GemmOperands& operands)
       : out_(tensor_map(static_cast<T*>(operands.out) - kBoxRows * shape.out.row,
-                        {{shape.n, 1, kSlab},
+                        {{shape.n, 1, kBoxCols},
                          {kBoxRows, shape.out.row, kBoxRows},
                          {shape.rows + 1, shape.out.row, 1},
                          {shape.grouping == Grouping::kUniform ? shape.groups : 1, shape.out.group, 1}})),
@@ -104,14 +104,15 @@ class StoreEpilogue {
   // Sums are (column, row) and out is (row, column): stmatrix transposes four 8 x 8 blocks on the
   // way, a warp's 16 columns of 16 rows. Each lane names where one row of one block goes.
   __device__ __forceinline__ static void write_two_units(const float* first, const float* second,
-                                                         const float (&bias)[2], Seat seat, T (*rows)[kSlab]) {
+                                                         const float (&bias)[2], Seat seat, T (*rows)[kBoxCols]) {
     const auto rounded = [&](const float* unit, int col) {
       const float* pair = unit + 2 * col;
       const auto both = cutlass::NumericArrayConverter<T, float, 2>{}({pair[0] + bias[col], pair[1] + bias[col]});
       return reinterpret_cast<const uint32_t&>(both);
     };
     const int row = seat.lane / 16 * 8 + seat.lane % 8;
-    const int swizzled = (seat.warp * 2 + seat.lane / 8 % 2) ^ (seat.lane % 8);
+    const int swizzled = (seat.warp * 2 + seat.lane / 8 % 2) ^ (seat.lane % 8 * kBoxCols / kSlab);
+    if (kBoxCols < kSlab && seat.warp * 16 >= kBoxCols) return;
     cute::SM90_U16x8_STSM_T::copy(rounded(first, 0), rounded(first, 1), rounded(second, 0), rounded(second, 1),
                                   reinterpret_cast<cute::uint128_t*>(rows[row])[swizzled]);
   }

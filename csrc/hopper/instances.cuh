@@ -27,7 +27,8 @@ class GroupGemmPlan final : public Plan {
     if (variant.cluster.k_split > 1 && !Gemm::kCanSplitK) {
       throw std::invalid_argument("this tile leaves no room to split K");
     }
-    clusters_ = Scheduler(shape, {}, variant.cluster, launch_.resident_clusters(shape.device)).clusters();
+    clusters_ = launch_.resident_clusters(shape.device);
+    clusters_ = int(lesser<int64_t>(clusters_, Scheduler(shape, {}, variant.cluster, 1).max_size()));
     if (getenv("GD_BLOCKS")) clusters_ = lesser(clusters_, atoi(getenv("GD_BLOCKS")));  // TRACE
     trace_ = getenv("GD_TRACE") ? atoi(getenv("GD_TRACE")) : 0;  // TRACE
   }

@@ -1,4 +1,3 @@
-#define GD_ALL
 #include "hopper/instances.cuh"
 
 namespace gemm_dispatch::hopper {

@@ -69,7 +69,7 @@ struct Kernel {
 
   __device__ __forceinline__ void run(Shared& shared) const {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    const int rank = cute::block_rank_in_cluster();
+    const int first = Dealer::first(), rank = cute::block_rank_in_cluster();
 
     if (threadIdx.x == 0) stamp(0);  // TRACE
     // Set up what does not depend on the previous kernel.
@@ -87,10 +87,9 @@ struct Kernel {
     }
     sync_cluster();
 
-    if (threadIdx.x == 0) stamp(1);  // TRACE
     await_previous_kernel();
     if (threadIdx.x == 0) stamp(2);  // TRACE
-    scheduler.guess_first_tiles(threadIdx.x, Dealer::first(), rank, [&](const Tile& tile) { loader.prefetch(tile, pre); });
+    scheduler.guess_first_tiles(threadIdx.x, first, rank, [&](const Tile& tile) { if (pre > 3) loader.prefetch_bulk(tile, pre); else loader.prefetch(tile, pre); stamp(1); });
     scheduler.prepare(shared.scheduler, shared.scan);
 
     if (threadIdx.x == 0) stamp(3);  // TRACE
@@ -100,14 +99,14 @@ struct Kernel {
       const int role = warp - kConsumerWarps;
       if (cute::elect_one_sync()) {
         if (role == 0) {
-          schedule(shared, rank);
+          schedule(shared, first, rank);
         } else if (role == 1) {
           load(shared, rank);
         } else if (role - 2 < Tiling::kConsumers) {
           store(shared, role - 2, rank);
           stamp(7);  // TRACE
         }
-        else if (trace && blockIdx.x < scheduler.size(shared.scheduler)) { shared.tile_ring.filled[0].wait(0); stamp(4); shared.stage_ring.filled[0].wait(0); stamp(5); }  // TRACE
+        else if (trace && first < scheduler.size(shared.scheduler)) { shared.tile_ring.filled[0].wait(0); stamp(4); shared.stage_ring.filled[0].wait(0); stamp(5); }  // TRACE
       }
     } else {
       if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<232>();
@@ -120,7 +119,7 @@ struct Kernel {
   }
 
  private:
-  __device__ __forceinline__ void schedule(Shared& shared, int rank) const {
+  __device__ __forceinline__ void schedule(Shared& shared, int first, int rank) const {
     RingCursor queue(shared.tile_ring);
     const auto publish = [&](const Tile& tile) {
       queue.await_emptied();
@@ -131,9 +130,8 @@ struct Kernel {
 
     const int tiles = scheduler.size(shared.scheduler);
     Dealer dealer(counter, shared.dealer, tiles, cluster.size(), rank);
-    for (int index = dealer.first(), done = 0; index < tiles; index = dealer.next(index), ++done) {
+    for (int index = first, done = 0; index < tiles; index = dealer.next(index), ++done) {
       publish(scheduler.tile(shared.scheduler, index, rank));
-      if (done == 0) dealer.open();
       if (counter) shared.loader_nearly_done.wait(done % 2);
     }
     publish({});

@@ -11,13 +11,16 @@ namespace gemm_dispatch::hopper {
 
 template <class Stages, class Tiling>
 class TmaLoader {
+  using T = typename Stages::Element;
+
  public:
   static constexpr int kWriters = 1;  // threads that run load()
 
   TmaLoader(const GemmShape& shape, const GemmOperands& operands, Cluster cluster)
-      : multicast_(cluster.multicast) {
+      : weights_(static_cast<const T*>(operands.w)), group_stride_(shape.w.group), n_(shape.n),
+        dense_depth_((kStoredNK ? shape.w.row == shape.k : shape.w.col == shape.n) ? shape.k : 0), multicast_(cluster.multicast) {
     const int batches = shape.grouping == Grouping::kUniform ? shape.groups : 1;
-    const Dimension k{shape.k, shape.w.col, kSlab}, n{shape.n, shape.w.row, kSlab};
+    const Dimension k{shape.k, shape.w.col, kSlab}, n{shape.n, shape.w.row, Tiling::kSlabCols};
     w_ = tensor_map(operands.w, {kStoredNK ? k : n, kStoredNK ? n : k, {shape.groups, shape.w.group, 1}});
     x_ = tensor_map(operands.x, {{shape.k, 1, kSlab},
                                  {shape.rows, shape.x.row, Tiling::kLoadRows},
@@ -39,13 +42,21 @@ class TmaLoader {
     }
   }
 
+  // Has L2 fetch the start of a tile's share of its group's weights, if they lie in one piece.
+  __device__ __forceinline__ void prefetch_bulk(const Tile& tile, int kb) const {
+    const int cols = lesser(n_ - tile.first_col, Tiling::kCols);
+    const int bytes = lesser<int>(cols * lesser(dense_depth_, 4096) * sizeof(T), kb * 1024);
+    const T* from = weights_ + tile.group * group_stride_ + int64_t(tile.first_col) * dense_depth_;
+    if (bytes > 0) cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, bytes);
+  }
+
   // Requests one step of K, and has `barrier` expect it.
   __device__ __forceinline__ void load(const Tile& tile, int step, int rank, typename Stages::Stage& stage,
                                        cutlass::arch::ClusterTransactionBarrier& barrier) const {
     // The last copy may run into the next group's rows. Their sums are never stored.
     const int x_copies = ceil_div(tile.rows, Tiling::kLoadRows);
     const int bytes = (Tiling::kCols + x_copies * Tiling::kLoadRows) * Tiling::kDepth *
-                      sizeof(typename Stages::Element);
+                      sizeof(T);
     barrier.arrive_and_expect_tx(bytes);
     auto* filled = reinterpret_cast<uint64_t*>(&barrier);
 
@@ -85,7 +96,9 @@ GD_KEEP_LOOP
   }
 
   CUtensorMap w_, x_;
-  int multicast_;
+  const T* weights_;
+  int64_t group_stride_;
+  int n_, dense_depth_, multicast_;
 };
 
 }  // namespace gemm_dispatch::hopper

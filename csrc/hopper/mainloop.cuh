@@ -57,7 +57,7 @@ class WgmmaMainloop {
         const int x = slice * Tiling::kRows * kSlab + depth_offset<XLayout>(k % kSlab);
         GD_UNROLL
         for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
-          const int w = (slab * Stages::kSlices + slice) * kSlab * kSlab +
+          const int w = (slab * Stages::kSlices + slice) * Tiling::kSlabCols * kSlab +
                         depth_offset<WeightLayout>(k % kSlab);
           Mma::fma(moved(w_, stage + w), moved(x_, stage + x), sums.at[slab][kSum]...);
         }

@@ -29,18 +29,20 @@ struct Stages {
   using Element = T;
   static constexpr Major kWeightsMajor = kWeights;
   static constexpr int kSlices = Tiling::kDepth / kSlab;  // a swizzled copy is at most 64 deep
-  static constexpr int kWeightSlabs = Tiling::kCols / kSlab;
+  static constexpr int kWeightSlabs = Tiling::kCols / Tiling::kSlabCols;
 
-  // Both are (row or column, k), swizzled in 128-byte lines.
+  // Both are (row or column, k), swizzled. A narrow slab is followed by whatever comes next in the
+  // stage, whose sums are never stored.
+  using TransposedAtom = std::conditional_t<Tiling::kSlabCols == kSlab, gmma::Layout_MN_SW128_Atom<T>, gmma::Layout_MN_SW64_Atom<T>>;
   using XLayout = decltype(cute::tile_to_shape(
       gmma::Layout_K_SW128_Atom<T>{}, cute::Shape<cute::Int<Tiling::kRows>, cute::Int<kSlab>>{}));
   using WeightLayout = decltype(cute::tile_to_shape(
       std::conditional_t<kWeights == Major::K, gmma::Layout_K_SW128_Atom<T>,
-                         gmma::Layout_MN_SW128_Atom<T>>{},
-      cute::Shape<cute::Int<kSlab>, cute::Int<kSlab>>{}));
+TransposedAtom>{},
+      cute::Shape<cute::Int<kSlab>, cute::Int<kSlab>>{}, cute::GenRowMajor{}));
 
   struct alignas(1024) Stage {
-    T w[kWeightSlabs][kSlices][kSlab * kSlab];
+    T w[kWeightSlabs][kSlices][Tiling::kSlabCols * kSlab];
     T x[kSlices][Tiling::kRows * kSlab];
   };
 

@@ -11,6 +11,8 @@
 //           13 15 17 19
 #pragma once
 
+#include <climits>
+
 #include "common/row_tiles.h"
 #include "hopper/tile.h"
 
@@ -25,12 +27,12 @@ class GroupScheduler {
       : groups_(Groups::of(shape, operands.counts)),
         cluster_(cluster),
         col_tiles_(ceil_div(shape.n, Tiling::kCols * cluster.multicast)),
+        clusters_(clusters),
         steps_(ceil_div(shape.k, Tiling::kDepth)),
-        clusters_(int(lesser<int64_t>(clusters, groups_.max_tiles(Tiling::kRows) * col_tiles_))),
         early_groups_(count_early_groups()) {}
 
-  // How many of the clusters offered some routing could keep busy.
-  int clusters() const { return clusters_; }
+  // No routing makes more tiles than this.
+  int64_t max_size() const { return groups_.max_tiles(Tiling::kRows) * col_tiles_; }
 
   template <class Scan>
   GD_HOST_DEVICE void prepare(Storage& table, Scan&& scan) const {
@@ -52,11 +54,15 @@ class GroupScheduler {
   // chunks each tile comes up once, though seldom in the cluster that will compute it.
   template <class Visit>
   GD_HOST_DEVICE void guess_first_tiles(int chunk, int cluster, int rank, Visit visit) const {
+    if (groups_.is_uniform) return;
     const int first = chunk * chunk_size(groups_);
     GD_KEEP_LOOP
-    for (int group = first; group < lesser(first + chunk_size(groups_), early_groups_); ++group) {
-      const int col_tile = (cluster + unsigned(group) * col_tiles_) % clusters_;
-      if (col_tile < col_tiles_ && groups_.claims_rows(group)) {
+    for (int group = first; group < lesser(first + chunk_size(groups_), groups_.size); ++group) {
+      // Every count is read, which also brings it into L1 for prepare().
+      const bool claims_rows = groups_.claims_rows(group);
+      const int turn = (cluster + unsigned(group) * col_tiles_) & INT_MAX;
+      const int col_tile = turn - turn / clusters_ * clusters_;
+      if (claims_rows & (group < early_groups_) & (col_tile < col_tiles_)) {
         visit(tile_at(group, 0, {{0, 1}, col_tile}, rank));
       }
     }
@@ -76,9 +82,7 @@ class GroupScheduler {
 
   // The groups whose tiles fill the first wave, if the rows are spread evenly.
   int count_early_groups() const {
-    if (groups_.is_uniform) return 0;
-    const int64_t tiles = groups_.max_tiles(Tiling::kRows) * col_tiles_;
-    return int(ceil_div(int64_t(groups_.size) * clusters_, tiles));
+    return int(ceil_div(groups_.size * lesser<int64_t>(clusters_, max_size()), max_size()));
   }
 
   GD_HOST_DEVICE Tile tile_at(int group, int first_row, Place place, int rank) const {
@@ -119,8 +123,8 @@ class GroupScheduler {
 
   Groups groups_;
   Cluster cluster_;
-  Divisor col_tiles_;
-  int steps_, clusters_, early_groups_;
+  Divisor col_tiles_, clusters_;
+  int steps_, early_groups_;
 };
 
 }  // namespace gemm_dispatch::hopper

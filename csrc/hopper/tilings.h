@@ -19,7 +19,9 @@ struct Tiling {
   static constexpr int kStoreBuffers = StoreBuffers;  // for each consumer
 
   static constexpr int kConsumers = kCols > kSlab ? 2 : 1;   // warpgroups, side by side
-  static constexpr int kSlabs = kCols / kConsumers / kSlab;  // for each consumer
+  // A tile narrower than a slab wastes tensor cores to spread few weights over more blocks.
+  static constexpr int kSlabCols = kCols < kSlab ? kCols : kSlab;
+  static constexpr int kSlabs = kCols / kConsumers / kSlabCols;  // for each consumer
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
 
   static_assert(kRows % kLoadRows == 0 && kStoreRows % 16 == 0);
@@ -30,11 +32,9 @@ struct Tiling {
 // clang-format off
 using Tilings = std::tuple<
     //     rows cols depth stages load store buffers
-#ifdef GD_ALL
-    Tiling< 16,  64,  128,   5,     8,  16,    2>,
-    Tiling<  8,  64,  512,   3,     8,  16,    2>,
-    Tiling< 24,  64,  128,   9,     8,  32,    2>,
-#endif
+    Tiling< 16,  32,  256,   8,     8,  16,    4>,
+    Tiling<  8,  32,  512,   5,     8,  16,    4>,
+    Tiling< 24,  32,  256,   4,     8,  32,    4>,
     Tiling< 32,  64,  256,   4,    16,  32,    4>,
     Tiling< 64, 128,  128,   4,    16,  64,    2>,
     Tiling<256, 128,   64,   4,    32,  64,    2>,
