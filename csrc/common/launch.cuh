@@ -65,7 +65,11 @@ class Launch {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
-    return {dim3(clusters * cluster_), dim3(threads_), size_t(shared_bytes_), stream, attributes,
+    return {dim3(clusters * cluster_),
+            dim3(threads_),
+            size_t(shared_bytes_),
+            stream,
+            attributes,
             count};
   }
 

@@ -42,11 +42,6 @@ struct Groups {
     return greater(entry, int(lesser<unsigned>(start + (entry & summed), rows)));
   }
 
-  // True of every group that has rows, and of the others only if the counts lie.
-  GD_HOST_DEVICE bool claims_rows(int group) const {
-    return entry(group) > entry(summed || group == 0 ? size : group - 1);
-  }
-
   // No routing makes more tiles than this.
   GD_HOST_DEVICE int64_t max_tiles(int tile_rows) const {
     if (is_uniform) return int64_t(size) * ceil_div(rows, tile_rows);
@@ -64,10 +59,6 @@ struct Group {
 
 constexpr int kRowTileChunks = 256;
 
-GD_HOST_DEVICE int chunk_size(const Groups& groups) {
-  return int((unsigned(groups.size) + kRowTileChunks - 1) / kRowTileChunks);
-}
-
 // A table of running totals that lives in shared memory. Each of its entries covers one chunk of
 // consecutive groups, so its size does not depend on how many there are.
 template <int kTileRows>
@@ -77,11 +68,21 @@ class RowTiles {
   // chunk c, and returns when all threads can read them all.
   template <class Scan>
   GD_HOST_DEVICE void build(const Groups& groups, Scan&& scan) {
+    build(groups, scan, [](int) {});
+  }
+
+  // Also calls `sighted(group)` as soon as an entry shows that its group has rows, unless it lies.
+  template <class Scan, class Sighted>
+  GD_HOST_DEVICE void build(const Groups& groups, Scan&& scan, Sighted sighted) {
     if (groups.is_uniform) return;
     const auto advance = [&](int start, int entry) { return groups.advance(start, entry); };
     const auto rows_in = [&](int chunk) {
       int end = 0;
-      for_each_entry(groups, chunk, [&](int entry) { end = advance(end, entry); });
+      for_each_entry(groups, chunk, [&](int group, int entry) {
+        if (entry > 0 && (groups.summed || group == 0 || entry > groups.entry(group - 1)))
+          sighted(group);
+        end = advance(end, entry);
+      });
       return end;
     };
     scan(row_end_, rows_in, advance);
@@ -89,7 +90,7 @@ class RowTiles {
     // Clamping makes a group's size depend on where it starts, hence a second pass.
     const auto tiles_in = [&](int chunk) {
       int start = before(row_end_, chunk), tiles = 0;
-      for_each_entry(groups, chunk, [&](int entry) {
+      for_each_entry(groups, chunk, [&](int, int entry) {
         const int end = advance(start, entry);
         tiles += tiles_of(end - start);
         start = end;
@@ -134,6 +135,10 @@ class RowTiles {
     return int((unsigned(rows) + unsigned(kTileRows - 1)) / kTileRows);
   }
 
+  GD_HOST_DEVICE static int chunk_size(const Groups& groups) {
+    return int((unsigned(groups.size) + kRowTileChunks - 1) / kRowTileChunks);
+  }
+
   GD_HOST_DEVICE static int before(const int* ends, int chunk) {
     return chunk == 0 ? 0 : ends[chunk - 1];
   }
@@ -151,8 +156,8 @@ class RowTiles {
     for (int i = 0; i < count; i += 2) {
       const int even = groups.entry(first + i);
       const int odd = groups.entry(i + 1 < count ? first + i + 1 : groups.size);
-      visit(even);
-      visit(odd);
+      visit(first + i, even);
+      visit(first + i + 1, odd);
     }
   }
 

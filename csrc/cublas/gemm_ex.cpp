@@ -129,7 +129,8 @@ class GemmExPlan final : public Plan {
       start += rows;
     }
     if (start < shape_.rows) {
-      finish(shape_, 1, shape_.rows - start, nullptr, nullptr, starting_at(operands, 0, start).out, stream);
+      finish(shape_, 1, shape_.rows - start, nullptr, nullptr, starting_at(operands, 0, start).out,
+             stream);
     }
   }
 
@@ -155,7 +156,9 @@ class GemmExPlan final : public Plan {
   // it. So a product with a bias is staged in fp32, a bounded piece at a time.
   void multiply(cublasHandle_t handle, const GemmOperands& operands, int batch, int rows,
                 cudaStream_t stream) const {
-    if (shape_.k == 0) return finish(shape_, batch, rows, nullptr, shape_.has_bias ? operands.bias : nullptr, operands.out, stream);
+    if (shape_.k == 0)
+      return finish(shape_, batch, rows, nullptr, shape_.has_bias ? operands.bias : nullptr,
+                    operands.out, stream);
     if (!shape_.has_bias) return product(handle, operands, batch, rows, operands.out);
     auto* sums = static_cast<float*>(operands.scratch);
     for (int left = rows; left > 0; left -= row_step_) {
@@ -165,25 +168,25 @@ class GemmExPlan final : public Plan {
     }
   }
 
-  void product(cublasHandle_t handle, const GemmOperands& operands, int batch, int rows, void* c) const {
+  void product(cublasHandle_t handle, const GemmOperands& operands, int batch, int rows,
+               void* c) const {
     const ColumnMajorGemm gemm(product_, rows);
     const cudaDataType c_type = shape_.has_bias ? CUDA_R_32F : gemm.type;
     const void* a = gemm.a_is_w ? operands.w : operands.x;
     const void* b = gemm.a_is_w ? operands.x : operands.w;
     const float alpha = 1, beta = 0;
     if (batch == 1) {
-      check_status(
-          api().gemm(handle, gemm.op_a, gemm.op_b, gemm.m, gemm.n, gemm.k, &alpha, a, gemm.type,
-                     gemm.a.leading, b, gemm.type, gemm.b.leading, &beta, c, c_type,
-                     gemm.c.leading, kComputeType, CUBLAS_GEMM_DEFAULT),
-          "cublasGemmEx");
+      check_status(api().gemm(handle, gemm.op_a, gemm.op_b, gemm.m, gemm.n, gemm.k, &alpha, a,
+                              gemm.type, gemm.a.leading, b, gemm.type, gemm.b.leading, &beta, c,
+                              c_type, gemm.c.leading, kComputeType, CUBLAS_GEMM_DEFAULT),
+                   "cublasGemmEx");
     } else {
-      check_status(api().batched_gemm(handle, gemm.op_a, gemm.op_b, gemm.m, gemm.n, gemm.k, &alpha,
-                                      a, gemm.type, gemm.a.leading, gemm.a.batch_stride, b,
-                                      gemm.type, gemm.b.leading, gemm.b.batch_stride, &beta,
-                                      c, c_type, gemm.c.leading, gemm.c.batch_stride,
-                                      batch, kComputeType, CUBLAS_GEMM_DEFAULT),
-                   "cublasGemmStridedBatchedEx");
+      check_status(
+          api().batched_gemm(handle, gemm.op_a, gemm.op_b, gemm.m, gemm.n, gemm.k, &alpha, a,
+                             gemm.type, gemm.a.leading, gemm.a.batch_stride, b, gemm.type,
+                             gemm.b.leading, gemm.b.batch_stride, &beta, c, c_type, gemm.c.leading,
+                             gemm.c.batch_stride, batch, kComputeType, CUBLAS_GEMM_DEFAULT),
+          "cublasGemmStridedBatchedEx");
     }
   }
 

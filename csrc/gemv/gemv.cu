@@ -4,8 +4,6 @@
 //              k ->
 //   strip 0    | w0 | w1 | w2 | w3 | w0 | w1 | ...
 //   strip 1    | w4 | w5 | w6 | w7 | w4 | w5 | ...
-#include <cstdlib>
-
 #include "common/launch.cuh"
 #include "common/shuffle_scan.cuh"
 #include "gemv/gemv.h"
@@ -25,7 +23,8 @@ struct Params {
 };
 
 template <class Strip>
-__global__ void __launch_bounds__(kThreads, Strip::kResidentBlocks) gemv_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, Strip::kResidentBlocks)
+    gemv_kernel(const __grid_constant__ Params params) {
   using T = typename Strip::Element;
   __shared__ RowTiles<kRows> row_tiles;
   __shared__ ShuffleScan scan;
@@ -51,7 +50,8 @@ __global__ void __launch_bounds__(kThreads, Strip::kResidentBlocks) gemv_kernel(
     // Stream this warp's share of the weights.
     const StripInputs<T> inputs{
         static_cast<const T*>(params.operands.x) + shape.x.at(group.index, first_row, 0),
-        static_cast<const T*>(params.operands.w) + shape.w.at(group.index, first_col + strip_col, 0),
+        static_cast<const T*>(params.operands.w) +
+            shape.w.at(group.index, first_col + strip_col, 0),
         shape.x.row,
         shape.w.col == 1 ? shape.w.row : shape.w.col,
         rows,
@@ -89,10 +89,14 @@ class GemvPlan final : public Plan {
  public:
   GemvPlan(const GemmShape& shape, int k_split)
       : launch_(reinterpret_cast<const void*>(gemv_kernel<Strip>), kThreads),
-        params_{shape, {}, {}, k_split, tile_cols(k_split), Divisor(ceil_div(shape.n, tile_cols(k_split)))} {
+        params_{shape,
+                {},
+                {},
+                k_split,
+                tile_cols(k_split),
+                Divisor(ceil_div(shape.n, tile_cols(k_split)))} {
     const int64_t tiles = Groups::of(shape, nullptr).max_tiles(kRows) * params_.col_tiles;
-    const char* knob = getenv("GD_BLOCKS");  // KNOB
-    blocks_ = int(lesser<int64_t>(tiles, knob ? atoi(knob) : launch_.resident_clusters(shape.device)));
+    blocks_ = int(lesser<int64_t>(tiles, launch_.resident_clusters(shape.device)));
   }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {

@@ -41,10 +41,11 @@ __device__ __forceinline__ Vector load(const void* address, bool in_bounds) {
 
 template <class T>
 __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&w)[4], const uint32_t* x) {
-#define GD_MMA(type)                                                                \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "       \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
-               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])             \
+#define GD_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
                : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[0]), "r"(x[1]))
   if constexpr (std::is_same_v<T, __half>) {
     GD_MMA("f16");
@@ -134,7 +135,9 @@ struct ColumnMajorStrip {
     for (int i = 0; i < kVector; i += 4) {
       GD_UNROLL
       for (int p = 0; p < 4; ++p) {
-        const auto even = [&](int j) { return __byte_perm(w[j].pair[p], w[j + 1].pair[p], 0x5410); };
+        const auto even = [&](int j) {
+          return __byte_perm(w[j].pair[p], w[j + 1].pair[p], 0x5410);
+        };
         const auto odd = [&](int j) { return __byte_perm(w[j].pair[p], w[j + 1].pair[p], 0x7632); };
         mma<T>(sum[p], {even(i), odd(i), even(i + 2), odd(i + 2)}, x.pair + i / 2);
       }

@@ -16,7 +16,7 @@ namespace gemm_dispatch::hopper {
 // second launch, so the first cluster opens it, and whoever draws the last number closes it again
 // for the next kernel that is given the same memory.
 struct TileCounter {
-  static constexpr uint64_t kOpen = 0xffb1'7fa5'ff93'7fc9;  // no float type's arithmetic yields it
+  static constexpr uint64_t kOpen = 0xffb1'7fa5'ff93'7fc9;  // NaNs that no arithmetic yields
 
   uint64_t state;
   int drawn;
@@ -30,8 +30,14 @@ class Dealer {
     int index;
   };
 
-  __device__ __forceinline__ Dealer(TileCounter* counter, Storage& storage, int tiles, int blocks, int rank)
-      : counter_(counter), storage_(storage), relay_(storage.ring), tiles_(tiles), blocks_(blocks), rank_(rank) {}
+  __device__ __forceinline__ Dealer(TileCounter* counter, Storage& storage, int tiles, int blocks,
+                                    int rank)
+      : counter_(counter),
+        storage_(storage),
+        relay_(storage.ring),
+        tiles_(tiles),
+        blocks_(blocks),
+        rank_(rank) {}
 
   __device__ __forceinline__ static int first() { return cute::cluster_id_in_grid().x; }
 

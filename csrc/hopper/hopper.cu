@@ -13,7 +13,8 @@ std::unique_ptr<Plan> plan_for(const GemmShape& shape, const Variant& variant) {
 
 }  // namespace
 
-std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split, bool on_demand) {
+std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split,
+                           bool on_demand) {
   if (lesser(multicast, k_split) != 1) {
     throw std::invalid_argument("a cluster either multicasts or splits K");
   }

@@ -14,8 +14,10 @@ template <class T, Major kWeights, class Tiling>
 class GroupGemmPlan final : public Plan {
   using Buffers = Stages<T, kWeights, Tiling>;
   using Scheduler = GroupScheduler<Tiling>;
-  using Gemm = Kernel<Tiling, Buffers, Scheduler, TmaLoader<Buffers, Tiling>,
-                      WgmmaMainloop<Buffers, Tiling>, StoreEpilogue<T, Tiling>>;
+  using Loader = TmaLoader<Buffers, Tiling>;
+  using Mainloop = WgmmaMainloop<Buffers, Tiling>;
+  using Epilogue = StoreEpilogue<T, Tiling>;
+  using Gemm = Kernel<Tiling, Buffers, Scheduler, Loader, Mainloop, Epilogue>;
   static_assert(sizeof(typename Gemm::Shared) <= 227 * 1024);
 
  public:
@@ -27,22 +29,20 @@ class GroupGemmPlan final : public Plan {
     if (variant.cluster.k_split > 1 && !Gemm::kCanSplitK) {
       throw std::invalid_argument("this tile leaves no room to split K");
     }
-    clusters_ = launch_.resident_clusters(shape.device);
-    clusters_ = int(lesser<int64_t>(clusters_, Scheduler(shape, {}, variant.cluster, 1).max_size()));
-    if (getenv("GD_BLOCKS")) clusters_ = lesser(clusters_, atoi(getenv("GD_BLOCKS")));  // TRACE
-    trace_ = getenv("GD_TRACE") ? atoi(getenv("GD_TRACE")) : 0;  // TRACE
+    const int resident = launch_.resident_clusters(shape.device);
+    const int64_t tiles = Scheduler(shape, {}, variant.cluster, resident).max_size();
+    clusters_ = int(lesser<int64_t>(tiles, resident));
   }
 
   size_t scratch_bytes() const override { return variant_.on_demand ? sizeof(TileCounter) : 0; }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
     const Cluster cluster = variant_.cluster;
+    const Scheduler scheduler(shape_, operands, cluster, clusters_);
+    const Loader loader(shape_, operands, cluster, scheduler.early_tiles());
+    const Epilogue epilogue(shape_, operands);
     auto* counter = static_cast<TileCounter*>(variant_.on_demand ? operands.scratch : nullptr);
-    launch_(clusters_, stream,
-            Gemm{{shape_, operands, cluster}, {shape_, operands}, {shape_, operands, cluster, clusters_}, cluster, counter
-, pre_  // TRACE
-            , trace_ ? static_cast<uint32_t*>(operands.scratch) + 16 : nullptr  // TRACE
-            });
+    launch_(clusters_, stream, Gemm{loader, epilogue, scheduler, cluster, counter});
   }
 
  private:
@@ -50,8 +50,6 @@ class GroupGemmPlan final : public Plan {
   Variant variant_;
   Launch launch_;
   int clusters_;
-  int pre_ = getenv("GD_PRE") ? atoi(getenv("GD_PRE")) : 1;  // TRACE
-  int trace_;  // TRACE
 };
 
 template <DType kType, WeightsStored kStored>

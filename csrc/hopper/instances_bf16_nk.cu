@@ -2,7 +2,7 @@
 
 namespace gemm_dispatch::hopper {
 
-template std::unique_ptr<Plan> plan_instance<DType::kBFloat16, WeightsStored::kNK>(
-    const GemmShape&, const Variant&);
+template std::unique_ptr<Plan> plan_instance<DType::kBFloat16, WeightsStored::kNK>(const GemmShape&,
+                                                                                   const Variant&);
 
 }  // namespace gemm_dispatch::hopper

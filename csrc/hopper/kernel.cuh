@@ -1,12 +1,14 @@
 // The skeleton: scheduler x loader x mainloop x epilogue. One block stays on each multiprocessor
-// and takes every n-th tile. Its warps have one role each, and meet only at two rings:
+// until no tile is left. Its warps have one role each, and meet only at rings in shared memory:
 //
-//   scheduler warp --tiles--+--> loader --stages--+
-//                           |                     v
-//                           +--> consumer warpgroups: mainloop, K split, epilogue
+//   scheduler --tiles--+--> loader
+//                      |      | stages
+//                      +--> consumer warpgroups: mainloop, K split, epilogue
+//                      |      | buffers
+//                      +--> a storer for each consumer
 //
 // Each role runs ahead of the next as far as its ring allows, so the search for the next tile and
-// its first loads are over before the consumers have stored this one.
+// its first loads, and the last tile's stores, all hide behind the arithmetic.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -47,9 +49,6 @@ struct Kernel {
   Scheduler scheduler;
   Cluster cluster;
   TileCounter* counter;  // null to deal tiles in turn
-  int pre;  // TRACE
-  uint32_t* trace;  // TRACE
-  __device__ __forceinline__ void stamp(int i) const { if (trace) { uint32_t t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t) :: "memory"); trace[blockIdx.x * 8 + i] = t; } }  // TRACE
 
   static constexpr int kQueuedTiles = 8, kConsumerWarps = 4 * Tiling::kConsumers;
 
@@ -71,7 +70,6 @@ struct Kernel {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     const int first = Dealer::first(), rank = cute::block_rank_in_cluster();
 
-    if (threadIdx.x == 0) stamp(0);  // TRACE
     // Set up what does not depend on the previous kernel.
     if (threadIdx.x == 0) {
       shared.tile_ring.init(1, Loader::kWriters + kConsumerWarps + Tiling::kConsumers);
@@ -88,11 +86,10 @@ struct Kernel {
     sync_cluster();
 
     await_previous_kernel();
-    if (threadIdx.x == 0) stamp(2);  // TRACE
-    scheduler.guess_first_tiles(threadIdx.x, first, rank, [&](const Tile& tile) { if (pre > 3) loader.prefetch_bulk(tile, pre); else loader.prefetch(tile, pre); stamp(1); });
-    scheduler.prepare(shared.scheduler, shared.scan);
+    scheduler.prepare(shared.scheduler, shared.scan, first, [&](int group, int first_col) {
+      if (rank == 0) loader.prefetch(group, first_col);
+    });
 
-    if (threadIdx.x == 0) stamp(3);  // TRACE
     // Part ways, the consumers taking the registers that the others do not need.
     if (warp >= kConsumerWarps) {
       if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
@@ -104,14 +101,11 @@ struct Kernel {
           load(shared, rank);
         } else if (role - 2 < Tiling::kConsumers) {
           store(shared, role - 2, rank);
-          stamp(7);  // TRACE
         }
-        else if (trace && first < scheduler.size(shared.scheduler)) { shared.tile_ring.filled[0].wait(0); stamp(4); shared.stage_ring.filled[0].wait(0); stamp(5); }  // TRACE
       }
     } else {
       if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<232>();
       consume(shared, Seat{warp / 4, warp % 4, lane, rank});
-      if (threadIdx.x == 0) stamp(6);  // TRACE
     }
 
     // Neighbours may still signal this block's barriers, or read its sums.
@@ -160,14 +154,15 @@ struct Kernel {
 
     for_each_tile(shared, [&](const Tile& tile, auto& queue) GD_INLINE {
       const auto prefetched = epilogue.prefetch(tile, seat);
-      with_constant<1, Tiling::kRows / kRowUnit>(ceil_div(tile.rows, kRowUnit), [&](auto units) GD_INLINE {
-        Sums<Tiling, units> sums;
-        mainloop.accumulate(tile.steps, sums);
-        if constexpr (kCanSplitK) {
-          if (!split.reduce(sums)) return;
-        }
-        epilogue.write(sums, prefetched, seat, storage, buffer);
-      });
+      with_constant<1, Tiling::kRows / kRowUnit>(
+          ceil_div(tile.rows, kRowUnit), [&](auto units) GD_INLINE {
+            Sums<Tiling, units> sums;
+            mainloop.accumulate(tile.steps, sums);
+            if constexpr (kCanSplitK) {
+              if (!split.reduce(sums)) return;
+            }
+            epilogue.write(sums, prefetched, seat, storage, buffer);
+          });
       arrive_as_warp(queue.emptied(), seat.lane);
     });
   }
@@ -175,7 +170,8 @@ struct Kernel {
   __device__ __forceinline__ void store(Shared& shared, int consumer, int rank) const {
     RingCursor buffer(shared.store_rings[consumer]);
     for_each_tile(shared, [&](const Tile tile, auto& queue) {
-      if (cluster.k_split == 1 || rank == 0) epilogue.store(tile, consumer, shared.epilogue[consumer], buffer);
+      if (cluster.k_split == 1 || rank == 0)
+        epilogue.store(tile, consumer, shared.epilogue[consumer], buffer);
       queue.emptied().arrive();
     });
   }

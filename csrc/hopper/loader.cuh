@@ -16,12 +16,19 @@ class TmaLoader {
  public:
   static constexpr int kWriters = 1;  // threads that run load()
 
-  TmaLoader(const GemmShape& shape, const GemmOperands& operands, Cluster cluster)
-      : weights_(static_cast<const T*>(operands.w)), group_stride_(shape.w.group), n_(shape.n),
-        dense_depth_((kStoredNK ? shape.w.row == shape.k : shape.w.col == shape.n) ? shape.k : 0), multicast_(cluster.multicast) {
+  TmaLoader(const GemmShape& shape, const GemmOperands& operands, Cluster cluster,
+            int64_t early_tiles)
+      : weights_(static_cast<const T*>(operands.w)),
+        group_stride_(shape.w.group),
+        n_(shape.n),
+        packed_depth_((kStoredNK ? shape.w.row == shape.k : shape.w.col == shape.n) ? shape.k : 0),
+        prefetch_bytes_(int(kPrefetchBytes / greater<int64_t>(early_tiles, kFewestSharers)) / 128 *
+                        128),
+        multicast_(cluster.multicast) {
     const int batches = shape.grouping == Grouping::kUniform ? shape.groups : 1;
     const Dimension k{shape.k, shape.w.col, kSlab}, n{shape.n, shape.w.row, Tiling::kSlabCols};
-    w_ = tensor_map(operands.w, {kStoredNK ? k : n, kStoredNK ? n : k, {shape.groups, shape.w.group, 1}});
+    w_ = tensor_map(operands.w,
+                    {kStoredNK ? k : n, kStoredNK ? n : k, {shape.groups, shape.w.group, 1}});
     x_ = tensor_map(operands.x, {{shape.k, 1, kSlab},
                                  {shape.rows, shape.x.row, Tiling::kLoadRows},
                                  {batches, shape.x.group, 1}});
@@ -32,73 +39,60 @@ class TmaLoader {
     cute::prefetch_tma_descriptor(&x_);
   }
 
-  // Has L2 fetch the weights that a tile starts with.
-  __device__ __forceinline__ void prefetch(const Tile& tile, int kPrefetchedSteps) const {
-    GD_KEEP_LOOP
-    for (int step = 0; step < lesser(tile.steps, kPrefetchedSteps); ++step) {
-      for_each_weight_box(tile, tile.first_step + step, [&](int, int, int inner, int outer) {
-        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&w_, inner, outer, tile.group);
-      });
-    }
-  }
-
   // Has L2 fetch the start of a tile's share of its group's weights, if they lie in one piece.
-  __device__ __forceinline__ void prefetch_bulk(const Tile& tile, int kb) const {
-    const int cols = lesser(n_ - tile.first_col, Tiling::kCols);
-    const int bytes = lesser<int>(cols * lesser(dense_depth_, 4096) * sizeof(T), kb * 1024);
-    const T* from = weights_ + tile.group * group_stride_ + int64_t(tile.first_col) * dense_depth_;
+  __device__ __forceinline__ void prefetch(int group, int first_col) const {
+    const int64_t cols = lesser(n_ - first_col, Tiling::kCols);
+    const int bytes = int(lesser<int64_t>(cols * packed_depth_ * sizeof(T), prefetch_bytes_));
+    const T* from = weights_ + group * group_stride_ + int64_t(first_col) * packed_depth_;
     if (bytes > 0) cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, bytes);
   }
 
   // Requests one step of K, and has `barrier` expect it.
-  __device__ __forceinline__ void load(const Tile& tile, int step, int rank, typename Stages::Stage& stage,
+  __device__ __forceinline__ void load(const Tile& tile, int step, int rank,
+                                       typename Stages::Stage& stage,
                                        cutlass::arch::ClusterTransactionBarrier& barrier) const {
     // The last copy may run into the next group's rows. Their sums are never stored.
     const int x_copies = ceil_div(tile.rows, Tiling::kLoadRows);
-    const int bytes = (Tiling::kCols + x_copies * Tiling::kLoadRows) * Tiling::kDepth *
-                      sizeof(T);
+    const int bytes = (Tiling::kCols + x_copies * Tiling::kLoadRows) * Tiling::kDepth * sizeof(T);
     barrier.arrive_and_expect_tx(bytes);
     auto* filled = reinterpret_cast<uint64_t*>(&barrier);
 
-    for_each_weight_box(tile, step, [&](int slab, int slice, int inner, int outer) {
-      cute::SM90_TMA_LOAD_3D::copy(&w_, filled, kPolicy, stage.w[slab][slice], inner, outer, tile.group);
-    });
-GD_KEEP_LOOP
-      for (int copy = multicast_ > 1 ? rank : 0; copy < x_copies; copy += multicast_) {
-        GD_UNROLL
-        for (int slice = 0; slice < Stages::kSlices; ++slice) {
-          const int row = copy * Tiling::kLoadRows, k = step * Tiling::kDepth + slice * kSlab;
-          void* to = stage.x[slice] + row * kSlab;
-          if (multicast_ > 1) {
-            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&x_, filled, (1 << multicast_) - 1, kPolicy, to,
-                                                   k, tile.first_row + row, tile.batch);
-          } else {
-            cute::SM90_TMA_LOAD_3D::copy(&x_, filled, kPolicy, to, k, tile.first_row + row,
-                                         tile.batch);
-          }
+    GD_UNROLL
+    for (int box = 0; box < Stages::kWeightSlabs * Stages::kSlices; ++box) {
+      const int slab = box / Stages::kSlices, slice = box % Stages::kSlices;
+      const int n = tile.first_col + slab * kSlab, k = step * Tiling::kDepth + slice * kSlab;
+      cute::SM90_TMA_LOAD_3D::copy(&w_, filled, kPolicy, stage.w[slab][slice], kStoredNK ? k : n,
+                                   kStoredNK ? n : k, tile.group);
+    }
+
+    GD_KEEP_LOOP
+    for (int copy = multicast_ > 1 ? rank : 0; copy < x_copies; copy += multicast_) {
+      GD_UNROLL
+      for (int slice = 0; slice < Stages::kSlices; ++slice) {
+        const int row = copy * Tiling::kLoadRows, k = step * Tiling::kDepth + slice * kSlab;
+        void* to = stage.x[slice] + row * kSlab;
+        if (multicast_ > 1) {
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&x_, filled, (1 << multicast_) - 1, kPolicy, to, k,
+                                                 tile.first_row + row, tile.batch);
+        } else {
+          cute::SM90_TMA_LOAD_3D::copy(&x_, filled, kPolicy, to, k, tile.first_row + row,
+                                       tile.batch);
         }
       }
+    }
   }
 
  private:
   // Not evict-first, even for weights read once: L2 would drop what it fetched ahead of a step.
   static constexpr auto kPolicy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  // What memory delivers while the first tiles are being found.
+  static constexpr int kPrefetchBytes = 5'000'000, kFewestSharers = 64;
   static constexpr bool kStoredNK = Stages::kWeightsMajor == Major::K;
-
-  template <class Visit>
-  __device__ __forceinline__ static void for_each_weight_box(const Tile& tile, int step, Visit visit) {
-    GD_UNROLL
-    for (int box = 0; box < Stages::kWeightSlabs * Stages::kSlices; ++box) {
-      const int slab = box / Stages::kSlices, slice = box % Stages::kSlices;
-      const int n = tile.first_col + slab * kSlab, k = step * Tiling::kDepth + slice * kSlab;
-      visit(slab, slice, kStoredNK ? k : n, kStoredNK ? n : k);
-    }
-  }
 
   CUtensorMap w_, x_;
   const T* weights_;
   int64_t group_stride_;
-  int n_, dense_depth_, multicast_;
+  int n_, packed_depth_, prefetch_bytes_, multicast_;
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -35,9 +35,11 @@ class WgmmaMainloop {
   static constexpr int kMmaDepth = 16;
 
   template <int kUnits, size_t... kSum>
-  __device__ __forceinline__ void loop(int steps, Sums<Tiling, kUnits>& sums, std::index_sequence<kSum...>) {
+  __device__ __forceinline__ void loop(int steps, Sums<Tiling, kUnits>& sums,
+                                       std::index_sequence<kSum...>) {
     using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<kUnits * kRowUnit>, cute::Int<kMmaDepth>>;
-    using Mma = decltype(gmma::ss_op_selector<T, T, float, Shape, Stages::kWeightsMajor, Major::K>());
+    using Mma =
+        decltype(gmma::ss_op_selector<T, T, float, Shape, Stages::kWeightsMajor, Major::K>());
 
     // Keeps the compiler from moving its own uses of the sums in among the asynchronous ones.
     const auto pin_sums = [&] {

@@ -33,12 +33,13 @@ struct Stages {
 
   // Both are (row or column, k), swizzled. A narrow slab is followed by whatever comes next in the
   // stage, whose sums are never stored.
-  using TransposedAtom = std::conditional_t<Tiling::kSlabCols == kSlab, gmma::Layout_MN_SW128_Atom<T>, gmma::Layout_MN_SW64_Atom<T>>;
+  using TransposedAtom =
+      std::conditional_t<Tiling::kSlabCols == kSlab, gmma::Layout_MN_SW128_Atom<T>,
+                         gmma::Layout_MN_SW64_Atom<T>>;
   using XLayout = decltype(cute::tile_to_shape(
       gmma::Layout_K_SW128_Atom<T>{}, cute::Shape<cute::Int<Tiling::kRows>, cute::Int<kSlab>>{}));
   using WeightLayout = decltype(cute::tile_to_shape(
-      std::conditional_t<kWeights == Major::K, gmma::Layout_K_SW128_Atom<T>,
-TransposedAtom>{},
+      std::conditional_t<kWeights == Major::K, gmma::Layout_K_SW128_Atom<T>, TransposedAtom>{},
       cute::Shape<cute::Int<kSlab>, cute::Int<kSlab>>{}, cute::GenRowMajor{}));
 
   struct alignas(1024) Stage {

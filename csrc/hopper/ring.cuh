@@ -19,7 +19,8 @@ struct RingBarriers {
 };
 
 // One arrival for all of a warp's lanes.
-__device__ __forceinline__ void arrive_as_warp(const cutlass::arch::ClusterBarrier& barrier, int lane) {
+__device__ __forceinline__ void arrive_as_warp(const cutlass::arch::ClusterBarrier& barrier,
+                                               int lane) {
   __syncwarp();
   if (lane == 0) barrier.arrive();
 }

@@ -11,8 +11,6 @@
 //           13 15 17 19
 #pragma once
 
-#include <climits>
-
 #include "common/row_tiles.h"
 #include "hopper/tile.h"
 
@@ -23,7 +21,8 @@ class GroupScheduler {
  public:
   using Storage = RowTiles<Tiling::kRows>;
 
-  GroupScheduler(const GemmShape& shape, const GemmOperands& operands, Cluster cluster, int clusters)
+  GroupScheduler(const GemmShape& shape, const GemmOperands& operands, Cluster cluster,
+                 int clusters)
       : groups_(Groups::of(shape, operands.counts)),
         cluster_(cluster),
         col_tiles_(ceil_div(shape.n, Tiling::kCols * cluster.multicast)),
@@ -34,9 +33,21 @@ class GroupScheduler {
   // No routing makes more tiles than this.
   int64_t max_size() const { return groups_.max_tiles(Tiling::kRows) * col_tiles_; }
 
-  template <class Scan>
-  GD_HOST_DEVICE void prepare(Storage& table, Scan&& scan) const {
-    table.build(groups_, scan);
+  // About how many tiles prepare() reports.
+  int64_t early_tiles() const { return lesser<int64_t>(kEarlyWaves * clusters_, max_size()); }
+
+  // Finding a first tile takes over a microsecond from the moment the counts arrive, in which
+  // memory would stand idle. So `wanted(group, first_col)` hears at once of the tiles that the
+  // first waves are likely to have. Each comes up in one cluster, seldom the one that will compute
+  // it.
+  template <class Scan, class Wanted>
+  GD_HOST_DEVICE void prepare(Storage& table, Scan&& scan, int cluster, Wanted wanted) const {
+    table.build(groups_, scan, [&](int group) {
+      if (group >= early_groups_) return;
+      const int turn = (cluster + unsigned(group) * col_tiles_) & INT32_MAX;
+      const int col_tile = turn - turn / clusters_ * clusters_;
+      if (col_tile < col_tiles_) wanted(group, col_tile * cluster_.multicast * Tiling::kCols);
+    });
   }
 
   GD_HOST_DEVICE int size(const Storage& table) const { return table.size(groups_) * col_tiles_; }
@@ -44,32 +55,26 @@ class GroupScheduler {
   // The part of a cluster's tile, numbered below size(), that falls to its block `rank`.
   GD_HOST_DEVICE Tile tile(const Storage& table, int index, int rank) const {
     const Group group = table.find(groups_, index / col_tiles_);
+    const bool is_tail = group.index == groups_.size;
     Place place{{0, group.rows}, index - group.first_tile * col_tiles_};
     if (group.rows > Tiling::kRows) place = place_in_bands(group.rows, place.col_tile);
-    return tile_at(group.index, group.first_row, place, rank);
-  }
 
-  // Visits tiles that the first wave is likely to want, straight from one chunk's counts. Finding
-  // the real ones takes a microsecond more, in which memory would stand idle. Over all clusters and
-  // chunks each tile comes up once, though seldom in the cluster that will compute it.
-  template <class Visit>
-  GD_HOST_DEVICE void guess_first_tiles(int chunk, int cluster, int rank, Visit visit) const {
-    if (groups_.is_uniform) return;
-    const int first = chunk * chunk_size(groups_);
-    GD_KEEP_LOOP
-    for (int group = first; group < lesser(first + chunk_size(groups_), groups_.size); ++group) {
-      // Every count is read, which also brings it into L1 for prepare().
-      const bool claims_rows = groups_.claims_rows(group);
-      const int turn = (cluster + unsigned(group) * col_tiles_) & INT_MAX;
-      const int col_tile = turn - turn / clusters_ * clusters_;
-      if (claims_rows & (group < early_groups_) & (col_tile < col_tiles_)) {
-        visit(tile_at(group, 0, {{0, 1}, col_tile}, rank));
-      }
-    }
+    Share steps{0, is_tail ? 0 : steps_};
+    if (cluster_.k_split > 1) steps = share(steps.size, cluster_.k_split, rank);
+    if (cluster_.multicast > 1) place.col_tile = place.col_tile * cluster_.multicast + rank;
+
+    return {group.index,
+            groups_.is_uniform ? group.index : 0,
+            group.first_row + place.rows.first,
+            place.rows.size,
+            place.col_tile * Tiling::kCols,
+            steps.first,
+            steps.size,
+            is_tail};
   }
 
  private:
-  static constexpr int kMaxBandHeight = 3072 / Tiling::kRows;
+  static constexpr int kMaxBandHeight = 3072 / Tiling::kRows, kEarlyWaves = 3;
 
   struct Share {
     int first, size;
@@ -80,25 +85,8 @@ class GroupScheduler {
     int col_tile;
   };
 
-  // The groups whose tiles fill the first wave, if the rows are spread evenly.
-  int count_early_groups() const {
-    return int(ceil_div(groups_.size * lesser<int64_t>(clusters_, max_size()), max_size()));
-  }
-
-  GD_HOST_DEVICE Tile tile_at(int group, int first_row, Place place, int rank) const {
-    const bool is_tail = group == groups_.size;
-    Share steps{0, is_tail ? 0 : steps_};
-    if (cluster_.k_split > 1) steps = share(steps.size, cluster_.k_split, rank);
-    if (cluster_.multicast > 1) place.col_tile = place.col_tile * cluster_.multicast + rank;
-    return {group,
-            groups_.is_uniform ? group : 0,
-            first_row + place.rows.first,
-            place.rows.size,
-            place.col_tile * Tiling::kCols,
-            steps.first,
-            steps.size,
-            is_tail};
-  }
+  // The groups that the early tiles fall in, if the rows are spread evenly.
+  int count_early_groups() const { return int(ceil_div(groups_.size * early_tiles(), max_size())); }
 
   // Where a group's `index`-th tile lies.
   GD_HOST_DEVICE Place place_in_bands(int rows, int index) const {

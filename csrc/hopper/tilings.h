@@ -18,7 +18,7 @@ struct Tiling {
   static constexpr int kStoreRows = StoreRows;        // of out, in one copy
   static constexpr int kStoreBuffers = StoreBuffers;  // for each consumer
 
-  static constexpr int kConsumers = kCols > kSlab ? 2 : 1;   // warpgroups, side by side
+  static constexpr int kConsumers = kCols > kSlab ? 2 : 1;  // warpgroups, side by side
   // A tile narrower than a slab wastes tensor cores to spread few weights over more blocks.
   static constexpr int kSlabCols = kCols < kSlab ? kCols : kSlab;
   static constexpr int kSlabs = kCols / kConsumers / kSlabCols;  // for each consumer
@@ -32,9 +32,7 @@ struct Tiling {
 // clang-format off
 using Tilings = std::tuple<
     //     rows cols depth stages load store buffers
-    Tiling< 16,  32,  256,   8,     8,  16,    4>,
-    Tiling<  8,  32,  512,   5,     8,  16,    4>,
-    Tiling< 24,  32,  256,   4,     8,  32,    4>,
+    Tiling< 32,  32,  256,   4,     8,  32,    4>,
     Tiling< 32,  64,  256,   4,    16,  32,    4>,
     Tiling< 64, 128,  128,   4,    16,  64,    2>,
     Tiling<256, 128,   64,   4,    32,  64,    2>,

@@ -32,13 +32,15 @@ class Variant(NamedTuple):
         return f"{self.rows}x{self.cols}{cluster}{'_dynamic' * self.on_demand}"
 
 
-_SHORT, _TALL = ((32, 64), (64, 128)), ((256, 128), (192, 256))
+_TILES = {(32, 32): 0.99, (32, 64): 1.0, (64, 128): 1.005, (256, 128): 1.01, (192, 256): 1.01}
+"""Rows and columns, and how long each takes to stream its weights against the roofline."""
+
 VARIANTS = {
     variant.name: variant
     for variant in (
-        *(Variant(*tile, on_demand=dealt) for tile in _SHORT + _TALL for dealt in (False, True)),
-        *(Variant(*tile, k_split=ways) for tile in _SHORT for ways in (2, 4)),
-        *(Variant(*tile, multicast=2, on_demand=True) for tile in _TALL),
+        *(Variant(*tile, on_demand=on_demand) for tile in _TILES for on_demand in (False, True)),
+        *(Variant(*tile, k_split=ways) for tile in ((32, 64), (64, 128)) for ways in (2, 4)),
+        *(Variant(*tile, multicast=2, on_demand=True) for tile in ((256, 128), (192, 256))),
     )
 }
 
@@ -64,7 +66,7 @@ class HopperBackend(NativeBackend):
             *needs_alignment("weights", problem.w),
             *needs_alignment("out", problem.out),
             *needs_whole_vectors("N", problem.n),
-            *needs_countable_tiles(problem, *_SHORT[0]),
+            *needs_countable_tiles(problem, *min(_TILES)),
         ]
 
     def candidates(self, problem: Problem) -> dict[str, float]:
@@ -98,8 +100,8 @@ def _estimate_us(problem: Problem, variant: Variant) -> float:
     blocks = problem.device.multiprocessors * (0.91 if cluster > 2 else 1)
     waves = row_tiles * col_tiles * cluster / blocks
 
-    memory_us = cost.memory_us(problem)
-    if (variant.rows, variant.cols) != _SHORT[0]:  # shorter runs along K take a while to spread out
+    memory_us = cost.memory_us(problem) * _TILES[variant.rows, variant.cols]
+    if variant.rows > 32:  # shorter runs along K take a while to spread out
         memory_us *= 1 + _SHALLOW / max(waves, 1)
     if variant.on_demand:
         busy_us = cost.waves_us(problem, waves, max(tile_us, _DRAW_US), memory_us) + 0.1

@@ -22,10 +22,15 @@ class Schedule {
         scheduler_(routing.shape(n, k), {nullptr, nullptr, nullptr, memory_.data()}, cluster,
                    kClusters) {
     std::memset(&table_, 0x7f, sizeof table_);  // shared memory starts out as garbage
-    scheduler_.prepare(table_, HostScan{});
+    scheduler_.prepare(table_, HostScan{}, 0, [](int, int) {});
   }
 
-  const auto* operator->() const { return &scheduler_; }
+  template <class Wanted>
+  void report_early_tiles(int cluster, Wanted wanted) {
+    scheduler_.prepare(table_, HostScan{}, cluster, wanted);
+  }
+
+  int64_t max_size() const { return scheduler_.max_size(); }
   int size() const { return scheduler_.size(table_); }
   Tile tile(int index, int rank) const { return scheduler_.tile(table_, index, rank); }
 
@@ -39,7 +44,7 @@ template <class Tiling>
 void check_every_tile(const Routing& routing, int n, int k, Cluster cluster) {
   const Schedule<Tiling> schedule(routing, n, k, cluster);
   const std::vector<Span> spans = routing.spans();
-  EXPECT(routing, schedule->clusters() >= lesser(schedule.size(), kClusters));
+  EXPECT(routing, schedule.size() <= schedule.max_size());
 
   std::map<std::pair<int, int>, std::vector<Span>> rows_by_group_and_col;
   for (int index = 0; index < schedule.size(); ++index) {
@@ -87,7 +92,8 @@ void check_samples(const Routing& routing) {
     const Tile tile = schedule.tile(int((schedule.size() - 1) * sample / 5000), 0);
     const Span span = spans.at(tile.group);
     EXPECT(routing, 0 < tile.rows && tile.rows <= Tiling::kRows && tile.first_col < n);
-    EXPECT(routing, span.first <= tile.first_row && int64_t(tile.first_row) + tile.rows <= span.end);
+    EXPECT(routing,
+           span.first <= tile.first_row && int64_t(tile.first_row) + tile.rows <= span.end);
     if (sample == 5000) EXPECT(routing, tile.first_row + tile.rows == routing.rows);
   }
 }
@@ -95,15 +101,13 @@ void check_samples(const Routing& routing) {
 // A wrong guess costs only time, but it must name weights that exist, and no tile twice.
 template <class Tiling>
 std::set<std::pair<int, int>> guesses(const Routing& routing, int n) {
-  const Schedule<Tiling> schedule(routing, n, 512, {1, 1});
+  Schedule<Tiling> schedule(routing, n, 512, {1, 1});
   std::set<std::pair<int, int>> seen;
-  for (int cluster = 0; cluster < schedule->clusters(); ++cluster) {
-    for (int thread = 0; thread < Tiling::kThreads; ++thread) {
-      schedule->guess_first_tiles(thread, cluster, 0, [&](const Tile& tile) {
-        EXPECT(routing, 0 <= tile.group && tile.group < routing.groups() && tile.first_col < n);
-        EXPECT(routing, seen.insert({tile.group, tile.first_col}).second);
-      });
-    }
+  for (int cluster = 0; cluster < kClusters; ++cluster) {
+    schedule.report_early_tiles(cluster, [&](int group, int first_col) {
+      EXPECT(routing, 0 <= group && group < routing.groups() && first_col < n);
+      EXPECT(routing, seen.insert({group, first_col}).second);
+    });
   }
   return seen;
 }
