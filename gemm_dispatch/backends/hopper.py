@@ -32,7 +32,7 @@ class Variant(NamedTuple):
         return f"{self.rows}x{self.cols}{cluster}{'_dynamic' * self.on_demand}"
 
 
-_TILES = {(32, 32): 0.99, (32, 64): 1.0, (64, 128): 1.005, (256, 128): 1.01, (192, 256): 1.01}
+_TILES = {(32, 32): 0.985, (32, 64): 1.0, (64, 128): 1.005, (256, 128): 1.01, (192, 256): 1.01}
 """Rows and columns, and how long each takes to stream its weights against the roofline."""
 
 VARIANTS = {
@@ -85,7 +85,7 @@ _US_PER_STORED_BYTE = 4e-5
 _START_US = 2.9
 _CLUSTER_START_US = 1.5
 _SPLIT_US = 0.45
-_DRAW_US = 1.3
+_DRAW_US = 1.1
 _SHALLOW = 0.1
 
 
@@ -103,10 +103,14 @@ def _estimate_us(problem: Problem, variant: Variant) -> float:
     memory_us = cost.memory_us(problem) * _TILES[variant.rows, variant.cols]
     if variant.rows > 32:  # shorter runs along K take a while to spread out
         memory_us *= 1 + _SHALLOW / max(waves, 1)
+    if variant.multicast > 1:  # each block waits for the slower one's weights
+        memory_us *= 1.008
+    if variant.cols < 64 and problem.w.layout == "col":  # half of every line that it touches
+        memory_us *= 1.2
     if variant.on_demand:
         busy_us = cost.waves_us(problem, waves, max(tile_us, _DRAW_US), memory_us) + 0.1
     else:  # blocks drift apart
-        drift = 0.008 * min(waves / 10, 1) if problem.counts else 0
+        drift = 0.014 * min(waves / 10, 1) if problem.counts else 0
         busy_us = cost.waves_us(problem, waves, tile_us, memory_us) * (1 + drift)
     return _START_US + _CLUSTER_START_US * (cluster > 1) + busy_us
 
