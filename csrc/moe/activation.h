@@ -1,0 +1,55 @@
+// The activations between a layer's two GEMMs. Plain C++, so that the host tests compile it too.
+#pragma once
+
+#include <cmath>
+
+#include "common/gemm.h"
+
+namespace gemm_dispatch::moe {
+
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu2, kSwigluOai };
+
+GD_HOST_DEVICE float relu_squared(float x) { return x < 0 ? 0 : x * x; }
+
+// Every gated activation is (up + offset) * gate * sigmoid(an odd polynomial of gate). A GEMM's
+// epilogue has a copy of this for every sum it holds, so one formula with coefficients, and no
+// branch, keeps the kernels few and small.
+class Gate {
+ public:
+  explicit Gate(Activation activation) {
+    if (activation == Activation::kSilu) set({1});
+    if (activation == Activation::kGeluTanh) set({1.5957691216, 0.0713548163});
+    // Fitted to the normal distribution's logit: within 4e-6 of the erf form everywhere.
+    if (activation == Activation::kGelu)
+      set({1.59547986, 0.07327743, -0.000421408252, -3.16723067e-05, 7.06329104e-07});
+    if (activation == Activation::kSwigluOai) set({1.702}), limit_ = 7, offset_ = 1;
+  }
+
+  // Comparisons rather than fmin, so that a NaN stays one.
+  GD_HOST_DEVICE float operator()(float gate, float up) const {
+    gate = gate > limit_ ? limit_ : gate;
+    up = up > limit_ ? limit_ : up < -limit_ ? -limit_ : up;
+    const float square = fminf(gate * gate, kSaturated);
+    float slope = terms_[kTerms - 1];
+    GD_UNROLL
+    for (int i = kTerms - 2; i >= 0; --i) slope = slope * square + terms_[i];
+#ifdef __CUDA_ARCH__
+    return (up + offset_) * __fdividef(gate, 1 + exp2f(gate * slope));
+#else
+    return (up + offset_) * (gate / (1 + exp2f(gate * slope)));
+#endif
+  }
+
+ private:
+  static constexpr int kTerms = 5;
+  static constexpr float kSaturated = 49;  // past here both GELUs are 0 or x to fp32's precision
+
+  // Scaled, so that the exponential is the hardware's own exp2.
+  void set(const double (&terms)[kTerms]) {
+    for (int i = 0; i < kTerms; ++i) terms_[i] = float(-terms[i] / std::log(2.0));
+  }
+
+  float terms_[kTerms] = {}, limit_ = INFINITY, offset_ = 0;
+};
+
+}  // namespace gemm_dispatch::moe

@@ -1,0 +1,56 @@
+// A router's choices: for each token, `top_k` experts and their weights. Choice j of token t is
+// pair t * top_k + j.
+#pragma once
+
+#include "common/gemm.h"
+#if defined(__CUDACC__) || defined(__ILUVATAR__)
+#include "common/device.cuh"
+#endif
+
+namespace gemm_dispatch::moe {
+
+// What is known when a call is planned. Strides are in elements.
+struct ChoicesShape {
+  int tokens, top_k, experts;
+  int64_t ids_token_stride, ids_slot_stride, weights_token_stride, weights_slot_stride;
+  bool ids_are_int64;
+  DType weights_dtype;
+  bool has_map, map_is_int64;
+  int64_t map_size, map_stride;
+};
+
+struct Choices {
+  ChoicesShape shape;
+  const void* ids;
+  const void* weights;
+  const void* map;
+
+#if defined(__CUDACC__) || defined(__ILUVATAR__)
+  // The local expert, or -1 for an id that is out of range before or after the map.
+  __device__ __forceinline__ int expert(int token, int slot) const {
+    int64_t id = integer(ids, token * shape.ids_token_stride + slot * shape.ids_slot_stride,
+                         shape.ids_are_int64);
+    if (shape.has_map) {
+      const bool is_mapped = 0 <= id && id < shape.map_size;
+      id = is_mapped ? integer(map, id * shape.map_stride, shape.map_is_int64) : -1;
+    }
+    return 0 <= id && id < shape.experts ? int(id) : -1;
+  }
+
+  __device__ __forceinline__ float weight(int token, int slot) const {
+    const int64_t at = token * shape.weights_token_stride + slot * shape.weights_slot_stride;
+    if (shape.weights_dtype == DType::kFloat32) return static_cast<const float*>(weights)[at];
+    return shape.weights_dtype == DType::kFloat16
+               ? to_float(static_cast<const __half*>(weights)[at])
+               : to_float(static_cast<const __nv_bfloat16*>(weights)[at]);
+  }
+
+ private:
+  __device__ __forceinline__ static int64_t integer(const void* array, int64_t at, bool is_int64) {
+    return is_int64 ? static_cast<const int64_t*>(array)[at]
+                    : static_cast<const int32_t*>(array)[at];
+  }
+#endif
+};
+
+}  // namespace gemm_dispatch::moe
