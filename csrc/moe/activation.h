@@ -19,7 +19,7 @@ class Gate {
   explicit Gate(Activation activation) {
     if (activation == Activation::kSilu) set({1});
     if (activation == Activation::kGeluTanh) set({1.5957691216, 0.0713548163});
-    // Fitted to the normal distribution's logit: within 4e-6 of the erf form everywhere.
+    // Fitted to the normal distribution's logit: within 1e-5 of the erf form everywhere.
     if (activation == Activation::kGelu)
       set({1.59547986, 0.07327743, -0.000421408252, -3.16723067e-05, 7.06329104e-07});
     if (activation == Activation::kSwigluOai) set({1.702}), limit_ = 7, offset_ = 1;
