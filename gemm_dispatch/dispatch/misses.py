@@ -9,10 +9,11 @@ from pathlib import Path
 
 from gemm_dispatch import settings
 from gemm_dispatch.dispatch.table import file_stem, user_folder
-from gemm_dispatch.dispatch.table_key import Key, bucket
+from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey, bucket, key_of
+from gemm_dispatch.layer_problem import ACTIVATIONS, LayerProblem
 from gemm_dispatch.problem import Device, Problem
 
-_logged: dict[Path, set[tuple[Key, int]]] = {}
+_logged: dict[Path, set[tuple[AnyKey, int]]] = {}
 _unwritable: set[Path] = set()
 
 
@@ -20,19 +21,21 @@ def misses_path(device: Device) -> Path:
     return user_folder() / f"{file_stem(device)}.misses.jsonl"
 
 
-def record_miss(problem: Problem) -> None:
+def record_miss(problem: Problem | LayerProblem) -> None:
     """Notes a problem that no table has, if the user asked for that."""
-    if not settings.records_misses() or problem.k == 0 or problem.groups == 0:
+    if not settings.records_misses():
         return
-    path, key = misses_path(problem.device), Key.of(problem)
-    if path in _unwritable:
+    path, key = misses_path(problem.device), key_of(problem)
+    if path in _unwritable or not _is_sound(key):
         return
     try:
         if path not in _logged:
             _logged[path] = {(known, bucket(rows)) for known, rows in read_misses(path)[0]}
         if (key, bucket(problem.rows)) not in _logged[path]:
             _logged[path].add((key, bucket(problem.rows)))
-            _append(path, json.dumps(dataclasses.asdict(key) | {"rows": problem.rows}))
+            _append(
+                path, json.dumps({"op": key.op, **dataclasses.asdict(key), "rows": problem.rows})
+            )
     except OSError as error:
         _unwritable.add(path)
         warnings.warn(
@@ -43,7 +46,7 @@ def record_miss(problem: Problem) -> None:
         )
 
 
-def read_misses(path: Path) -> tuple[list[tuple[Key, int]], list[int]]:
+def read_misses(path: Path) -> tuple[list[tuple[AnyKey, int]], list[int]]:
     """Each key and its rows, and the numbers of the lines that are damaged."""
     misses, damaged = [], []
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
@@ -63,23 +66,45 @@ def _append(path: Path, line: str) -> None:
         file.write(b"\n" * was_cut_short + line.encode() + b"\n")
 
 
-def _parse(line: bytes) -> tuple[Key, int] | None:
+def _parse(line: bytes) -> tuple[AnyKey, int] | None:
     try:
         fields = dict(json.loads(line))
-        rows = fields.pop("rows")
-        key = Key(**fields)
+        rows, op = fields.pop("rows"), fields.pop("op")
+        key = LayerKey(**fields) if op == LayerKey.op else Key(op, **fields)
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
+    return (key, rows) if _is_size(rows) and _is_sound(key) else None
+
+
+def _is_sound(key: AnyKey) -> bool:
+    """Whether the tuner can make operands for it."""
     itemsizes = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
-    layouts = (key.x_layout, key.w_layout, key.out_layout)
-    is_sound = (
-        key.op in ("group_gemm", "batched_gemm")
-        and key.dtype in list(itemsizes)
-        and all(type(size) is int and 0 < size < 2**31 for size in (rows, key.groups, key.n, key.k))
-        and all(layout in ("row", "col", "strided") for layout in layouts)
+    return (
+        key.dtype in list(itemsizes)
+        and all(layout in ("row", "col", "strided") for layout in key.layouts.values())
         and type(key.alignment) is int
         and key.alignment in (2, 4, 8, 16)
         and key.alignment >= itemsizes[key.dtype]
+        and (_is_sound_layer(key) if isinstance(key, LayerKey) else _is_sound_gemm(key))
+    )
+
+
+def _is_sound_gemm(key: Key) -> bool:
+    return (
+        key.op in ("group_gemm", "batched_gemm")
+        and all(map(_is_size, (key.groups, key.n, key.k)))
         and type(key.bias) is type(key.host_counts) is bool
     )
-    return (key, rows) if is_sound else None
+
+
+def _is_sound_layer(key: LayerKey) -> bool:
+    return (
+        key.gating in [activation.gating for activation in ACTIVATIONS.values()]
+        and all(map(_is_size, (key.experts, key.top_k, key.hidden, key.intermediate)))
+        and _is_size(key.map_size, least=0)
+        and type(key.w13_bias) is type(key.w2_bias) is bool
+    )
+
+
+def _is_size(size: object, least: int = 1) -> bool:
+    return type(size) is int and least <= size < 2**31
