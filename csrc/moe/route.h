@@ -9,8 +9,8 @@ namespace gemm_dispatch::moe {
 // `weights` (fp32) and `ids` (int32) are contiguous [tokens, top_k]. Addresses and the stream are
 // integers, so that this binds as it stands; it selects `device` itself.
 //
-// Needs tokens >= 1, `groups` dividing `experts`, 1 <= top_groups <= groups, and
-// 1 <= top_k <= the experts in `top_groups` groups.
+// Needs tokens >= 1, experts <= 4096, `groups` dividing `experts`, 1 <= top_groups <= groups, and
+// 0 <= top_k <= the experts in `top_groups` groups.
 void route(uintptr_t logits, DType logits_dtype, int tokens, int experts, int64_t token_stride,
            int64_t expert_stride, uintptr_t bias, DType bias_dtype, int64_t bias_stride, int top_k,
            bool sigmoid, bool renormalize, int groups, int top_groups, float scale,

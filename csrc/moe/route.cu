@@ -1,0 +1,158 @@
+// A block of one warp routes one token. Its scores sit in shared memory, and each choice is one
+// pass over them.
+#include "moe/route.h"
+
+#include "common/device.cuh"
+
+namespace gemm_dispatch::moe {
+namespace {
+
+constexpr int kLanes = 32;
+constexpr unsigned kAllLanes = ~0u;
+
+struct Vector {
+  const void* data;
+  DType dtype;
+  int64_t stride;
+
+  __device__ float at(int index, int64_t start = 0) const {
+    const int64_t offset = start + index * stride;
+    if (dtype == DType::kFloat32) return static_cast<const float*>(data)[offset];
+    return dtype == DType::kFloat16 ? to_float(static_cast<const __half*>(data)[offset])
+                                    : to_float(static_cast<const __nv_bfloat16*>(data)[offset]);
+  }
+};
+
+struct Params {
+  Vector logits, bias;
+  int64_t token_stride;
+  int experts, top_k, groups, top_groups;
+  bool sigmoid, renormalize;
+  float scale;
+  float* weights;
+  int32_t* ids;
+};
+
+template <class Value, class Combine>
+__device__ Value across_lanes(Value value, Combine combine) {
+  GD_UNROLL
+  for (int step = kLanes / 2; step > 0; step /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, step, kLanes));
+  }
+  return value;
+}
+
+__device__ unsigned highest_of_lanes(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  return across_lanes(value, greater<unsigned>);
+#endif
+}
+
+// Choices are made by key. A NaN becomes -inf, which frees NaN to mean "out of the running".
+// Adding zero makes -0 tie with +0.
+__device__ float as_key(float value) { return isnan(value) ? -INFINITY : value + 0.f; }
+
+// Orders as the keys do, with 0 for one that is out of the running.
+__device__ unsigned ordinal(float key) {
+  const unsigned bits = __float_as_uint(key), sign = 1u << 31;
+  return isnan(key) ? 0 : bits & sign ? ~bits : bits | sign;
+}
+
+// Takes the first of the highest keys out of the running. A lane touches only its own keys.
+__device__ int take_best(float* keys, int count) {
+  unsigned best = 0, index = 0;
+  for (int i = threadIdx.x; i < count; i += kLanes) {
+    const unsigned candidate = ordinal(keys[i]);
+    if (candidate > best) best = candidate, index = i;
+  }
+  const bool leads = best == highest_of_lanes(best);
+  index = ~highest_of_lanes(leads ? ~index : 0);
+  if (index % kLanes == threadIdx.x) keys[index] = NAN;
+  return index;
+}
+
+__device__ void score(const Params& p, float* scores, float* keys) {
+  float peak = -INFINITY, total = 0;
+  for (int e = threadIdx.x; e < p.experts; e += kLanes) {
+    keys[e] = p.logits.at(e, blockIdx.x * p.token_stride);
+    peak = fmaxf(peak, keys[e]);
+  }
+  peak = across_lanes(peak, [](float a, float b) { return fmaxf(a, b); });
+  for (int e = threadIdx.x; e < p.experts; e += kLanes) {
+    scores[e] = p.sigmoid ? 1 / (1 + expf(-keys[e])) : expf(keys[e] - peak);
+    total += scores[e];
+  }
+  total = across_lanes(total, [](float a, float b) { return a + b; });
+  for (int e = threadIdx.x; e < p.experts; e += kLanes) {
+    if (!p.sigmoid) scores[e] /= total;
+    // Logits order as their scores do, and still differ where those have saturated.
+    keys[e] = as_key(p.bias.data ? scores[e] + p.bias.at(e) : keys[e]);
+  }
+}
+
+__device__ void drop_weak_groups(const Params& p, float* keys, float* group_keys) {
+  const int size = p.experts / p.groups;
+  for (int g = threadIdx.x; g < p.groups; g += kLanes) {
+    float first = -INFINITY, second = -INFINITY;
+    for (int e = g * size; e < (g + 1) * size; ++e) {
+      second = fmaxf(second, fminf(first, keys[e]));
+      first = fmaxf(first, keys[e]);
+    }
+    group_keys[g] = as_key(p.bias.data && size > 1 ? first + second : first);
+  }
+  for (int i = 0; i < p.top_groups; ++i) take_best(group_keys, p.groups);
+  __syncthreads();
+  for (int e = threadIdx.x; e < p.experts; e += kLanes) {
+    const bool was_taken = isnan(group_keys[e / size]);
+    if (!was_taken) keys[e] = NAN;
+  }
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kLanes) route_kernel(const Params p) {
+  extern __shared__ float shared[];
+  float *scores = shared, *keys = scores + p.experts, *spare = keys + p.experts;
+  score(p, scores, keys);
+  __syncthreads();
+  if (p.top_groups < p.groups) drop_weak_groups(p, keys, spare);
+
+  const int64_t row = int64_t(blockIdx.x) * p.top_k;
+  float total = 0;
+  for (int slot = 0; slot < p.top_k; ++slot) {
+    const int expert = take_best(keys, p.experts);
+    total += scores[expert];
+    if (slot % kLanes == threadIdx.x) p.ids[row + slot] = expert, spare[slot] = scores[expert];
+  }
+  if (!p.renormalize || total == 0) total = 1;
+  for (int slot = threadIdx.x; slot < p.top_k; slot += kLanes) {
+    p.weights[row + slot] = spare[slot] / total * p.scale;
+  }
+}
+
+}  // namespace
+
+void route(uintptr_t logits, DType logits_dtype, int tokens, int experts, int64_t token_stride,
+           int64_t expert_stride, uintptr_t bias, DType bias_dtype, int64_t bias_stride, int top_k,
+           bool sigmoid, bool renormalize, int groups, int top_groups, float scale,
+           uintptr_t weights, uintptr_t ids, int device, uintptr_t stream) {
+  check(cudaSetDevice(device), "selecting the device");
+  const Params params{{reinterpret_cast<const void*>(logits), logits_dtype, expert_stride},
+                      {reinterpret_cast<const void*>(bias), bias_dtype, bias_stride},
+                      token_stride,
+                      experts,
+                      top_k,
+                      groups,
+                      top_groups,
+                      sigmoid,
+                      renormalize,
+                      scale,
+                      reinterpret_cast<float*>(weights),
+                      reinterpret_cast<int32_t*>(ids)};
+  const size_t shared_bytes = (2 * experts + greater(groups, top_k)) * sizeof(float);
+  route_kernel<<<tokens, kLanes, shared_bytes, reinterpret_cast<cudaStream_t>(stream)>>>(params);
+  check(cudaGetLastError(), "routing");
+}
+
+}  // namespace gemm_dispatch::moe
