@@ -15,6 +15,7 @@ _FEATURE_OF_FOLDER = {
     ".": None,
     "common": None,
     "hgemm": None,
+    "moe": None,
     "cublas": "cublas",
     "cutlass": "ampere",
     "gemv": "ampere",

@@ -4,6 +4,8 @@ from gemm_dispatch.dispatch.steering import available_backends, get_backend, use
 from gemm_dispatch.ops.dense import batched_gemm, gemm, linear
 from gemm_dispatch.ops.explain import explain
 from gemm_dispatch.ops.grouped import group_gemm
+from gemm_dispatch.ops.layer import fused_moe
+from gemm_dispatch.ops.route import route
 
 __version__ = "0.1.0"
 
@@ -11,9 +13,11 @@ __all__ = [
     "available_backends",
     "batched_gemm",
     "explain",
+    "fused_moe",
     "gemm",
     "get_backend",
     "group_gemm",
     "linear",
+    "route",
     "use_backend",
 ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemm_dispatch.problem import Device, Operand, dtype_name
+from gemm_dispatch.problem import Device, Operand, Problem, dtype_name
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,28 @@ class LayerProblem:
         return self.tokens * self.top_k
 
     @property
+    def projected(self) -> int:
+        """The rows of an expert's `w13`."""
+        return self.activation.width * self.intermediate
+
+    @property
     def is_empty(self) -> bool:
         return self.tokens == 0 or self.hidden == 0
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether the sizes alone say that nothing is added to the result."""
+        return 0 in (self.top_k, self.experts) or (self.intermediate == 0 and not self.w2_bias)
+
+    @property
+    def multiplies(self) -> bool:
+        return 0 not in (self.rows, self.experts, self.hidden, self.intermediate)
 
     def __str__(self) -> str:
         return (
             f"{self.op} {dtype_name(self.dtype)} {self.activation.name} E={self.experts} "
             f"T={self.tokens} top {self.top_k} H={self.hidden} I={self.intermediate}"
         )
+
+
+AnyProblem = Problem | LayerProblem

@@ -1,6 +1,6 @@
 """One adapter per backend; the only importers of the extension."""
 
-from gemm_dispatch.backends.base import Backend, Kernel
+from gemm_dispatch.backends.base import Backend, Kernel, LayerKernel
 from gemm_dispatch.backends.cublas import CublasBackend
 from gemm_dispatch.backends.cutlass import CutlassBackend
 from gemm_dispatch.backends.gemv import GemvBackend
@@ -21,4 +21,4 @@ BACKENDS: dict[str, Backend] = {
 }
 """By name, the most preferred first."""
 
-__all__ = ["BACKENDS", "Backend", "Kernel"]
+__all__ = ["BACKENDS", "Backend", "Kernel", "LayerKernel"]

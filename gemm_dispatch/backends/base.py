@@ -7,10 +7,20 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from gemm_dispatch.backends import composed
+from gemm_dispatch.backends.layer import Steps
+from gemm_dispatch.backends.layer_steps import NativeSteps
+from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import Device, Problem
 
 Kernel = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor], None]
 """Takes `x, w, bias, counts, out`, laid out as its problem says whatever their own shapes are."""
+
+LayerKernel = Callable[
+    [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor],
+    None,
+]
+"""Takes `hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map, out`."""
 
 
 class Backend(ABC):
@@ -33,3 +43,19 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, problem: Problem, candidate: str) -> Kernel:
         """Binds one of `candidates(problem)` to a `problem` that is not empty."""
+
+    # The same three for a whole layer. A backend that overrides them, to add fused kernels, is
+    # only asked for candidates when the problem multiplies something.
+
+    def layer_refusals(self, problem: LayerProblem) -> list[str]:
+        return composed.refusals(self, problem)
+
+    def layer_candidates(self, problem: LayerProblem) -> dict[str, float]:
+        return composed.candidates(self, problem)
+
+    def prepare_layer(self, problem: LayerProblem, candidate: str) -> LayerKernel:
+        return composed.prepare(self, problem, candidate)
+
+    def layer_steps(self, chunk: LayerProblem) -> Steps:
+        """What runs around its GEMMs in a composed layer."""
+        return NativeSteps(chunk)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.backends.base import Backend, Kernel
+from gemm_dispatch.backends.layer_steps import TorchSteps
+from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import HALF_DTYPES, Device, Operand, Problem
 
 _WIDENED_ELEMENTS = 1 << 20
@@ -106,3 +108,6 @@ class TorchBackend(Backend):
                         multiply(x[g, start:end], w[g], group_bias, out[g, start:end])
 
         return run
+
+    def layer_steps(self, chunk: LayerProblem) -> TorchSteps:
+        return TorchSteps(chunk)

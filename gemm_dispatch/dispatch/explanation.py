@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gemm_dispatch.backends import BACKENDS, Backend
 from gemm_dispatch.dispatch.resolver import Choice, candidates_of, refusals, resolve
-from gemm_dispatch.problem import Problem
+from gemm_dispatch.layer_problem import AnyProblem
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +29,7 @@ class Explanation:
         return "\n".join(lines + [f"  {name:<8}{text}" for name, text in self.backends.items()])
 
 
-def explain_problem(problem: Problem, forced: str | None) -> Explanation:
+def explain_problem(problem: AnyProblem, forced: str | None) -> Explanation:
     choice = resolve(problem, forced)
     match = choice.match
     source, detail = "heuristic", "lowest estimate; no table entry applies"
@@ -47,7 +47,7 @@ def explain_problem(problem: Problem, forced: str | None) -> Explanation:
     )
 
 
-def _standing(backend: Backend, problem: Problem, choice: Choice) -> str:
+def _standing(backend: Backend, problem: AnyProblem, choice: Choice) -> str:
     if reasons := refusals(backend, problem):
         return f"refuses: {'; '.join(reasons)}"
     candidates = {candidate.kernel: candidate for candidate in candidates_of([backend], problem)}

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from gemm_dispatch.backends import BACKENDS, Kernel
+from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.misses import record_miss
 from gemm_dispatch.dispatch.resolver import refusals, resolve
-from gemm_dispatch.problem import Problem
+from gemm_dispatch.layer_problem import AnyProblem
 
 CAPACITY = 4096
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
+    kernel: Callable[..., None]
     out_shape: tuple[int, ...]
 
 
@@ -28,7 +28,7 @@ cached_plan = _plans.get
 
 
 def make_plan(
-    key: Hashable, problem: Problem, out_shape: tuple[int, ...], forced: str | None
+    key: Hashable, problem: AnyProblem, out_shape: tuple[int, ...], forced: str | None
 ) -> Plan:
     choice = resolve(problem, forced)
     if forced is None and not problem.is_empty:
@@ -49,7 +49,7 @@ def forget_plans() -> None:
         _plans.clear()
 
 
-def _warn_of_torch(problem: Problem) -> None:
+def _warn_of_torch(problem: AnyProblem) -> None:
     global _warned_of_torch
     if not _warned_of_torch:
         _warned_of_torch = True

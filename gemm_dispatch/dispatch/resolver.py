@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from gemm_dispatch.backends import BACKENDS, Backend, Kernel
+from gemm_dispatch.backends import BACKENDS, Backend, composed
 from gemm_dispatch.dispatch.steering import backend_named
 from gemm_dispatch.dispatch.table import Match, matches
-from gemm_dispatch.problem import Problem
+from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,12 @@ class Candidate:
         """The name that tables and `explain` use."""
         return f"{self.backend.name}/{self.name}"
 
-    def prepare(self, problem: Problem) -> Kernel:
+    def prepare(self, problem: AnyProblem) -> Callable[..., None]:
+        """A `Kernel`, or for a layer a `LayerKernel`."""
         if problem.is_empty:
-            return lambda x, w, bias, counts, out: None
+            return lambda *tensors: None
+        if isinstance(problem, LayerProblem):
+            return self.backend.prepare_layer(problem, self.name)
         return self.backend.prepare(problem, self.name)
 
 
@@ -35,30 +38,41 @@ class Choice:
     """The table entry that named it; None when the heuristic did."""
 
 
-def refusals(backend: Backend, problem: Problem) -> list[str]:
-    missing = backend.missing(problem.device)
-    return [missing] if missing else backend.refusals(problem)
+def refusals(backend: Backend, problem: AnyProblem) -> list[str]:
+    if missing := backend.missing(problem.device):
+        return [missing]
+    if isinstance(problem, LayerProblem):
+        return backend.layer_refusals(problem)
+    return backend.refusals(problem)
 
 
-def candidates_of(backends: Iterable[Backend], problem: Problem) -> list[Candidate]:
+def _estimates(backend: Backend, problem: AnyProblem) -> dict[str, float]:
+    if not isinstance(problem, LayerProblem):
+        return backend.candidates(problem)
+    if problem.multiplies:
+        return backend.layer_candidates(problem)
+    return composed.candidates(backend, problem)
+
+
+def candidates_of(backends: Iterable[Backend], problem: AnyProblem) -> list[Candidate]:
     """The kernels of `backends` that take `problem`, the lowest estimate first."""
     found = [
         Candidate(backend, name, estimate)
         for backend in backends
         if not refusals(backend, problem)
-        for name, estimate in backend.candidates(problem).items()
+        for name, estimate in _estimates(backend, problem).items()
     ]
     return sorted(found, key=lambda candidate: candidate.estimate_us)
 
 
-def automatic_candidates(problem: Problem) -> list[Candidate]:
+def automatic_candidates(problem: AnyProblem) -> list[Candidate]:
     """What an unforced call chooses from. The first is the heuristic's choice."""
     # `torch` reads counts on the host, so however fast it is, it only serves what nothing else can.
     compiled = [backend for backend in BACKENDS.values() if backend.name != "torch"]
     return candidates_of(compiled, problem) or candidates_of([BACKENDS["torch"]], problem)
 
 
-def resolve(problem: Problem, forced: str | None = None) -> Choice:
+def resolve(problem: AnyProblem, forced: str | None = None) -> Choice:
     if forced is None:
         allowed = automatic_candidates(problem)
     else:

@@ -29,12 +29,14 @@ def require_backend_name(backend: object) -> None:
         raise TypeError(f"backend must be a name, got {type(backend).__name__}")
 
 
-def require_rank(name: str, tensor: Tensor, dims: str) -> None:
+def require_rank(name: str, tensor: Tensor, dims: Sequence[str]) -> None:
     if tensor.dim() != len(dims):
         raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(tensor.shape)}")
 
 
-def require_shape(name: str, tensor: Tensor | None, dims: str, sizes: Sequence[int]) -> None:
+def require_shape(
+    name: str, tensor: Tensor | None, dims: Sequence[str], sizes: Sequence[int]
+) -> None:
     if tensor is not None and tuple(tensor.shape) != tuple(sizes):
         raise ValueError(
             f"{name} must have shape [{', '.join(dims)}] = {list(sizes)}, got {list(tensor.shape)}"

@@ -7,15 +7,17 @@ from typing import Any
 
 from gemm_dispatch.dispatch.explanation import Explanation, explain_problem
 from gemm_dispatch.dispatch.steering import forced_backend
+from gemm_dispatch.layer_problem import AnyProblem
 from gemm_dispatch.ops.dense import batched_gemm_problem, gemm_problem, linear_problem
 from gemm_dispatch.ops.grouped import group_gemm_problem
-from gemm_dispatch.problem import Problem
+from gemm_dispatch.ops.layer import fused_moe_problem
 
-PROBLEM_OF: dict[str, Callable[..., Problem]] = {
+PROBLEM_OF: dict[str, Callable[..., AnyProblem]] = {
     "group_gemm": group_gemm_problem,
     "batched_gemm": batched_gemm_problem,
     "gemm": gemm_problem,
     "linear": linear_problem,
+    "fused_moe": fused_moe_problem,
 }
 
 

@@ -1,0 +1,224 @@
+"""`fused_moe`: each token through its chosen experts, and the weighted sum of what they give."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch.dispatch.plans import cached_plan, make_plan
+from gemm_dispatch.dispatch.steering import forced_backend
+from gemm_dispatch.layer_problem import ACTIVATIONS, Activation, Choices, LayerProblem
+from gemm_dispatch.ops import checks
+from gemm_dispatch.ops.operands import operand, result_operand, signature
+from gemm_dispatch.ops.registration import RegisteredOp, is_plain_call
+from gemm_dispatch.problem import Device, dtype_name
+
+_VLLM_SPELLINGS = {
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2_no_mul": "relu2",
+    "swigluoai": "swiglu_oai",
+}
+_REQUIRED = ("hidden", "w13", "w2", "topk_weights", "topk_ids")
+_OPTIONAL = ("w13_bias", "w2_bias", "expert_map", "out")
+
+
+def fused_moe(
+    hidden: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Sums `weight * (activation(x @ w13[e].T + w13_bias[e]) @ w2[e].T + w2_bias[e])` per token.
+
+    Args:
+        hidden: `[T, H]`.
+        w13: `[E, 2I, H]`, with any strides: gate rows, then up rows. `swiglu_oai` interleaves
+            them, and `relu2` has no gate, so it takes `[E, I, H]`.
+        w2: `[E, H, I]`, with any strides.
+        topk_weights: `[T, k]`, fp32 or `hidden`'s dtype.
+        topk_ids: `[T, k]`, int32 or int64. An id outside `[0, E)` contributes nothing.
+        activation: `silu`, `gelu`, `gelu_tanh`, `relu2` or `swiglu_oai`.
+        w13_bias: one value for each row of `w13`.
+        w2_bias: `[E, H]`.
+        expert_map: int32 or int64: for each id, its index in `w13` and `w2`, or -1.
+        out: `[T, H]`, to write and return.
+        backend: the backend to force.
+
+    Returns:
+        `[T, H]`.
+    """
+    inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
+    if is_plain_call(*inputs, out):
+        return _run(*inputs, activation, backend, out)
+    _require_types(*inputs, out)
+    _activation_named(activation)
+    checks.require_backend_name(backend)
+    return _OP(*inputs, activation, backend, out=out)
+
+
+def fused_moe_problem(
+    hidden: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    out: Tensor | None = None,
+) -> LayerProblem:
+    """The problem that `fused_moe` solves for these arguments."""
+    inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
+    _require_types(*inputs, out)
+    shape = _result_shape(*inputs, activation, None, out)
+    checks.require_small_sizes(hidden=hidden, w13=w13, w2=w2, topk_ids=topk_ids)
+    mapping = (
+        () if expert_map is None else (expert_map.dtype, len(expert_map), expert_map.stride(0))
+    )
+    return LayerProblem(
+        Device.of(hidden.device),
+        hidden.dtype,
+        tokens=shape[0],
+        top_k=topk_ids.shape[1],
+        experts=w2.shape[0],
+        hidden=shape[1],
+        intermediate=w2.shape[2],
+        activation=_activation_named(activation),
+        choices=Choices(
+            topk_ids.dtype, _strides(topk_ids), topk_weights.dtype, _strides(topk_weights), *mapping
+        ),
+        x=operand(hidden, "rc"),
+        w13=operand(w13, "grc"),
+        w2=operand(w2, "grc"),
+        out=result_operand(out, (1, *shape), hidden.element_size()),
+        w13_bias=None if w13_bias is None else operand(w13_bias, "gc"),
+        w2_bias=None if w2_bias is None else operand(w2_bias, "gc"),
+    )
+
+
+def _strides(matrix: Tensor) -> tuple[int, int]:
+    return matrix.stride(0), matrix.stride(1)
+
+
+def _activation_named(name: object) -> Activation:
+    if not isinstance(name, str):
+        raise TypeError(f"activation must be a name, got {type(name).__name__}")
+    own_name = _VLLM_SPELLINGS.get(name, name)
+    if own_name not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {name!r}")
+    return ACTIVATIONS[own_name]
+
+
+def _require_types(*tensors: object) -> None:
+    required = {name: tensors[at] for at, name in enumerate(_REQUIRED)}
+    optional = {name: tensors[len(_REQUIRED) + at] for at, name in enumerate(_OPTIONAL)}
+    checks.require_tensors(required, optional)
+
+
+def _require_routing(
+    name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> None:
+    if tensor.dtype not in dtypes:
+        expected = " or ".join(dict.fromkeys(map(dtype_name, dtypes)))
+        raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on hidden's device {device}, got {tensor.device}")
+
+
+def _result_shape(
+    hidden: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    expert_map: Tensor | None,
+    activation: str,
+    backend: str | None,
+    out: Tensor | None,
+) -> tuple[int, int]:
+    width = _activation_named(activation).width
+    rows_name = "I" if width == 1 else f"{width}I"
+    checks.require_rank("hidden", hidden, "TH")
+    checks.require_rank("w2", w2, "EHI")
+    checks.require_rank("topk_ids", topk_ids, "Tk")
+    (tokens, size), (experts, _, intermediate), top_k = hidden.shape, w2.shape, topk_ids.shape[1]
+    checks.require_shape("w2", w2, "EHI", (experts, size, intermediate))
+    checks.require_shape("w13", w13, ("E", rows_name, "H"), (experts, width * intermediate, size))
+    checks.require_shape("topk_ids", topk_ids, "Tk", (tokens, top_k))
+    checks.require_shape("topk_weights", topk_weights, "Tk", (tokens, top_k))
+    checks.require_shape("w13_bias", w13_bias, ("E", rows_name), (experts, width * intermediate))
+    checks.require_shape("w2_bias", w2_bias, "EH", (experts, size))
+    checks.require_shape("out", out, "TH", (tokens, size))
+    checks.require_alike(
+        "hidden", hidden, w13=w13, w2=w2, w13_bias=w13_bias, w2_bias=w2_bias, out=out
+    )
+    _require_routing("topk_weights", topk_weights, (torch.float32, hidden.dtype), hidden.device)
+    _require_routing("topk_ids", topk_ids, (torch.int32, torch.int64), hidden.device)
+    if expert_map is not None:
+        checks.require_rank("expert_map", expert_map, ("global experts",))
+        _require_routing("expert_map", expert_map, (torch.int32, torch.int64), hidden.device)
+    return tokens, size
+
+
+def _run(
+    hidden: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    expert_map: Tensor | None,
+    activation: str,
+    backend: str | None,
+    out: Tensor | None,
+) -> Tensor:
+    backend = forced_backend(backend)
+    inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
+    key = ("fused_moe", activation, backend, signature(out), *map(signature, inputs))
+    try:
+        plan = cached_plan(key)
+    except TypeError:  # an unhashable argument, which the checks will name
+        plan = None
+    if plan is None:
+        checks.require_backend_name(backend)
+        problem = fused_moe_problem(
+            *inputs[:5],
+            activation=activation,
+            w13_bias=w13_bias,
+            w2_bias=w2_bias,
+            expert_map=expert_map,
+            out=out,
+        )
+        if hidden.is_meta:
+            return hidden.new_empty(hidden.shape) if out is None else out
+        plan = make_plan(key, problem, (problem.tokens, problem.hidden), backend)
+
+    if out is None:
+        out = hidden.new_empty(size=plan.out_shape)
+    else:
+        checks.require_no_overlap(out, **dict(zip(_REQUIRED + _OPTIONAL, inputs, strict=False)))
+        torch.autograd.graph.increment_version(out)
+    plan.kernel(*inputs, out)
+    return out
+
+
+_OP = RegisteredOp(
+    "fused_moe",
+    "Tensor hidden, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tensor? w13_bias, "
+    "Tensor? w2_bias, Tensor? expert_map, str activation, str? backend",
+    _run,
+    _result_shape,
+)
