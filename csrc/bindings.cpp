@@ -5,10 +5,13 @@
 
 #include <array>
 #include <optional>
+#include <type_traits>
 
 #include "common/plan.h"
 #include "common/upload.h"
 #include "hgemm/hgemm.h"
+#include "moe/route.h"
+#include "moe/steps.h"
 #ifdef GEMM_DISPATCH_WITH_CUBLAS
 #include "cublas/cublas_gemm.h"
 #endif
@@ -26,6 +29,7 @@ using namespace py::literals;
 namespace gemm_dispatch {
 namespace {
 
+using Pair = std::array<int64_t, 2>;
 using Triple = std::array<int64_t, 3>;
 
 template <class Pointer = void*>
@@ -55,6 +59,13 @@ GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k
           grouping,
           counts_are_int64,
           counts_stride};
+}
+
+moe::ChoicesShape make_choices(int tokens, int top_k, int experts, Pair ids, Pair weights,
+                               bool ids_are_int64, DType weights_dtype, bool has_map,
+                               bool map_is_int64, int64_t map_size, int64_t map_stride) {
+  return {tokens,        top_k,         experts, ids[0],       ids[1],   weights[0], weights[1],
+          ids_are_int64, weights_dtype, has_map, map_is_int64, map_size, map_stride};
 }
 
 // Exposes a function whose first argument is a shape, to run on that shape's device.
@@ -105,10 +116,49 @@ void bind_common(py::module_& module) {
   });
 }
 
+template <class Pointer>
+using Address = std::conditional_t<std::is_pointer_v<Pointer>, uintptr_t, void>;
+
+// Exposes a planner that takes the device first. Its step takes a stream, then addresses.
+template <class... Arrays, class... Options>
+void bind_step(py::module_& module, const char* name, moe::Step<Arrays...> (*plan)(Options...)) {
+  module.def(name, [plan](int device, Options... options) {
+    bind_thread_to(device);
+    return py::cpp_function(
+        [device, step = plan(options...)](uintptr_t stream, Address<Arrays>... addresses) {
+          bind_thread_to(device);
+          step(from_address<cudaStream_t>(stream), from_address<Arrays>(addresses)...);
+        },
+        py::call_guard<py::gil_scoped_release>());
+  });
+}
+
+void bind_layer(py::module_& module) {
+  py::enum_<moe::Activation>(module, "Activation")
+      .value("silu", moe::Activation::kSilu)
+      .value("gelu", moe::Activation::kGelu)
+      .value("gelu_tanh", moe::Activation::kGeluTanh)
+      .value("relu2", moe::Activation::kRelu2)
+      .value("swiglu_oai", moe::Activation::kSwigluOai);
+  py::class_<moe::ChoicesShape>(module, "ChoicesShape")
+      .def(py::init(&make_choices), "tokens"_a, "top_k"_a, "experts"_a, "ids"_a, "weights"_a,
+           "ids_are_int64"_a, "weights_dtype"_a, "has_map"_a, "map_is_int64"_a, "map_size"_a,
+           "map_stride"_a);
+  py::class_<moe::TokenLayout>(module, "TokenLayout").def(py::init<int64_t, int64_t, bool>());
+
+  module.def("sort_scratch_bytes", &moe::sort_scratch_bytes);
+  bind_step(module, "plan_sort", &moe::plan_sort);
+  bind_step(module, "plan_gather", &moe::plan_gather);
+  bind_step(module, "plan_activate", &moe::plan_activate);
+  bind_step(module, "plan_combine", &moe::plan_combine);
+  module.def("route", &moe::route, py::call_guard<py::gil_scoped_release>());
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_kernels, module) {
   bind_common(module);
+  bind_layer(module);
   module.def("plan_hgemm", on_shape_device(&hgemm::plan));
 #ifdef GEMM_DISPATCH_WITH_CUBLAS
   module.def("why_no_cublas", &cublas::why_missing);

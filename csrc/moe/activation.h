@@ -11,6 +11,27 @@ enum class Activation { kSilu, kGelu, kGeluTanh, kRelu2, kSwigluOai };
 
 GD_HOST_DEVICE float relu_squared(float x) { return x < 0 ? 0 : x * x; }
 
+// Comparisons rather than fmin and fmax, so that a NaN stays one.
+GD_HOST_DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
+GD_HOST_DEVICE float within(float x, float limit) {
+  return x < -limit ? -limit : at_most(x, limit);
+}
+
+constexpr double kGeluTanhLinear = 1.5957691216, kGeluTanhCubic = 0.0713548163;
+constexpr double kSwigluAlpha = 1.702, kSwigluLimit = 7;
+
+// A gated activation to fp32's own precision.
+GD_HOST_DEVICE float exact_gate(Activation activation, float gate, float up) {
+  if (activation == Activation::kGelu) return up * (0.5f * gate * erfcf(gate * -0.70710678f));
+  float slope = 1;
+  if (activation == Activation::kGeluTanh) {
+    slope = float(kGeluTanhLinear) + float(kGeluTanhCubic) * gate * gate;
+  } else if (activation == Activation::kSwigluOai) {
+    slope = kSwigluAlpha, gate = at_most(gate, kSwigluLimit), up = within(up, kSwigluLimit) + 1;
+  }
+  return up * (gate / (1 + expf(-gate * slope)));
+}
+
 // Every gated activation is (up + offset) * gate * sigmoid(an odd polynomial of gate). A GEMM's
 // epilogue has a copy of this for every sum it holds, so one formula with coefficients, and no
 // branch, keeps the kernels few and small.
@@ -18,17 +39,17 @@ class Gate {
  public:
   explicit Gate(Activation activation) {
     if (activation == Activation::kSilu) set({1});
-    if (activation == Activation::kGeluTanh) set({1.5957691216, 0.0713548163});
+    if (activation == Activation::kGeluTanh) set({kGeluTanhLinear, kGeluTanhCubic});
     // Fitted to the normal distribution's logit: within 1e-5 of the erf form everywhere.
     if (activation == Activation::kGelu)
       set({1.59547986, 0.07327743, -0.000421408252, -3.16723067e-05, 7.06329104e-07});
-    if (activation == Activation::kSwigluOai) set({1.702}), limit_ = 7, offset_ = 1;
+    if (activation == Activation::kSwigluOai)
+      set({kSwigluAlpha}), limit_ = kSwigluLimit, offset_ = 1;
   }
 
-  // Comparisons rather than fmin, so that a NaN stays one.
   GD_HOST_DEVICE float operator()(float gate, float up) const {
-    gate = gate > limit_ ? limit_ : gate;
-    up = up > limit_ ? limit_ : up < -limit_ ? -limit_ : up;
+    gate = at_most(gate, limit_);
+    up = within(up, limit_);
     const float square = fminf(gate * gate, kSaturated);
     float slope = terms_[kTerms - 1];
     GD_UNROLL

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,30 +39,35 @@ class NativeSteps:
     ONE_LAUNCH_PAIRS = 2048
 
     def __init__(self, problem: LayerProblem) -> None:
-        self._card, self._stream = problem.device.handle.index, torch._C._cuda_getCurrentRawStream
-        self._experts, self._rows, self._hidden = problem.experts, problem.rows, problem.hidden
-        self._indices: dict[str, Any] = {"dtype": torch.int32, "device": problem.device.handle}
+        card, rows, hidden = problem.device.handle.index, problem.rows, problem.hidden
+        self._stream = functools.partial(torch._C._cuda_getCurrentRawStream, card)
+        self._indices = functools.partial(
+            torch.empty, dtype=torch.int32, device=problem.device.handle
+        )
+        self._experts, self._rows, self._hidden = problem.experts, rows, hidden
         module, choices = kernels(), native_choices(problem)
         dtype = getattr(module.DType, dtype_name(problem.dtype))
         activation = getattr(module.Activation, problem.activation.name)
-        x, out = ((o.strides, o.alignment == VECTOR_BYTES) for o in (problem.x, problem.out))
-        with torch.cuda.device(self._card):
-            self._sort = module.Sort(self._card, choices)
-            self._gather = module.Gather(self._card, dtype, problem.rows, problem.hidden, *x)
-            self._activate = module.Activate(
-                self._card, dtype, problem.rows, problem.intermediate, activation
-            )
-            self._combine = module.Combine(self._card, dtype, choices, problem.hidden, *out)
-        self._scratch_size = self._sort.scratch_bytes // torch.int32.itemsize
+        x, out = (
+            module.TokenLayout(array.row, array.col, array.alignment == VECTOR_BYTES)
+            for array in (problem.x, problem.out)
+        )
+        self._scratch_size = module.sort_scratch_bytes(choices) // torch.int32.itemsize
+        with torch.cuda.device(card):
+            self._sort = module.plan_sort(card, choices)
+            self._combine = module.plan_combine(card, dtype, choices, hidden, out)
+            if problem.multiplies:
+                self._gather = module.plan_gather(card, dtype, rows, hidden, x)
+                self._activate = module.plan_activate(
+                    card, dtype, rows, problem.intermediate, activation
+                )
 
     def sort(self, ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        counts = torch.empty(self._experts, **self._indices)
-        row_tokens = torch.empty(self._rows, **self._indices)
-        pair_rows = torch.empty(self._rows, **self._indices)
-        scratch = torch.empty(self._scratch_size, **self._indices) if self._scratch_size else None
-        self._sort.launch(
-            self._card,
-            self._stream(self._card),
+        counts = self._indices(self._experts)
+        row_tokens, pair_rows = self._indices(self._rows), self._indices(self._rows)
+        scratch = self._indices(self._scratch_size) if self._scratch_size else None
+        self._sort(
+            self._stream(),
             ids.data_ptr(),
             0 if expert_map is None else expert_map.data_ptr(),
             counts.data_ptr(),
@@ -73,17 +79,20 @@ class NativeSteps:
 
     def gather(self, hidden: Tensor, row_tokens: Tensor) -> Tensor:
         gathered = hidden.new_empty(size=(self._rows, self._hidden))
-        addresses = hidden.data_ptr(), row_tokens.data_ptr(), gathered.data_ptr()
-        self._gather.launch(self._card, self._stream(self._card), *addresses)
+        self._gather(self._stream(), hidden.data_ptr(), row_tokens.data_ptr(), gathered.data_ptr())
         return gathered
 
     def activate(self, projected: Tensor, activated: Tensor) -> None:
-        addresses = projected.data_ptr(), activated.data_ptr()
-        self._activate.launch(self._card, self._stream(self._card), *addresses)
+        self._activate(self._stream(), projected.data_ptr(), activated.data_ptr())
 
     def combine(self, rows: Tensor, weights: Tensor, pair_rows: Tensor, out: Tensor) -> None:
-        addresses = rows.data_ptr(), weights.data_ptr(), pair_rows.data_ptr(), out.data_ptr()
-        self._combine.launch(self._card, self._stream(self._card), *addresses)
+        self._combine(
+            self._stream(),
+            rows.data_ptr(),
+            weights.data_ptr(),
+            pair_rows.data_ptr(),
+            out.data_ptr(),
+        )
 
 
 def _gated(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

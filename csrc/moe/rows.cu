@@ -1,0 +1,227 @@
+// The steps of a layer that stream over rows: gather, activate and combine.
+#include <cstring>
+#include <type_traits>
+
+#include "common/device.cuh"
+#include "common/launch.cuh"
+#include "moe/steps.h"
+
+namespace gemm_dispatch::moe {
+namespace {
+
+constexpr int kThreads = 128;
+
+// What a thread moves at once: 16 bytes where the layout allows, else one element.
+template <class T, int kCount>
+struct Pack {
+  using Element = T;
+  static constexpr int kSize = kCount;
+
+  // Not an array of T, which the compiler would unpack as soon as it is loaded, and so wait for.
+  using Bits = std::conditional_t<kSize == 1, T, uint4>;
+  Bits bits;
+
+  __device__ __forceinline__ float operator[](int i) const {
+    T elements[kSize];
+    memcpy(static_cast<void*>(elements), &bits, sizeof bits);
+    return to_float(elements[i]);
+  }
+
+  // Element i is `value(i)`, rounded.
+  template <class Value>
+  __device__ __forceinline__ static Pack of(Value value) {
+    T elements[kSize];
+    GD_UNROLL
+    for (int i = 0; i < kSize; ++i) elements[i] = round_to<T>(value(i));
+    Pack pack;
+    memcpy(static_cast<void*>(&pack.bits), elements, sizeof elements);
+    return pack;
+  }
+
+  __device__ __forceinline__ static Pack load(const void* array, int64_t index) {
+    return {*reinterpret_cast<const Bits*>(static_cast<const T*>(array) + index)};
+  }
+
+  __device__ __forceinline__ void store(void* array, int64_t index) const {
+    *reinterpret_cast<Bits*>(static_cast<T*>(array) + index) = bits;
+  }
+};
+
+// Calls `plan` with the widest Pack that divides `cols` and suits `layout`.
+template <class Planner>
+auto with_pack(DType dtype, int cols, TokenLayout layout, Planner plan) {
+  const auto with_element = [&](auto element) {
+    using T = decltype(element);
+    constexpr int kVector = sizeof(uint4) / sizeof(T);
+    const bool is_vectorised = layout.is_aligned && layout.col == 1 && cols % kVector == 0;
+    return is_vectorised ? plan(Pack<T, kVector>{}) : plan(Pack<T, 1>{});
+  };
+  if (dtype == DType::kFloat32) return with_element(float{});
+  return dtype == DType::kFloat16 ? with_element(__half{}) : with_element(__nv_bfloat16{});
+}
+
+// A block takes kThreads packs of one row.
+class Grid {
+ public:
+  Grid(int rows, int cols, int pack)
+      : cols(cols), rows_(rows), pack_(pack), per_row_(ceil_div(cols, kThreads * pack)) {
+    if (int64_t(rows) * per_row_ > INT32_MAX) throw std::length_error("a chunk is too large");
+  }
+
+  int blocks() const { return rows_ * per_row_; }
+  __device__ int row() const { return int(blockIdx.x) / per_row_; }
+  __device__ int col() const {
+    return ((blockIdx.x - row() * per_row_) * kThreads + threadIdx.x) * pack_;
+  }
+
+  int cols;
+
+ private:
+  int rows_, pack_;
+  Divisor per_row_;
+};
+
+template <class Params>
+Launch launch_of(void (*kernel)(Params)) {
+  return Launch(reinterpret_cast<const void*>(kernel), kThreads);
+}
+
+struct GatherParams {
+  Grid grid;
+  TokenLayout layout;
+  const void* hidden;
+  const int* row_tokens;
+  void* rows;
+};
+
+template <class P>
+__global__ void __launch_bounds__(kThreads) gather_kernel(GatherParams p) {
+  await_previous_kernel();
+  const int64_t row = p.grid.row(), col = p.grid.col();
+  if (col >= p.grid.cols) return;
+  P::load(p.hidden, p.row_tokens[row] * p.layout.row + col * p.layout.col)
+      .store(p.rows, row * p.grid.cols + col);
+}
+
+struct ActivateParams {
+  Grid grid;
+  Activation activation;
+  Gate gate;
+  const void* projected;
+  void* activated;
+};
+
+template <class P>
+__global__ void __launch_bounds__(kThreads) activate_kernel(ActivateParams p) {
+  using T = typename P::Element;
+  await_previous_kernel();
+  const int64_t start = int64_t(p.grid.row()) * p.grid.cols, col = p.grid.col();
+  if (col >= p.grid.cols) return;
+
+  const auto gated = [&](float gate, float up) {  // 16 bits hide a Gate's error
+    return std::is_same_v<T, float> ? exact_gate(p.activation, gate, up) : p.gate(gate, up);
+  };
+  P result;
+  if (p.activation == Activation::kRelu2) {
+    const P x = P::load(p.projected, start + col);
+    result = P::of([&](int i) { return relu_squared(x[i]); });
+  } else if (p.activation == Activation::kSwigluOai) {
+    const int64_t first = 2 * (start + col);
+    const P packs[] = {P::load(p.projected, first), P::load(p.projected, first + P::kSize)};
+    const auto at = [&](int i) { return packs[i / P::kSize][i % P::kSize]; };
+    result = P::of([&](int i) { return gated(at(2 * i), at(2 * i + 1)); });
+  } else {
+    const int64_t first = 2 * start + col;
+    const P gates = P::load(p.projected, first), ups = P::load(p.projected, first + p.grid.cols);
+    result = P::of([&](int i) { return gated(gates[i], ups[i]); });
+  }
+  result.store(p.activated, start + col);
+}
+
+struct CombineParams {
+  Grid grid;
+  TokenLayout layout;
+  Choices choices;
+  const void* rows;
+  const int* pair_rows;
+  void* out;
+};
+
+// kBatch of a token's rows are in flight at once. The launch bounds grant the registers for that.
+template <class P, int kBatch>
+__global__ void __launch_bounds__(kThreads, kBatch > 4 ? 5 : 8) combine_kernel(CombineParams p) {
+  __shared__ int rows[kBatch];
+  __shared__ float weights[kBatch];
+  await_previous_kernel();
+  const int token = p.grid.row(), col = p.grid.col(), top_k = p.choices.shape.top_k;
+
+  float sums[P::kSize] = {};
+  GD_KEEP_LOOP
+  for (int first = 0; first < top_k; first += kBatch) {
+    if (first > 0) __syncthreads();
+    if (const int slot = first + threadIdx.x; threadIdx.x < kBatch) {
+      const int row = slot < top_k ? p.pair_rows[token * top_k + slot] : -1;
+      const float weight = slot < top_k ? p.choices.weight(token, slot) : 0;
+      rows[threadIdx.x] = row;
+      weights[threadIdx.x] = row < 0 ? 0 : weight;  // an invalid pair's may be NaN
+    }
+    __syncthreads();
+
+    P loaded[kBatch] = {};
+    GD_UNROLL
+    for (int j = 0; j < kBatch; ++j) {
+      if (rows[j] >= 0 && col < p.grid.cols) {
+        loaded[j] = P::load(p.rows, int64_t(rows[j]) * p.grid.cols + col);
+      }
+    }
+    GD_UNROLL
+    for (int j = 0; j < kBatch; ++j) {
+      GD_UNROLL
+      for (int i = 0; i < P::kSize; ++i) sums[i] += weights[j] * loaded[j][i];
+    }
+  }
+
+  const P result = P::of([&](int i) { return sums[i]; });
+  if (col < p.grid.cols) result.store(p.out, token * p.layout.row + col * p.layout.col);
+}
+
+}  // namespace
+
+Gather plan_gather(DType dtype, int rows, int cols, TokenLayout layout) {
+  return with_pack(dtype, cols, layout, [&](auto pack) -> Gather {
+    const Grid grid(rows, cols, pack.kSize);
+    const Launch launch = launch_of(gather_kernel<decltype(pack)>);
+    return [=](cudaStream_t stream, const void* hidden, const int* row_tokens, void* gathered) {
+      launch(grid.blocks(), stream, GatherParams{grid, layout, hidden, row_tokens, gathered});
+    };
+  });
+}
+
+Activate plan_activate(DType dtype, int rows, int cols, Activation activation) {
+  return with_pack(dtype, cols, {cols, 1, true}, [&](auto pack) -> Activate {
+    const Grid grid(rows, cols, pack.kSize);
+    const Gate gate(activation);
+    const Launch launch = launch_of(activate_kernel<decltype(pack)>);
+    return [=](cudaStream_t stream, const void* projected, void* activated) {
+      launch(grid.blocks(), stream, ActivateParams{grid, activation, gate, projected, activated});
+    };
+  });
+}
+
+Combine plan_combine(DType dtype, ChoicesShape shape, int cols, TokenLayout layout) {
+  return with_pack(dtype, cols, layout, [&](auto pack) -> Combine {
+    using P = decltype(pack);
+    const Grid grid(shape.tokens, cols, P::kSize);
+    // A larger batch than a token needs would cost registers, and so blocks in flight.
+    const Launch launch = launch_of(shape.top_k <= 4   ? combine_kernel<P, 4>
+                                    : shape.top_k <= 8 ? combine_kernel<P, 8>
+                                                       : combine_kernel<P, 12>);
+    return [=](cudaStream_t stream, const void* rows, const void* weights, const int* pair_rows,
+               void* out) {
+      const Choices choices{shape, nullptr, weights, nullptr};
+      launch(grid.blocks(), stream, CombineParams{grid, layout, choices, rows, pair_rows, out});
+    };
+  });
+}
+
+}  // namespace gemm_dispatch::moe

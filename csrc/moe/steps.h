@@ -1,0 +1,45 @@
+// The steps around a layer's GEMMs, for one chunk with at least one pair and one expert. Sorted
+// rows are contiguous and start at a 16-byte boundary.
+#pragma once
+
+#include <functional>
+
+#include "common/plan.h"
+#include "moe/activation.h"
+#include "moe/choices.h"
+
+namespace gemm_dispatch::moe {
+
+// Launches on its arrays. It is made, shared and run on the same terms as a Plan.
+template <class... Arrays>
+struct Step : std::function<void(cudaStream_t, Arrays...)> {
+  using std::function<void(cudaStream_t, Arrays...)>::function;
+};
+
+// How a [tokens, cols] array of the caller's lies in memory. Strides are in elements.
+struct TokenLayout {
+  int64_t row, col;
+  bool is_aligned;  // whether 16 bytes divide its address and its outer stride
+};
+
+// Orders the pairs stably by expert, the invalid ones last. Writes each expert's count, each row's
+// token, and each pair's row or -1 if its id is invalid.
+using Sort = Step<const void* /*ids*/, const void* /*map*/, int* /*counts*/, int* /*row_tokens*/,
+                  int* /*pair_rows*/, void* /*scratch*/>;
+Sort plan_sort(ChoicesShape shape);
+size_t sort_scratch_bytes(ChoicesShape shape);
+
+// rows[r] = hidden[row_tokens[r]]
+using Gather = Step<const void* /*hidden*/, const int* /*row_tokens*/, void* /*rows*/>;
+Gather plan_gather(DType dtype, int rows, int cols, TokenLayout hidden);
+
+// Writes [rows, cols], from an array that is twice as wide if the activation is gated.
+using Activate = Step<const void* /*projected*/, void* /*activated*/>;
+Activate plan_activate(DType dtype, int rows, int cols, Activation activation);
+
+// out[t] = the sum of weight * rows[pair_rows[pair]] over t's valid pairs, in order, in fp32.
+using Combine =
+    Step<const void* /*rows*/, const void* /*weights*/, const int* /*pair_rows*/, void* /*out*/>;
+Combine plan_combine(DType dtype, ChoicesShape shape, int cols, TokenLayout out);
+
+}  // namespace gemm_dispatch::moe
