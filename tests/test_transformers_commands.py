@@ -1,0 +1,103 @@
+"""The example and the benchmarks that run models, at tiny sizes; and a real model, on request:
+
+TEST_REAL_MODEL=1 python -m pytest tests/test_transformers_commands.py
+"""
+
+import json
+import os
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
+
+from benchmarks import generate, real_routing  # noqa: E402
+from benchmarks.record_routing import MODEL  # noqa: E402
+from gemm_dispatch.integrations import transformers as integration  # noqa: E402
+
+pytestmark = [pytest.mark.gpu] if torch.cuda.is_available() else []
+
+EXAMPLE = Path(__file__).parent.parent / "examples" / "generate.py"
+SHORT_RUN = ["--tiny", "--layers", "2", "--length", "32", "--steps", "2", "--rounds", "2"]
+
+
+def run_example(folder, config):
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    options = ["--model", str(folder), "--prompt", "w3 w4", "--tokens", "5", "--dtype", "float32"]
+    runpy.run_path(str(EXAMPLE))["main"](options)
+
+
+def test_the_example_prints_the_same_text_twice(tmp_path, capsys):
+    run_example(tmp_path, transformers.Qwen3MoeConfig(**generate.TINY, num_hidden_layers=1))
+    texts = dict(re.findall(r"(\w+): [\d.]+ tokens/s\n(w.*)", capsys.readouterr().out))
+    assert texts["stock"] == texts["gemm_dispatch"]
+
+
+def test_the_example_refuses_a_dense_model(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        run_example(tmp_path, transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1))
+    assert "has no experts" in capsys.readouterr().err
+
+
+def test_the_generate_benchmark_times_both_phases(capsys):
+    generate.main(SHORT_RUN)
+    rows = re.findall(
+        r"\| (prefill|decode).*\| gemm_dispatch \| [\d.]+ \|", capsys.readouterr().out
+    )
+    assert rows == ["prefill", "decode"]
+
+
+def test_the_generate_benchmark_refuses_wrong_logits(monkeypatch):
+    right = integration.fused_moe
+    monkeypatch.setattr(integration, "fused_moe", lambda *a, **k: right(*a, **k) / 2)
+    with pytest.raises(SystemExit, match="logits differ"):
+        generate.main(SHORT_RUN)
+
+
+def test_the_recorded_counts_are_those_of_whole_batches():
+    record = json.loads(real_routing.RECORD.read_text())
+    for tokens, samples in record["counts"].items():
+        counts = torch.tensor(samples)
+        assert counts.shape[1] == record["experts"] and counts.max() <= int(tokens)
+        assert counts.sum(dim=1).unique().tolist() == [int(tokens) * record["top_k"]]
+
+
+def test_the_routing_benchmark_compares_with_the_fastest(tmp_path, capsys):
+    record = {"model": "tiny", "hidden": 256, "intermediate": 128, "experts": 4, "top_k": 2}
+    (tmp_path / "tiny.json").write_text(json.dumps(record | {"counts": {3: [[3, 0, 2, 1]]}}))
+    real_routing.main(["--record", str(tmp_path / "tiny.json"), "--dtype", "float32"])
+    ratios = re.findall(r"\| ([\d.]+) \| ([\d.]+) \|\n", capsys.readouterr().out)
+    assert len(ratios) == 2 and all(float(ratio) >= 1 for row in ratios for ratio in row)
+
+
+@pytest.mark.skipif(not os.getenv("TEST_REAL_MODEL"), reason="TEST_REAL_MODEL=1 downloads 2.7 GB")
+def test_granite_gives_the_greedy_tokens_of_eager():
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    inputs = transformers.AutoTokenizer.from_pretrained(MODEL)(
+        "A prism splits", return_tensors="pt"
+    )
+    lengths = {"min_new_tokens": 16, "max_new_tokens": 16}
+    runs = []
+    for implementation in ("eager", "gemm_dispatch"):
+        model.set_experts_implementation(implementation)
+        assert set(model.get_experts_implementation().values()) == {implementation}
+        runs.append(
+            model.generate(
+                **inputs,
+                **lengths,
+                do_sample=False,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        )
+    assert runs[1].sequences.tolist() == runs[0].sequences.tolist()
+    torch.testing.assert_close(runs[1].logits, runs[0].logits, rtol=0, atol=1e-3)
