@@ -48,8 +48,9 @@ MAX_LOGIT_ERROR = 0.05
 
 def random_model(sizes: dict[str, Any], layers: int, device: torch.device) -> Any:
     config = transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=layers, eos_token_id=None)
+    auto_model: Any = transformers.AutoModelForCausalLM
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = auto_model.from_config(config, dtype=torch.bfloat16)
     # With the stock values, attention's average over the prompt drowns each token's embedding, and
     # all tokens choose the same few experts. These keep the variance, and attention a small part.
     for name, weight in model.named_parameters():

@@ -112,7 +112,7 @@ def _unfused_moe(
     if _has_post_norm(experts):
         rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1))
 
-    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, topk_ids.shape)
+    by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(*topk_ids.shape, w2.shape[1])
     weights = topk_weights.to(torch.promote_types(topk_weights.dtype, torch.float32))
     return (by_token * weights[..., None]).masked_fill_(is_absent[..., None], 0).sum(dim=1)
 
