@@ -9,7 +9,7 @@ the rest happens on the CPU, because the sanitizer is slow to load torch's own k
 
 import pytest
 import torch
-from harness import every_kernel, make_case, poison
+from harness import choose, every_kernel, make_case, make_layer, poison
 
 CPU = torch.device("cpu")
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -22,6 +22,14 @@ CASES = {
     "lying": lambda: make_case("group_gemm", CPU, [0, 4, 12], 64, 64, BF16).but(
         routing={"expert_counts": torch.tensor([-5, 4, 2**31 - 1])}
     ),
+}
+LAYERS = {
+    "decode": lambda: make_layer(CPU, choose(3, 4, 7) - 1, 5, 264, 72, BF16, bias="row"),
+    "transposed": lambda: make_layer(
+        CPU, choose(2, 2, 3), 3, 72, 136, FP16, activation="swiglu_oai", w="col", bias="row"
+    ),
+    "prefill": lambda: make_layer(CPU, choose(690, 3, 5, skew=2) - 1, 4, 72, 40, BF16),
+    "odd": lambda: make_layer(CPU, choose(9, 9, 9), 9, 63, 37, FP16, activation="relu2"),
 }
 
 
@@ -36,6 +44,17 @@ def test_kernels_stay_inside_their_tensors(cuda, name):
         routing={argument: counts.to(cuda) for argument, counts in host.routing.items()},
     )
     blank = poison(host.x.new_empty(host.out_shape))
+    out = blank.to(cuda)
+    for kernel in every_kernel(case.problem(out=out), without=["torch"]):
+        with kernel:
+            host.check(case(out=out.copy_(blank)).cpu())
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_stay_inside_their_tensors(cuda, name):
+    host = LAYERS[name]()
+    case, blank = host.map(lambda tensor: tensor.to(cuda)), poison(host.hidden.clone())
     out = blank.to(cuda)
     for kernel in every_kernel(case.problem(out=out), without=["torch"]):
         with kernel:

@@ -2,6 +2,7 @@
 
 from harness.cases import DTYPES, HALVES, OPS, Case, make_case, ones_case, skewed
 from harness.kernels import check_every_kernel, every_kernel
+from harness.layers import choose, make_layer
 from harness.memory import Guarded, poison, poisoned_allocations
 from harness.streams import capture, hold_stream
 
@@ -13,9 +14,11 @@ __all__ = [
     "Guarded",
     "capture",
     "check_every_kernel",
+    "choose",
     "every_kernel",
     "hold_stream",
     "make_case",
+    "make_layer",
     "ones_case",
     "poison",
     "poisoned_allocations",

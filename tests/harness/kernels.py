@@ -10,7 +10,8 @@ import torch
 
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch import plans
-from gemm_dispatch.dispatch.resolver import Choice, candidates_of, resolve
+from gemm_dispatch.dispatch.resolver import Candidate, Choice, candidates_of, refusals, resolve
+from gemm_dispatch.layer_problem import LayerProblem
 from harness.memory import poisoned_allocations
 
 selection = re.compile("")
@@ -26,13 +27,21 @@ def card_is_usable():
     return True
 
 
+def candidates_to_try(backend, problem):
+    """What `backend` offers or, if it can list more layer kernels than that, all of those."""
+    is_layer = isinstance(problem, LayerProblem) and problem.multiplies
+    if is_layer and hasattr(backend, "every_layer_candidate") and not refusals(backend, problem):
+        return [Candidate(backend, name, 0) for name in backend.every_layer_candidate(problem)]
+    return candidates_of([backend], problem)
+
+
 @contextlib.contextmanager
 def preferring(candidate):
     """Every thread's calls get `candidate` where it takes them, and the usual choice elsewhere."""
     served = []
 
     def resolve_to_candidate(problem, forced):
-        for offered in candidates_of([candidate.backend], problem):
+        for offered in candidates_to_try(candidate.backend, problem):
             if offered.name == candidate.name:
                 served.append(problem)
                 return Choice(offered, None)
@@ -60,7 +69,8 @@ def every_kernel(problem, *, without=()):
     """
     __tracebackhide__ = True
     backends = [backend for name, backend in BACKENDS.items() if name not in without]
-    candidates = [c for c in candidates_of(backends, problem) if selection.match(c.kernel)]
+    offered = (c for backend in backends for c in candidates_to_try(backend, problem))
+    candidates = [c for c in offered if selection.match(c.kernel)]
     if not candidates:
         pytest.skip("none of the kernels built and selected takes this problem")
     errors = {}

@@ -1,0 +1,125 @@
+"""An expert layer in float64, and how far from it each element may lie."""
+
+import math
+
+import torch
+
+from harness.reference import describe_errors
+
+FITTED_GELU_ERROR = 1e-5
+
+
+def _normal_cdf(x):
+    return torch.erfc(-x / math.sqrt(2)) / 2
+
+
+def _tanh_cdf(x):
+    return (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def _swiglu_oai(gate, up):
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+FORMULAS = {
+    "silu": lambda gate, up: gate * torch.sigmoid(gate) * up,
+    "gelu": lambda gate, up: gate * _normal_cdf(gate) * up,
+    "gelu_tanh": lambda gate, up: gate * _tanh_cdf(gate) * up,
+    "relu2": lambda gate, up: gate.clamp(min=0) ** 2,
+    "swiglu_oai": _swiglu_oai,
+}
+
+
+def _gate_and_up(projected, activation):
+    if activation == "relu2":
+        return projected, torch.zeros_like(projected)
+    if activation == "swiglu_oai":
+        return projected[:, ::2], projected[:, 1::2]
+    return projected.tensor_split(2, dim=1)
+
+
+def local_experts(ids, expert_map, experts):
+    """Each pair's expert, or -1. In plain Python, so that it shares nothing with the library."""
+    local = ids.flatten().tolist()
+    if expert_map is not None:
+        mapping = dict(enumerate(expert_map.tolist()))
+        local = [mapping.get(expert, -1) for expert in local]
+    return [expert if 0 <= expert < experts else -1 for expert in local]
+
+
+class LayerReference:
+    """Accepts fp32 sums, rounded to the dtype after each GEMM, the activation and the last sum.
+
+    The errors of a row's I activations are independent, so in the second GEMM they add like a
+    random walk. Each is at most its bound and has at most a third of that bound's square as
+    variance, so 4 times the bounds' root sum of squares is 7 standard deviations. All else is
+    added at its worst. A token with no valid choice must be exactly zero.
+    """
+
+    def __init__(self, case):
+        self._dtype, (tokens, top_k) = case.hidden.dtype, case.ids.shape
+        self._eps = torch.finfo(torch.promote_types(self._dtype, torch.float32)).eps
+        local = local_experts(case.ids, case.expert_map, len(case.w2))
+        local = torch.tensor(local, dtype=torch.int64, device=case.hidden.device)
+        experts, pairs = local.sort()
+        self._experts, pairs = experts[experts >= 0], pairs[experts >= 0]
+        token = pairs // max(top_k, 1)
+        weight = case.weights.detach().double().flatten()[pairs, None]
+
+        x, w2 = case.hidden.detach().double()[token], case.w2.detach().double()
+        projected, error = self._linear(x, case.w13.detach().double(), case.w13_bias)
+        activated, squared_error = self._activate(projected, error, case.activation)
+        # A kernel may weight the activations before it rounds them, and so make them subnormal.
+        squared_error += (self._rounding(0) / weight.abs().clamp(min=1e-100)) ** 2
+        products, error = self._linear(activated, w2, case.w2_bias)
+        error += 4 * self._multiply(squared_error, w2**2).sqrt()
+        error += (top_k + 1) * self._eps * products.abs()
+
+        def combine(rows):
+            return rows.new_zeros(tokens, rows.shape[1]).index_add_(0, token, rows)
+
+        self.exact, error = combine(weight * products), combine(weight.abs() * error)
+        self._low, self._high = ((self.exact + e).to(self._dtype) for e in (-error, error))
+
+    def _multiply(self, x, w):
+        if len(w) > 64 or len(x) == 0:  # tests with many experts have small ones
+            return (w[self._experts] @ x[..., None])[..., 0]
+        sizes = self._experts.bincount(minlength=len(w)).tolist()
+        return torch.cat([rows @ w[e].T for e, rows in enumerate(x.split(sizes)) if sizes[e]])
+
+    def _rounding(self, magnitude):
+        info = torch.finfo(self._dtype)
+        return info.eps / 2 * (magnitude + info.smallest_normal)
+
+    def _linear(self, x, w, bias):
+        """The product, and its error from accumulating and rounding."""
+        bias = x.new_zeros(()) if bias is None else bias.detach().double()[self._experts]
+        product = self._multiply(x, w) + bias
+        magnitude = self._multiply(x.abs(), w.abs()) + bias.abs()
+        slack = (2 * math.sqrt(x.shape[1]) + 4) * self._eps * magnitude
+        return product, slack + self._rounding(product.abs())
+
+    def _activate(self, projected, error, activation):
+        """The activations, and the sum of the squares of their errors' bounds."""
+        formula = FORMULAS[activation]
+        (gate, up), (gate_error, up_error) = (
+            _gate_and_up(each, activation) for each in (projected, error)
+        )
+        exact = formula(gate, up)
+
+        def moved(gate_by, up_by):
+            ends = (formula(gate + sign * gate_by, up + sign * up_by) for sign in (-1, 1))
+            return torch.maximum(*((end - exact).abs() for end in ends))
+
+        own = self._rounding(exact.abs()) + 4 * self._eps * (exact.abs() + (gate * up).abs())
+        if activation == "gelu" and self._dtype.itemsize == 2:
+            own += FITTED_GELU_ERROR * up.abs()
+        return exact, moved(gate_error, 0) ** 2 + moved(0, up_error) ** 2 + own**2
+
+    def check(self, result):
+        came = result.shape, result.dtype, result.device
+        assert came == (self._low.shape, self._low.dtype, self._low.device)
+        right = (self._low <= result) & (result <= self._high)
+        if not right.all():
+            raise AssertionError(describe_errors(~right, result, self.exact))
