@@ -39,7 +39,7 @@ def on_cpu(monkeypatch):
 
 @pytest.fixture
 def tiny(on_cpu, tmp_path):
-    """Arguments that tune four entries."""
+    """Arguments that tune four entries for GEMMs, then two for the layer."""
     (tmp_path / "config.json").write_text(json.dumps(TINY))
     return ["--model", str(tmp_path / "config.json"), "--tokens", "1,4"]
 
@@ -91,7 +91,7 @@ def test_a_fresh_process_picks_up_the_winner(tiny, monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert out.count("torch/swapped") == 4
     assert "over torch" in out and str(table_paths(CPU)["user table"]) in out
-    assert "4/4" in err
+    assert "6/6" in err
     script = (
         "import torch, gemm_dispatch as g; w = torch.ones(4, 32, 64).bfloat16();"
         "e = g.explain(g.group_gemm, w[0, :8], w, [8, 0, 0, 0]); print(e.kernel, e.source)"
@@ -106,8 +106,8 @@ def test_ctrl_c_keeps_finished_entries_and_the_next_run_resumes(tiny, monkeypatc
     finished = entries()
     assert len(finished) == 3
     assert main(tiny) == 0
-    assert "1 entries to tune, 3 already done" in capsys.readouterr().out
-    assert len(entries()) == 4 and set(finished) < set(entries())
+    assert "3 entries to tune, 3 already done" in capsys.readouterr().out
+    assert len(entries()) == 6 and set(finished) < set(entries())
 
 
 def test_stale_entries_and_forced_ones_are_tuned_again(tiny, monkeypatch, capsys):
@@ -115,7 +115,7 @@ def test_stale_entries_and_forced_ones_are_tuned_again(tiny, monkeypatch, capsys
     main([*tiny, "--force"])
     monkeypatch.setattr(BACKENDS["torch"], "revision", 99)
     main(tiny)
-    assert capsys.readouterr().out.count("4 entries to tune") == 3
+    assert capsys.readouterr().out.count("6 entries to tune") == 3
     assert {entry.timings[0].revision for entry in entries()} == {99}
 
 
@@ -123,14 +123,14 @@ def test_running_out_of_memory_skips_one_entry(tiny, monkeypatch, capsys):
     raise_on_call(monkeypatch, 2, torch.cuda.OutOfMemoryError)
     assert main(tiny) == 0
     assert "K=64, 8 rows: it does not fit in memory" in capsys.readouterr().err
-    assert len(entries()) == 3
+    assert len(entries()) == 5
 
 
 def test_a_shape_beyond_host_memory_is_never_allocated(on_cpu, tmp_path, capsys):
     huge = TINY | {"hidden_size": 2**20, "intermediate_size": 2**20}
     (tmp_path / "config.json").write_text(json.dumps(huge))
     assert main(["--model", str(tmp_path), "--tokens", "1"]) == 1
-    assert "2 entries were skipped" in capsys.readouterr().out
+    assert "3 entries were skipped" in capsys.readouterr().out
 
 
 def test_wrong_kernels_are_reported_and_left_out(tiny, monkeypatch, capsys):
@@ -145,7 +145,7 @@ def test_wrong_kernels_are_reported_and_left_out(tiny, monkeypatch, capsys):
 def test_the_default_set_stops_at_its_deadline(on_cpu, monkeypatch, capsys):
     monkeypatch.setattr(cli, "_DEFAULT_SET_SECONDS", -1)
     main([])
-    assert "14 entries are left" in capsys.readouterr().out
+    assert "21 entries are left" in capsys.readouterr().out
 
 
 def test_from_misses(on_cpu, monkeypatch, capsys):
@@ -167,7 +167,7 @@ def test_show(tiny, capsys):
     capsys.readouterr()
     assert main(["--show"]) == 0
     out = capsys.readouterr().out
-    assert "4 entries" in out and "group_gemm float32 E=2 N=16 K=64" in out
+    assert "6 entries" in out and "group_gemm float32 E=2 N=16 K=64" in out
 
 
 @pytest.mark.parametrize("content", ["{", '{"format": 2}'])
@@ -208,7 +208,7 @@ def test_bad_arguments(on_cpu, capsys, words, message):
 def test_tuning_on_a_gpu(cuda, dtype):
     assert main(["--model", "granite-1b", "--tokens", "1,512", "--dtype", dtype]) == 0
     tuned = entries(Device.of(cuda))
-    assert len(tuned) == 4
+    assert len(tuned) == 6
     assert all(1 < entry.timings[0].microseconds < 5 * entry.torch_us for entry in tuned)
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from gemm_dispatch import settings
 from gemm_dispatch.dispatch.table import file_stem, user_folder
 from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey, bucket, key_of
-from gemm_dispatch.layer_problem import ACTIVATIONS, LayerProblem
-from gemm_dispatch.problem import Device, Problem
+from gemm_dispatch.layer_problem import ACTIVATIONS, AnyProblem
+from gemm_dispatch.problem import Device
 
 _logged: dict[Path, set[tuple[AnyKey, int]]] = {}
 _unwritable: set[Path] = set()
@@ -21,7 +21,7 @@ def misses_path(device: Device) -> Path:
     return user_folder() / f"{file_stem(device)}.misses.jsonl"
 
 
-def record_miss(problem: Problem | LayerProblem) -> None:
+def record_miss(problem: AnyProblem) -> None:
     """Notes a problem that no table has, if the user asked for that."""
     if not settings.records_misses():
         return

@@ -12,8 +12,8 @@ from pathlib import Path
 from gemm_dispatch import settings
 from gemm_dispatch.dispatch.table_file import Entry, Table, TableError, Timing, read_table
 from gemm_dispatch.dispatch.table_key import Key, bucket, key_of
-from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import Device, Problem
+from gemm_dispatch.layer_problem import AnyProblem
+from gemm_dispatch.problem import Device
 
 SHIPPED_FOLDER = Path(__file__).parent.parent / "tables"
 _NEIGHBOUR_RATIO = 2
@@ -32,7 +32,7 @@ class Match:
     """The kernel to use first, then its stand-ins."""
 
 
-def matches(problem: Problem | LayerProblem) -> list[Match]:
+def matches(problem: AnyProblem) -> list[Match]:
     """The entries that apply to `problem`, the one to prefer first."""
     if problem.is_empty:
         return []
@@ -51,10 +51,10 @@ def matches(problem: Problem | LayerProblem) -> list[Match]:
     return sorted(found, key=lambda match: distance(match.rows))
 
 
-def _keys_for(problem: Problem | LayerProblem) -> list[str]:
+def _keys_for(problem: AnyProblem) -> list[str]:
     """Its own key, then those whose kernels a GPU runs at the same speed."""
     key = key_of(problem)
-    keys = [key, replace(key, host_counts=False)] if isinstance(key, Key) else [key]
+    keys = [key, replace(key, host_counts=False) if isinstance(key, Key) else key]
     if problem.device.is_cuda and key.dtype == "float16":
         keys += [replace(alike, dtype="bfloat16") for alike in keys]
     return list(dict.fromkeys(map(str, keys)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gemm_dispatch.layer_problem import LayerProblem
+from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Problem, dtype_name
 
 
@@ -123,7 +123,7 @@ class LayerKey:
 AnyKey = Key | LayerKey
 
 
-def key_of(problem: Problem | LayerProblem) -> AnyKey:
+def key_of(problem: AnyProblem) -> AnyKey:
     return LayerKey.of(problem) if isinstance(problem, LayerProblem) else Key.of(problem)
 
 

@@ -3,28 +3,42 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.torch_version import TorchVersion
 
+from gemm_dispatch.backends.layer import layer_gemms
+from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Problem
-from gemm_dispatch.tune.timer import Call
+from gemm_dispatch.tune.layer_workload import AnyOperands, LayerOperands
+from gemm_dispatch.tune.plain_layer import activate, sort_choices
 from gemm_dispatch.tune.workload import Operands
 
 _GROUPED_MM_MAX_GROUPS = 1023
 _IS_RECENT_TORCH = TorchVersion(torch.__version__) >= "2.10"
 
 
-def torch_calls(problem: Problem, calls: Sequence[Operands]) -> list[Call]:
-    """`torch._grouped_mm`, `mm` or `bmm` where they take the problem, else a loop over experts."""
-    return [_torch_call(problem, operands) for operands in calls]
+def torch_calls(problem: AnyProblem, calls: Sequence[AnyOperands]) -> list[Callable[[], Tensor]]:
+    """`torch._grouped_mm`, `mm` or `bmm` where they take the problem, else a loop over experts.
+
+    A layer is sort, gather, GEMM, activate, GEMM and weighted sum on those.
+    """
+    if isinstance(problem, Problem):
+        return [_gemm_call(problem, call) for call in cast("Sequence[Operands]", calls)]
+    is_grouped = all(map(_grouped_mm_takes, _unbiased_gemms(problem)))
+    layers = cast("Sequence[LayerOperands]", calls)
+    return [functools.partial(_layer, call, is_grouped) for call in layers]
 
 
-def torch_is_capturable(problem: Problem) -> bool:
+def torch_is_capturable(problem: AnyProblem) -> bool:
     """Elsewhere `torch._grouped_mm` is a loop too, and reads its offsets on the host."""
+    if isinstance(problem, LayerProblem):
+        return all(map(torch_is_capturable, _unbiased_gemms(problem)))
     return not problem.counts or (_has_grouped_kernel(problem) and _grouped_mm_takes(problem))
 
 
@@ -33,7 +47,7 @@ def _has_grouped_kernel(problem: Problem) -> bool:
     return problem.dtype == torch.bfloat16 and problem.device.capability[0] in generations
 
 
-def _torch_call(problem: Problem, operands: Operands) -> Call:
+def _gemm_call(problem: Problem, operands: Operands) -> Callable[[], Tensor]:
     x, w, bias, counts, _ = operands
     if counts is None:
         if problem.groups == 1:
@@ -64,9 +78,35 @@ def _grouped_mm_takes(problem: Problem) -> bool:
 
 
 def _loop(x: Tensor, w: Tensor, bias: Tensor | None, counts: Tensor) -> Tensor:
+    """Rows past the counts' sum come out as anything, as they do from `torch._grouped_mm`."""
+    sizes = counts.tolist()
+    *groups, rest = x.split([*sizes, len(x) - sum(sizes)])
     parts = [
         functional.linear(rows, w[expert], None if bias is None else bias[expert])
-        for expert, rows in enumerate(x.split(counts.tolist()))
+        for expert, rows in enumerate(groups)
         if len(rows)
     ]
-    return torch.cat(parts)
+    return torch.cat([*parts, rest.new_empty(len(rest), w.shape[1])])
+
+
+def _unbiased_gemms(problem: LayerProblem) -> list[Problem]:
+    return [replace(gemm, bias=None) for gemm in layer_gemms(problem)]
+
+
+def _layer(call: LayerOperands, is_grouped: bool) -> Tensor:
+    experts, (tokens, top_k) = len(call.w2), call.topk_ids.shape
+    row_experts, order, ends = sort_choices(call.local_ids(), experts)
+    counts = None if is_grouped else ends.diff(prepend=ends.new_zeros(1)).cpu()
+
+    def gemm(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        if counts is not None:
+            return _loop(x, w, bias, counts)
+        product = torch._grouped_mm(x, w.mT, ends)
+        return product if bias is None else product.add_(bias[row_experts.clamp(max=experts - 1)])
+
+    rows = activate(gemm(call.x[order // top_k], call.w13, call.w13_bias), call.activation.gating)
+    rows = gemm(rows, call.w2, call.w2_bias)
+    if call.expert_map is not None:
+        rows.masked_fill_((row_experts == experts)[:, None], 0)
+    terms = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, -1)
+    return terms.mul_(call.topk_weights[..., None]).sum(1)

@@ -1,4 +1,4 @@
-"""Times every suitable kernel on a model's GEMMs, and saves the winners for later processes."""
+"""Times every suitable kernel on a model's GEMMs and expert layer, and saves the winners."""
 
 from __future__ import annotations
 

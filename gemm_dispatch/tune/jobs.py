@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from gemm_dispatch.dispatch.table_key import Key, bucket
+from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey, bucket
 from gemm_dispatch.problem import VECTOR_BYTES, Device
 from gemm_dispatch.tune.presets import Model
 
@@ -20,7 +20,7 @@ _CPU_MODELS = ("granite-1b",)
 class Job(NamedTuple):
     """One entry to make."""
 
-    key: Key
+    key: AnyKey
     rows: int
     top_k: int = 1
 
@@ -36,7 +36,7 @@ def default_tokens(device: Device) -> list[int]:
 def model_jobs(
     model: Model, tokens: Sequence[int], dtype: str, tp: int = 1, ep: int = 1
 ) -> list[Job]:
-    """One rank's GEMMs, when `tp` ranks split each expert and `ep` ranks share the experts out."""
+    """One rank's GEMMs and layer, when `tp` ranks split each expert and `ep` share them out."""
     if model.intermediate % tp:
         raise ValueError(
             f"--tp {tp} does not divide {model.name}'s intermediate size, {model.intermediate}"
@@ -52,12 +52,36 @@ def model_jobs(
         key = Key(op, dtype, model.experts // ep, n, k, alignment=alignment, bias=model.bias)
         top_k = max(model.top_k // ep, 1)
         jobs += [Job(key, math.ceil(count * model.top_k / ep), top_k) for count in tokens]
+    if model.experts > 1:
+        layer = _layer_key(shard, dtype, ep)
+        jobs += [Job(layer, count * model.top_k, model.top_k) for count in tokens]
     return jobs
+
+
+def _layer_key(model: Model, dtype: str, ep: int) -> LayerKey:
+    up, hidden = model.projections["w13"]
+    layout, bias = "col" if model.transposed else "row", model.bias or model.layer_bias
+    pitches = (up, hidden) if model.transposed else (hidden, model.intermediate)
+    itemsize = getattr(torch, dtype).itemsize
+    return LayerKey(
+        dtype,
+        model.experts // ep,
+        model.top_k,
+        hidden,
+        model.intermediate,
+        "interleaved" if model.interleaved else "halves" if model.gated else "none",
+        w13_layout=layout,
+        w2_layout=layout,
+        alignment=math.gcd(VECTOR_BYTES, *(pitch * itemsize for pitch in pitches)),
+        w13_bias=bias,
+        w2_bias=bias,
+        map_size=model.experts if ep > 1 else 0,
+    )
 
 
 def in_order(jobs: Iterable[Job]) -> list[Job]:
     """The first job of each bucket, with each key's together so that they share its weights."""
-    by_key: dict[Key, dict[int, Job]] = {}
+    by_key: dict[AnyKey, dict[int, Job]] = {}
     for job in jobs:
         by_key.setdefault(job.key, {}).setdefault(bucket(job.rows), job)
     return [buckets[rows] for buckets in by_key.values() for rows in sorted(buckets)]

@@ -73,7 +73,8 @@ def model_from_config(name: str, config: dict[str, Any]) -> Model:
     if top_k > experts:
         raise ValueError(f"a token cannot pick {top_k} of {experts} experts")
     intermediate = _size(config, _EXPERT_INTERMEDIATE, "expert's intermediate size")
-    return Model(name, experts, top_k, hidden, intermediate, gated, bias)
+    sizes, is_gpt_oss = (experts, top_k, hidden, intermediate), family == "gpt_oss"
+    return Model(name, *sizes, gated, bias, interleaved=is_gpt_oss, transposed=is_gpt_oss)
 
 
 def _has_experts(config: dict[str, Any]) -> bool:

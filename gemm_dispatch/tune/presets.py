@@ -16,6 +16,10 @@ class Model:
     intermediate: int
     gated: bool = True
     bias: bool = False
+    # These describe its expert layer only. Its lone GEMMs are tuned on plain `[E, N, K]` weights.
+    interleaved: bool = False
+    transposed: bool = False
+    layer_bias: bool = False
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
@@ -35,7 +39,9 @@ PRESETS = {
         Model("qwen3-235b", 128, 8, 4096, 1536),
         Model("qwen3.5-35b", 256, 8, 2048, 512),
         Model("deepseek-v3", 256, 8, 7168, 2048),
-        Model("gpt-oss-120b", 128, 4, 2880, 2880),
+        Model(
+            "gpt-oss-120b", 128, 4, 2880, 2880, interleaved=True, transposed=True, layer_bias=True
+        ),
         Model("granite-1b", 32, 8, 1024, 512),
     )
 }

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from gemm_dispatch.backends import Kernel
 from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
 from gemm_dispatch.dispatch.table_file import Entry, Timing
+from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import Problem
 from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
+from gemm_dispatch.tune.layer_workload import AnyOperands, AnyWorkload, LayerWorkload
 from gemm_dispatch.tune.reference import Reference
-from gemm_dispatch.tune.routing import ZIPF_EXPONENTS, lopsided_counts
+from gemm_dispatch.tune.routing import ZIPF_EXPONENTS
 from gemm_dispatch.tune.timer import Call, Race, measure
-from gemm_dispatch.tune.workload import Operands, Workload
 
 MARGIN = 1.03
 """Closer times than this count as a tie, and the heuristic wins ties."""
@@ -24,19 +24,22 @@ _HOPELESS_ESTIMATE = 3.0
 _FINALIST_RATIO = 1.15
 _MAX_FINALISTS = 4
 _ROUNDS = 5
+# A layer has a candidate for each pair of GEMM kernels, and each lap is two GEMMs long.
+_MAX_LAYER_CANDIDATES = 8
+_LAYER_ROUNDS = 3
 _LOPSIDED_ROWS_PER_EXPERT = 16
 _TORCH = "torch"
 
+AnyKernel = Callable[..., None]
 Times = Mapping[str, Sequence[float]]
 """By kernel, its µs under each routing."""
 
 
 def tune(
-    workload: Workload, rows: int, top_k: int, on_failure: Callable[[str, str], None]
+    workload: AnyWorkload, rows: int, top_k: int, on_failure: Callable[[str, str], None]
 ) -> Entry | None:
     """Calls `on_failure(kernel, what)` for each wrong kernel; returns None if all were wrong."""
-    routings = list(ZIPF_EXPONENTS) if workload.key.is_ragged else ["uniform"]
-    suites = [workload.calls(rows, routing, top_k) for routing in routings]
+    suites = _suites(workload, rows, top_k)
     problem = suites[0][0].problem()
     candidates = {candidate.kernel: candidate for candidate in _worth_timing(problem)}
     heuristic = next(iter(candidates))
@@ -73,27 +76,37 @@ def challengers(times: Times, heuristic: str) -> list[str]:
     return list(filter(wins, _fastest_first(times)))
 
 
+def _suites(workload: AnyWorkload, rows: int, top_k: int) -> Sequence[Sequence[AnyOperands]]:
+    """The calls under each routing."""
+    if isinstance(workload, LayerWorkload):
+        return [workload.calls(rows, routing) for routing in ZIPF_EXPONENTS]
+    routings = list(ZIPF_EXPONENTS) if workload.key.is_ragged else ["uniform"]
+    return [workload.calls(rows, routing, top_k) for routing in routings]
+
+
 def _fastest_first(times: Times) -> list[str]:
     return sorted(times, key=lambda name: statistics.geometric_mean(times[name]))
 
 
-def _worth_timing(problem: Problem) -> list[Candidate]:
+def _worth_timing(problem: AnyProblem) -> list[Candidate]:
     candidates = automatic_candidates(problem)
     if not problem.device.is_cuda:  # processors differ too much for estimates to rule any out
         return candidates
+    if isinstance(problem, LayerProblem):
+        candidates = candidates[:_MAX_LAYER_CANDIDATES]
     limit = _HOPELESS_ESTIMATE * candidates[0].estimate_us
     return [candidate for candidate in candidates if candidate.estimate_us <= limit]
 
 
 def _checked_kernels(
     candidates: Iterable[Candidate],
-    problem: Problem,
-    suites: Sequence[Sequence[Operands]],
+    problem: AnyProblem,
+    suites: Sequence[Sequence[AnyOperands]],
     on_failure: Callable[[str, str], None],
-) -> dict[str, Kernel]:
+) -> dict[str, AnyKernel]:
     references = [(calls[0], Reference(calls[0])) for calls in suites]
 
-    def first_fault(kernel: Kernel) -> str | None:
+    def first_fault(kernel: AnyKernel) -> str | None:
         faults = (ref.check(functools.partial(kernel, *call)) for call, ref in references)
         return next(filter(None, faults), None)
 
@@ -117,14 +130,14 @@ def _checked_kernels(
 
 
 def _race(
-    kernels: Mapping[str, Kernel],
+    kernels: Mapping[str, AnyKernel],
     heuristic: str,
-    problem: Problem,
-    suites: Sequence[Sequence[Operands]],
+    problem: AnyProblem,
+    suites: Sequence[Sequence[AnyOperands]],
 ) -> tuple[dict[str, list[float]], list[str]]:
     """Times every kernel once, then torch and the finalists properly; also names the finalists."""
     routings = range(len(suites))
-    contestants = {
+    contestants: dict[tuple[str, int], Sequence[Call]] = {
         (name, r): _calls(kernels[name], suites[r]) for name in kernels for r in routings
     }
     contestants |= {(_TORCH, r): torch_calls(problem, suites[r]) for r in routings}
@@ -138,30 +151,34 @@ def _race(
     finalists = [name for name in kernels if name == heuristic or name in close]
 
     timed = [*finalists, _TORCH]
-    medians = race.run(_ROUNDS, [(name, r) for name in timed for r in routings])
+    rounds = _LAYER_ROUNDS if isinstance(problem, LayerProblem) else _ROUNDS
+    medians = race.run(rounds, [(name, r) for name in timed for r in routings])
     return rough | {name: [medians[name, r] for r in routings] for name in timed}, finalists
 
 
-def _can_be_lopsided(problem: Problem) -> bool:
+def _can_be_lopsided(problem: AnyProblem) -> bool:
+    if isinstance(problem, LayerProblem):
+        experts = problem.choices.map_size or problem.experts
+        return problem.rows >= _LOPSIDED_ROWS_PER_EXPERT * experts
     return bool(problem.counts) and problem.rows >= _LOPSIDED_ROWS_PER_EXPERT * problem.groups
 
 
 def _lopsided_times(
-    kernels: Mapping[str, Kernel], workload: Workload, problem: Problem
+    kernels: Mapping[str, AnyKernel], workload: AnyWorkload, problem: AnyProblem
 ) -> dict[str, float]:
     """Narrow tiles that suit small experts can be ruinous when one expert takes nearly all."""
-    calls = workload.calls_with(lopsided_counts(problem.rows, problem.groups))
+    calls = workload.lopsided_calls(problem.rows)
     contestants = {name: _calls(kernel, calls) for name, kernel in kernels.items()}
     eager = [name for name in kernels if _runs_eagerly(name, problem)]
     return measure(contestants, workload.device, rounds=3, eager=eager)
 
 
-def _calls(kernel: Kernel, calls: Sequence[Operands]) -> list[Call]:
+def _calls(kernel: AnyKernel, calls: Sequence[AnyOperands]) -> list[Call]:
     return [functools.partial(kernel, *operands) for operands in calls]
 
 
-def _runs_eagerly(name: str, problem: Problem) -> bool:
-    if problem.counts and problem.counts.on_host:
+def _runs_eagerly(name: str, problem: AnyProblem) -> bool:
+    if isinstance(problem, Problem) and problem.counts and problem.counts.on_host:
         return True  # a graph would freeze the counts, so such callers pay for every launch
     if name == _TORCH:
         return not torch_is_capturable(problem)

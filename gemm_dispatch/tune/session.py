@@ -15,17 +15,18 @@ from tqdm import tqdm
 
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.table_file import Entry
+from gemm_dispatch.dispatch.table_key import LayerKey
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.jobs import Job
+from gemm_dispatch.tune.layer_workload import AnyWorkload, workload_for
 from gemm_dispatch.tune.search import tune
 from gemm_dispatch.tune.store import Store
-from gemm_dispatch.tune.workload import Workload
 
 
 class Session:
     def __init__(self, device: Device, store: Store) -> None:
         self._device, self._store = device, store
-        self._workload: Workload | None = None
+        self._workload: AnyWorkload | None = None
         self.tuned: list[Job] = []
         self.skipped: list[Job] = []
         self.failures: list[str] = []
@@ -63,7 +64,7 @@ class Session:
             torch.cuda.empty_cache()
         try:
             self._require_host_memory(job)
-            self._workload = self._workload or Workload(job.key, self._device.handle)
+            self._workload = self._workload or workload_for(job.key, self._device.handle)
             entry = tune(self._workload, job.rows, job.top_k, functools.partial(self._fail, job))
         except (torch.cuda.OutOfMemoryError, MemoryError):
             self.skipped.append(job)
@@ -82,10 +83,15 @@ class Session:
         if self._device.is_cuda:
             return
         key = job.key
-        rows = job.rows if key.is_ragged else key.groups * job.rows
-        elements = rows * (key.k + 5 * key.n)  # the output, and two bounds for each routing
+        if isinstance(key, LayerKey):
+            weights = 3 * key.experts * key.hidden * key.intermediate
+            elements = 6 * job.rows * (key.hidden + key.intermediate)  # the reference's wide rows
+        else:
+            weights = key.groups * key.n * key.k
+            rows = job.rows if key.is_ragged else key.groups * job.rows
+            elements = rows * (key.k + 5 * key.n)  # the output, and two bounds for each routing
         if self._workload is None:
-            elements += key.groups * key.n * key.k
+            elements += weights
         if elements * getattr(torch, key.dtype).itemsize > 0.8 * _free_host_bytes():
             raise MemoryError
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 from gemm_dispatch.dispatch.plans import forget_plans
 from gemm_dispatch.dispatch.table import forget_tables, table_paths
 from gemm_dispatch.dispatch.table_file import Entry, Table, TableError, read_table, table_text
-from gemm_dispatch.dispatch.table_key import Key, bucket
+from gemm_dispatch.dispatch.table_key import AnyKey, bucket
 from gemm_dispatch.problem import Device
 
 _WORK_PER_SAVE = 30
@@ -27,11 +27,11 @@ class Store:
         self._next_save = 0.0
         self._table = self._merge()
 
-    def get(self, key: Key, rows: int) -> Entry | None:
+    def get(self, key: AnyKey, rows: int) -> Entry | None:
         stored = self._table.get(str(key), {}).get(str(bucket(rows)))
         return Entry.from_json(stored) if stored else None
 
-    def add(self, key: Key, rows: int, entry: Entry) -> None:
+    def add(self, key: AnyKey, rows: int, entry: Entry) -> None:
         """Saves it now, unless the table is so large that saving would slow tuning down."""
         for table in (self._unsaved, self._table):
             table.setdefault(str(key), {})[str(bucket(rows))] = entry.to_json()

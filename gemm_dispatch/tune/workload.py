@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemm_dispatch.dispatch.table_key import Key
+from gemm_dispatch.dispatch.table_key import AnyKey, Key
 from gemm_dispatch.ops.dense import batched_gemm_problem
 from gemm_dispatch.ops.grouped import group_gemm_problem
 from gemm_dispatch.problem import VECTOR_BYTES, Problem
-from gemm_dispatch.tune.routing import sample_counts
+from gemm_dispatch.tune.routing import lopsided_counts, sample_counts
 
 _MAX_CALLS = 64
 _ASSUMED_CACHE_BYTES = 32 << 20
@@ -37,22 +37,56 @@ class Operands(NamedTuple):
         return group_gemm_problem(self.x, self.w, self.counts, bias=self.bias, out=self.out)
 
 
-class Workload:
+class Supply:
+    """Random arrays for a key, and how many it takes for weights to come from memory."""
+
+    def __init__(self, key: AnyKey, group_elements: int, device: torch.device, seed: int) -> None:
+        self.device = device
+        self._dtype: torch.dtype = getattr(torch, key.dtype)
+        self._alignment = key.alignment
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._group_bytes = group_elements * self._dtype.itemsize
+        self._bytes_per_lap = 4 * _cache_bytes(device)
+
+    def _copies(self, groups: int, *, routed: bool) -> int:
+        # Two calls may pick the same expert of the same copy; a larger pool makes that rare.
+        pool_bytes = self._bytes_per_lap * (4 if routed else 1)
+        return min(math.ceil(pool_bytes / (groups * self._group_bytes)), _MAX_CALLS)
+
+    def _calls_to_flush(self, groups_read: int) -> int:
+        bytes_read = max(groups_read, 1) * self._group_bytes
+        return min(math.ceil(self._bytes_per_lap / bytes_read), _MAX_CALLS)
+
+    def _random(self, shape: tuple[int, ...], layout: str, std: float = 1.0) -> Tensor:
+        """Normal values, in the key's alignment class and with its last two dims in `layout`."""
+        *groups, rows, cols = shape
+        itemsize, alignment = self._dtype.itemsize, self._alignment
+        unit = alignment // itemsize
+        outer, inner = (cols, rows) if layout == "col" else (rows, cols)
+        step = 2 * unit if layout == "strided" else 1
+        pitch = -(-inner * step // unit) * unit
+        if layout != "row":
+            pitch = max(pitch, 2 * unit)  # a pitch of 1 would make it a row layout
+        strides = (outer * pitch, *((step, pitch) if layout == "col" else (pitch, step)))
+        offset = alignment % VECTOR_BYTES // itemsize
+
+        # Repeating one block is far quicker than drawing gigabytes.
+        size = offset + math.prod(groups) * outer * pitch
+        block = torch.empty(min(size, _RANDOM_PERIOD), device=self.device)
+        block = block.normal_(std=std, generator=self._generator).to(self._dtype)
+        storage = block.repeat(-(-size // len(block)))
+        return storage.as_strided(shape, strides[-len(shape) :], offset)
+
+
+class Workload(Supply):
     """One key's weights, kept for every number of rows. Each product has a variance of 1."""
 
     def __init__(self, key: Key, device: torch.device, seed: int = 0) -> None:
-        self.key, self.device = key, device
-        self._dtype: torch.dtype = getattr(torch, key.dtype)
-        self._generator = torch.Generator(device).manual_seed(seed)
-        self._group_bytes = key.n * key.k * self._dtype.itemsize
-        cache_bytes = _cache_bytes(device)
-        self._bytes_per_lap = 4 * cache_bytes
-        # Two calls may pick the same expert of the same copy; a larger pool makes that rare.
-        pool_bytes = 16 * cache_bytes if key.is_ragged else self._bytes_per_lap
-        copies = min(math.ceil(pool_bytes / (key.groups * self._group_bytes)), _MAX_CALLS)
+        super().__init__(key, key.n * key.k, device, seed)
+        self.key = key
         self.weights = [
             self._random((key.groups, key.n, key.k), key.w_layout, std=key.k**-0.5)
-            for _ in range(copies)
+            for _ in range(self._copies(key.groups, routed=key.is_ragged))
         ]
         self.bias = self._random((key.groups, key.n), "row") if key.bias else None
         self._activations: dict[int, tuple[Tensor, Tensor]] = {}
@@ -80,6 +114,9 @@ class Workload:
         )
         return self.calls_with(counts[: self._calls_to_flush(_groups_read(counts))])
 
+    def lopsided_calls(self, rows: int) -> list[Operands]:
+        return self.calls_with(lopsided_counts(rows, self.key.groups))
+
     def calls_with(self, counts: Tensor) -> list[Operands]:
         """Calls that take the rows of `counts[samples, E]` in turn; all must have one sum."""
         x, out = self._activations_of(int(counts[0].sum()))
@@ -93,10 +130,6 @@ class Workload:
             for i in range(max(calls, len(counts)))
         ]
 
-    def _calls_to_flush(self, groups_read: int) -> int:
-        bytes_read = max(groups_read, 1) * self._group_bytes
-        return min(math.ceil(self._bytes_per_lap / bytes_read), _MAX_CALLS)
-
     def _activations_of(self, rows: int) -> tuple[Tensor, Tensor]:
         if rows not in self._activations:
             self._activations.clear()
@@ -105,26 +138,6 @@ class Workload:
             x = self._random((*lead, key.k), key.x_layout)
             self._activations[rows] = x, self._random((*lead, key.n), key.out_layout)
         return self._activations[rows]
-
-    def _random(self, shape: tuple[int, ...], layout: str, std: float = 1.0) -> Tensor:
-        """Normal values, in the key's alignment class and with its last two dims in `layout`."""
-        *groups, rows, cols = shape
-        itemsize, alignment = self._dtype.itemsize, self.key.alignment
-        unit = alignment // itemsize
-        outer, inner = (cols, rows) if layout == "col" else (rows, cols)
-        step = 2 * unit if layout == "strided" else 1
-        pitch = -(-inner * step // unit) * unit
-        if layout != "row":
-            pitch = max(pitch, 2 * unit)  # a pitch of 1 would make it a row layout
-        strides = (outer * pitch, *((step, pitch) if layout == "col" else (pitch, step)))
-        offset = alignment % VECTOR_BYTES // itemsize
-
-        # Repeating one block is far quicker than drawing gigabytes.
-        size = offset + math.prod(groups) * outer * pitch
-        block = torch.empty(min(size, _RANDOM_PERIOD), device=self.device)
-        block = block.normal_(std=std, generator=self._generator).to(self._dtype)
-        storage = block.repeat(-(-size // len(block)))
-        return storage.as_strided(shape, strides[-len(shape) :], offset)
 
 
 def _groups_read(counts: Tensor) -> int:
