@@ -16,7 +16,7 @@ from benchmarks import records
 from benchmarks.cases import MODELS, SUITES, Case, Heat, Subset
 from benchmarks.floor import PEAKS, Peak
 from benchmarks.lineup import PLAUSIBLE, Lineup
-from benchmarks.peers.fetch import REQUIREMENT, fetch
+from benchmarks.peers.fetch import REQUIREMENTS, fetch
 from benchmarks.race import Fault, Track
 from benchmarks.records import CONTESTANTS, OURS, Record
 from benchmarks.report import markdown, sections
@@ -85,11 +85,13 @@ def _parser() -> argparse.ArgumentParser:
 
     add = commands.add_parser("fetch", help="unpack the peers into a folder").add_argument
     add("folder", type=Path)
-    add("--wheel", type=Path, help=f"a wheel of {REQUIREMENT}; default: download it")
+    wheels = " or ".join(REQUIREMENTS.values())
+    add("--wheel", type=Path, action="append", default=[], help=f"of {wheels}, not to download")
 
     add = commands.add_parser("report", help="print CSV files as Markdown").add_argument
     add("csv", nargs="+", type=Path)
-    add("--plot", type=Path, metavar="FILE", help="also draw the first grid, as .png or .svg")
+    add("--plot", type=Path, metavar="FILE", help="also draw the first GEMM grid, as .png or .svg")
+    add("--layer-plot", type=Path, metavar="FILE", help="the same for the layer grid")
     return parser
 
 
@@ -156,12 +158,13 @@ def _report(args: argparse.Namespace) -> int:
         latest |= by_case
     found = [record for row in latest.values() for record in row]
     print(markdown(found))
-    if args.plot:
-        from benchmarks.plot import draw  # nothing else needs matplotlib
+    for suite, path in (("grid", args.plot), ("layer", args.layer_plot)):
+        if path:
+            from benchmarks.plot import draw  # nothing else needs matplotlib
 
-        if not (grids := sections(record for record in found if record.case.suite == "grid")):
-            raise ValueError("--plot draws the grid suite, and no file has it")
-        draw(*next(iter(grids.items())), args.plot)
+            if not (grids := sections(record for record in found if record.case.suite == suite)):
+                raise ValueError(f"{path} is to show the {suite} suite, and no file has it")
+            draw(*next(iter(grids.items())), path)
     return 0
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gemm_dispatch.dispatch.table_key import Key
+from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey
 from gemm_dispatch.tune.presets import PRESETS, Model
 
 GRID_MODELS = ("wide-128", "qwen3-30b", "qwen3-next", "mixtral", "dsv3-tp8")
+LAYER_MODELS = GRID_MODELS[1:]
 GRID_TOKENS = (1, 8, 64, 512, 2048, 8192)
 SCALE = 10
 
@@ -30,7 +31,10 @@ DENSE_SHAPES = ((1, 4, 9472, 3584), (1, 256, 11008, 4096), (8, 1, 9472, 3584))
 
 @dataclass(frozen=True)
 class Case:
-    """One row. A dense one has no projection or routing, and `tokens` is its M."""
+    """One row. A dense one has no projection or routing, and `tokens` is its M.
+
+    A layer has no projection either, and `n` and `k` are its intermediate and hidden sizes.
+    """
 
     suite: str
     model: str
@@ -48,11 +52,17 @@ class Case:
         return bool(self.routing)
 
     @property
+    def is_layer(self) -> bool:
+        return self.suite == "layer"
+
+    @property
     def rows(self) -> int:
         return self.tokens * self.top_k
 
     @property
-    def key(self) -> Key:
+    def key(self) -> AnyKey:
+        if self.is_layer:
+            return LayerKey(self.dtype, self.groups, self.top_k, self.k, self.n)
         op, layout = ("group_gemm", "row") if self.is_ragged else ("batched_gemm", "col")
         return Key(op, self.dtype, self.groups, self.n, self.k, w_layout=layout)
 
@@ -85,7 +95,8 @@ class Subset:
     def case(
         self, suite: str, model: Model, projection: str, tokens: int, routing: str = "uniform"
     ) -> Case:
-        sizes = (model.experts, model.top_k, *model.projections[projection])
+        n, k = model.projections[projection] if projection else (model.intermediate, model.hidden)
+        sizes = (model.experts, model.top_k, n, k)
         dtype = self.dtype or "bfloat16"
         return Case(suite, model.name, projection, tokens, self.routing or routing, dtype, *sizes)
 
@@ -103,6 +114,14 @@ def _off_grid(subset: Subset) -> list[Heat]:
         (subset.case("off-grid", model, projection, tokens, "skewed"),)
         for model, projection in subset.gemms([model.name for model in OFF_GRID_TOKENS])
         for tokens in subset.tokens or OFF_GRID_TOKENS.get(model, (7, 777))
+    ]
+
+
+def _layer(subset: Subset) -> list[Heat]:
+    return [
+        (subset.case("layer", MODELS[name], "", tokens),)
+        for name in subset.models or LAYER_MODELS
+        for tokens in subset.tokens or GRID_TOKENS
     ]
 
 
@@ -135,6 +154,7 @@ def _scaling(subset: Subset) -> list[Heat]:
 SUITES: dict[str, Callable[[Subset], list[Heat]]] = {
     "grid": _grid,
     "off-grid": _off_grid,
+    "layer": _layer,
     "dense": _dense,
     "host": _host,
     "scaling": _scaling,

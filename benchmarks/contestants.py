@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from benchmarks.entry import Bound, Entry, counts_of
 from benchmarks.records import EAGER
 from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
 from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
+from gemm_dispatch.tune.layer_workload import AnyOperands, LayerOperands
 from gemm_dispatch.tune.workload import Operands
 
 
@@ -36,13 +36,13 @@ def loop(case: Case, first: Operands) -> list[Entry]:
     return [Entry("", bind, eager=True)]
 
 
-def plain_torch(case: Case, first: Operands) -> list[Entry]:
-    """`torch._grouped_mm`, or the dense op."""
+def plain_torch(case: Case, first: AnyOperands) -> list[Entry]:
+    """`torch._grouped_mm`, the layer composed on it, or the dense op."""
     problem = first.problem()
     eager = not torch_is_capturable(problem)
 
-    def bind(call: Operands) -> Bound:
-        return Bound(cast("Callable[[], Tensor]", torch_calls(problem, [call])[0]))
+    def bind(call: AnyOperands) -> Bound:
+        return Bound(torch_calls(problem, [call])[0])
 
     return [Entry(EAGER if eager else "", bind, eager)]
 
@@ -68,15 +68,26 @@ def installed(case: Case, first: Operands) -> list[Entry]:
     return [Entry(choice.kernel, bind, eager=choice.backend == "torch", source=choice.source)]
 
 
-def candidates(case: Case, first: Operands, within: float) -> list[Entry]:
+def installed_layer(case: Case, first: LayerOperands) -> list[Entry]:
+    def arguments(call: LayerOperands) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return call.x, call.w13, call.w2, call.topk_weights, call.topk_ids
+
+    def bind(call: LayerOperands) -> Bound:
+        return Bound(functools.partial(gemm_dispatch.fused_moe, *arguments(call), out=call.out))
+
+    choice = gemm_dispatch.explain(gemm_dispatch.fused_moe, *arguments(first), out=first.out)
+    return [Entry(choice.kernel, bind, eager=choice.backend == "torch", source=choice.source)]
+
+
+def candidates(case: Case, first: AnyOperands, within: float) -> list[Entry]:
     """Each kernel whose estimate is at most `within` times the lowest, the lowest first."""
     problem = first.problem()
 
     def entry(candidate: Candidate) -> Entry:
         prepare = functools.cache(lambda: candidate.prepare(problem))
 
-        def bind(call: Operands) -> Bound:
-            kernel = prepare()
+        def bind(call: AnyOperands) -> Bound:
+            kernel: Callable[..., None] = prepare()
 
             def run() -> Tensor:
                 kernel(*call)

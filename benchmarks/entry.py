@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,7 +22,8 @@ class Bound(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     variant: str
-    bind: Callable[[Operands], Bound]
+    bind: Callable[[Any], Bound]
+    """Takes a GEMM's `Operands`, or a layer's."""
     eager: bool = False
     """Whether it is timed with the host's work rather than from a CUDA graph."""
     source: str = ""

@@ -1,4 +1,4 @@
-"""The grid as a picture: everyone's mean speed, and each of our rows against the best rival."""
+"""A grid as a picture: everyone's mean speed, and each of our rows against the best rival."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _STYLES = {
     OURS: (OURS, _OUR_COLOUR, "-", "o"),
     "deepgemm": ("DeepGEMM", "#0072b2", "-", "s"),
     "vllm": ("vLLM Triton", "#009e73", "-", "^"),
+    "sglang": ("SGLang Triton", "#56b4e9", "-", "v"),
     "triton_kernels": ("triton_kernels", "#cc79a7", "-", "D"),
     "torch": ("torch._grouped_mm", "#333333", "-", ""),
 }
@@ -59,8 +60,9 @@ def _draw_means(axes: Axes, rows: Sequence[Row], tokens: Sequence[int]) -> None:
                 linewidth=2.6 if name == OURS else 1.3,
                 zorder=3 if name == OURS else 2,
             )
-    gemms = len({row.case.gemm for row in rows})
-    axes.set_title(f"Speed relative to torch, geometric mean of {gemms} GEMMs", fontsize=11)
+    shapes = len({row.case.gemm for row in rows})
+    what = "layers" if rows[0].case.is_layer else "GEMMs"
+    axes.set_title(f"Speed relative to torch, geometric mean of {shapes} {what}", fontsize=11)
 
 
 def _draw_rows(axes: Axes, rows: Sequence[Row], tokens: Sequence[int]) -> None:

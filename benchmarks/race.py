@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -13,9 +13,9 @@ from benchmarks.entry import Bound, Entry, reason
 from benchmarks.floor import Peak, floor_us
 from benchmarks.lineup import Lineup, calls_of
 from benchmarks.records import CANDIDATE, OURS, Record
+from gemm_dispatch.tune.layer_workload import AnyOperands, AnyWorkload, workload_for
 from gemm_dispatch.tune.reference import Reference
 from gemm_dispatch.tune.timer import Call, measure
-from gemm_dispatch.tune.workload import Operands, Workload
 
 FAULT = "GPU fault"
 _HOST_CALLS_PER_LAP = 300
@@ -45,7 +45,7 @@ class Track:
     peak: Peak | None = None
     faulted: Collection[str] = ()
     """Entries that are not to run again."""
-    _workload: Workload | None = None
+    _workload: AnyWorkload | None = None
 
     def run(self, heat: Heat) -> list[Record]:
         torch.cuda.empty_cache()  # a capture cannot reclaim the pools of earlier graphs
@@ -59,7 +59,7 @@ class Track:
         if self._workload is None or self._workload.key != heat[0].key:
             self._workload = None
             torch.cuda.empty_cache()
-            self._workload = Workload(heat[0].key, self.device)
+            self._workload = workload_for(heat[0].key, self.device)
         runners: list[_Runner] = []
         for case in heat:
             # Laps of equal length meet the same clock speeds.
@@ -76,7 +76,7 @@ class Track:
             times = measure(laps, self.device, rounds=self.rounds, eager=eager)
         return [replace(runner.record, us=times.get(i)) for i, runner in enumerate(runners)]
 
-    def _qualify(self, case: Case, calls: list[Operands]) -> Iterator[_Runner]:
+    def _qualify(self, case: Case, calls: Sequence[AnyOperands]) -> Iterator[_Runner]:
         floor = floor_us(calls, self.peak) if self.peak and case.suite != "host" else None
         references = functools.cache(functools.partial(Reference, calls[0]))
         for name, contestant in self.lineup.of(case).items():
@@ -99,7 +99,11 @@ class Track:
                     yield self._try_out(record, entry, calls, reference)
 
     def _try_out(
-        self, record: Record, entry: Entry, calls: list[Operands], reference: Reference | None
+        self,
+        record: Record,
+        entry: Entry,
+        calls: Sequence[AnyOperands],
+        reference: Reference | None,
     ) -> _Runner:
         try:
             bound = [entry.bind(call) for call in calls]
@@ -117,7 +121,7 @@ class Track:
         return _Runner(record, [call.run for call in bound], entry.eager)
 
 
-def _mismatch(bound: Bound, call: Operands, reference: Reference) -> str | None:
+def _mismatch(bound: Bound, call: AnyOperands, reference: Reference) -> str | None:
     call.out.fill_(torch.nan)
     result = real = bound.run()
     if bound.rows is not None:

@@ -16,7 +16,7 @@ CANDIDATE = "candidate"
 """One of our kernels, run whether or not the dispatcher would choose it."""
 EAGER = "eager"
 """The variant of `torch` that reads its offsets on the host, so that no graph can capture it."""
-PEERS = ("deepgemm", "vllm", "triton_kernels")
+PEERS = ("deepgemm", "vllm", "sglang", "triton_kernels")
 CONTESTANTS = ("loop", "torch", *PEERS, OURS)
 
 

@@ -11,6 +11,7 @@ from benchmarks.summary import BEST_PEER, FLOOR, Row, number, rows_of, summarise
 _TITLES = {
     "grid": "The GEMM grid",
     "off-grid": "Off the grid",
+    "layer": "The layer grid",
     "dense": "Dense GEMMs",
     "host": "Host time",
     "scaling": "Scaling",
@@ -41,7 +42,8 @@ def markdown(records: Iterable[Record], *, every_row: bool = True) -> str:
 def _times(rows: Sequence[Row]) -> str:
     names = [name for name in (FLOOR, *CONTESTANTS) if any(row.us(name) for row in rows)]
     rivals = [name for name in ("torch", BEST_PEER) if any(row.speedup(name) for row in rows)]
-    lines = [["GEMM", "tokens", *names, *(f"× {name}" for name in rivals), "kernel"]]
+    what = "layer" if rows[0].case.is_layer else "GEMM"
+    lines = [[what, "tokens", *names, *(f"× {name}" for name in rivals), "kernel"]]
     for row in rows:
         fastest = min(filter(None, map(row.us, CONTESTANTS)), default=None)
         times = [

@@ -51,6 +51,6 @@ def _versions(peers: Path | None) -> str:
     if peers:
         if triton := next(iter(importlib.metadata.distributions(name="triton")), None):
             found.append(f"triton {triton.version}")
-        name, version, *_ = (peers / "WHEEL").read_text().split("-")
-        found.append(f"peers from {name} {version}")
+        wheels = (" ".join(name.split("-")[:2]) for name in (peers / "WHEEL").read_text().split())
+        found.append(f"peers from {' and '.join(wheels)}")
     return ", ".join(found)

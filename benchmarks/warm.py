@@ -15,7 +15,7 @@ from benchmarks.entry import reason
 from benchmarks.lineup import Lineup, calls_of
 from benchmarks.race import is_usable
 from benchmarks.records import PEERS
-from gemm_dispatch.tune.workload import Workload
+from gemm_dispatch.tune.layer_workload import workload_for
 
 _BYTES_PER_PROCESS = 1 << 30
 """For its CUDA context."""
@@ -46,7 +46,10 @@ def warm(cases: Sequence[Case], lineup: Lineup, device: torch.device, jobs: int)
 def _bytes_needed(case: Case) -> int:
     """The weights, a pool of copies when they are small, and the rows both plain and padded."""
     rows = 2 * case.rows + 128 * min(case.groups, case.rows)
-    return 2 * (case.groups * case.n * case.k + rows * (case.n + case.k)) + (1 << 30)
+    gemms = 3 if case.is_layer else 1  # gate, up and down
+    return 2 * (gemms * case.groups * case.n * case.k + rows * (gemms * case.n + case.k)) + (
+        1 << 30
+    )
 
 
 def _warm(case: Case, name: str, lineup: Lineup, device: torch.device) -> list[str]:
@@ -61,7 +64,7 @@ def _warm(case: Case, name: str, lineup: Lineup, device: torch.device) -> list[s
 
 
 def _run_entries(case: Case, name: str, lineup: Lineup, device: torch.device) -> Iterator[str]:
-    calls = calls_of(case, Workload(case.key, device))
+    calls = calls_of(case, workload_for(case.key, device))
     for entry in lineup.of(case)[name](case, calls[0]):
         if not lineup.skips(f"{name}/{entry.variant}"):
             try:

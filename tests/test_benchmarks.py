@@ -90,7 +90,7 @@ def test_every_suite_runs(tmp_path, capsys, monkeypatch):
     assert main(["run", *SUITES, *options]) == 0
 
     rows = rows_of(records.read(path))
-    suites = ["grid", "off-grid", "dense", "dense", "host", "scaling", "scaling"]
+    suites = ["grid", "off-grid", "layer", "dense", "dense", "host", "scaling", "scaling"]
     assert [row.case.suite for row in rows] == suites
     assert all(row.us(OURS) > 0 and row.best(OURS).source for row in rows)
     assert all(row.speedup("torch") for row in rows[:-2])
@@ -270,14 +270,27 @@ def test_fetch_unpacks_only_what_is_needed(tmp_path, capsys):
         f"{moe}/fused_moe.py",
         f"{moe}/configs/E=8,N=64,device_name=NVIDIA_H200.json",
     }
-    spare = {"third_party/deep_gemm/include/cutlass/conv/conv.h", f"{moe}/layer.py", "_C.so"}
+    needed = {f"vllm/{name}" for name in needed}
+    runner = "sglang/srt/layers/moe/moe_runner/triton_utils"
+    needed |= {
+        "sglang/kernels/ops/moe/fused_moe_triton_kernels.py",
+        f"{runner}/fused_moe_triton_config.py",
+        f"{runner}/configs/triton_3_6_0/E=8,N=64,device_name=NVIDIA_H200.json",
+    }
+    spare = {
+        "vllm/third_party/deep_gemm/include/cutlass/conv/conv.h",
+        f"vllm/{moe}/layer.py",
+        f"{runner}/configs/triton_3_6_0/E=8,N=64,device_name=NVIDIA_H200,dtype=fp8_w8a8.json",
+    }
 
     def fetch(names, folder):
-        wheel = tmp_path / "vllm-0.26.0-py3-none-any.whl"
-        with zipfile.ZipFile(wheel, "w") as archive:
-            for name in names:
-                archive.writestr(f"vllm/{name}", json.dumps(name))
-        return main(["fetch", str(tmp_path / folder), "--wheel", str(wheel)])
+        words = ["fetch", str(tmp_path / folder)]
+        for package in ("vllm", "sglang"):
+            words += ["--wheel", str(tmp_path / f"{package}-1.0-py3-none-any.whl")]
+            with zipfile.ZipFile(words[-1], "w") as archive:
+                for name in (name for name in names if name.startswith(package)):
+                    archive.writestr(name, json.dumps(name))
+        return main(words)
 
     assert fetch(needed | spare, "peers") == 0
     unpacked = [file for file in (tmp_path / "peers").glob("*/**/*") if file.is_file()]

@@ -1,4 +1,4 @@
-"""Other libraries' grouped GEMMs. They are optional, and none of their code is kept here."""
+"""Other libraries' GEMMs and layers. They are optional, and none of their code is kept here."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from benchmarks.cases import Case
 from benchmarks.entry import Entry, reason
 from benchmarks.peers.deepgemm import DeepGemm
+from benchmarks.peers.sglang import SglangLayer
 from benchmarks.peers.triton_kernels import TritonKernels
-from benchmarks.peers.vllm import Vllm
-from gemm_dispatch.tune.workload import Operands
+from benchmarks.peers.vllm import Vllm, VllmLayer
+from gemm_dispatch.tune.layer_workload import AnyOperands
 
 
 class Peer(Protocol):
-    def entries(self, case: Case, first: Operands) -> list[Entry]:
+    def entries(self, case: Case, first: Any) -> list[Entry]:
         """Its likeliest settings for `case`. The fastest of them counts."""
 
 
@@ -27,21 +28,22 @@ _PEERS: dict[str, Callable[[Path], Peer]] = {
     "vllm": Vllm,
     "triton_kernels": TritonKernels,
 }
+_LAYER_PEERS: dict[str, Callable[[Path], Peer]] = {"vllm": VllmLayer, "sglang": SglangLayer}
 
 
-def entries(name: str, folder: Path | None, case: Case, first: Operands) -> list[Entry]:
+def entries(name: str, folder: Path | None, case: Case, first: AnyOperands) -> list[Entry]:
     if folder is None:
         raise ImportError("needs --peers, the folder that `python -m benchmarks fetch` fills")
     if not first.x.is_cuda:
         raise ValueError("needs a CUDA device")
-    peer = _load(name, folder.resolve())
+    peer = _load((_LAYER_PEERS if case.is_layer else _PEERS)[name], folder.resolve())
     if isinstance(peer, str):
         raise ImportError(peer)
     return peer.entries(case, first)
 
 
 @functools.cache
-def _load(name: str, folder: Path) -> Peer | str:
+def _load(peer: Callable[[Path], Peer], folder: Path) -> Peer | str:
     """The peer, or why it does not import."""
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
@@ -49,6 +51,6 @@ def _load(name: str, folder: Path) -> Peer | str:
     os.environ.setdefault("TRITON_STORE_BINARY_ONLY", "1")
     os.environ.setdefault("DG_JIT_CACHE_DIR", str(folder / "cache" / "deep_gemm"))
     try:
-        return _PEERS[name](folder)
+        return peer(folder)
     except Exception as error:
         return reason(error)

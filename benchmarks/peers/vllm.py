@@ -1,22 +1,28 @@
-"""vLLM's Triton `fused_moe_kernel`, as a plain grouped GEMM: top-1, with rows already sorted."""
+"""vLLM's Triton `fused_moe_kernel`: as a plain grouped GEMM, and in its expert layer."""
 
 from __future__ import annotations
 
-import ast
 import functools
-import importlib
-import json
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of
+from benchmarks.peers import stand_ins
 from benchmarks.peers.padding import pad, roomy_rows
+from benchmarks.peers.triton_moe import (
+    UNQUANTISED,
+    Tile,
+    load_functions,
+    share_across_batch_sizes,
+    tuned_config,
+    winning_tiles,
+)
 from gemm_dispatch.problem import Device
+from gemm_dispatch.tune.layer_workload import LayerOperands
 from gemm_dispatch.tune.workload import Operands
 
 _FUNCTIONS = (
@@ -24,22 +30,8 @@ _FUNCTIONS = (
     "fused_moe_kernel",
     "invoke_fused_moe_triton_kernel",
     "get_default_config",
+    "_prepare_expert_assignment",
 )
-
-
-class Tile(NamedTuple):
-    """The fields are the keys of vLLM's configs."""
-
-    BLOCK_SIZE_M: int
-    BLOCK_SIZE_N: int
-    BLOCK_SIZE_K: int
-    GROUP_SIZE_M: int
-    num_warps: int
-    num_stages: int
-
-    def __str__(self) -> str:
-        return "{}x{}x{}-g{}-w{}-s{}".format(*self)
-
 
 _TILES = {
     16: (Tile(16, 32, 256, 1, 4, 4), Tile(16, 64, 128, 1, 4, 4), Tile(16, 128, 128, 1, 4, 3)),
@@ -55,79 +47,89 @@ _TILES = {
 """Tried beside vLLM's own choice, by the most rows per expert that they suit."""
 
 
-def _load_functions(source: Path) -> SimpleNamespace:
-    """Runs only the definitions needed: the file's imports would pull in the whole of vLLM."""
-    module = ast.parse(source.read_text())
-    module.body = [node for node in module.body if getattr(node, "name", "") in _FUNCTIONS]
-    names = {
-        "__name__": "vllm_fused_moe",
-        "Any": Any,
-        "torch": torch,
-        "triton": importlib.import_module("triton"),
-        "tl": importlib.import_module("triton.language"),
-        "envs": SimpleNamespace(VLLM_BATCH_INVARIANT=False),
-        "current_platform": SimpleNamespace(is_rocm=lambda: False),
-    }
-    exec(compile(module, source, "exec", dont_inherit=True), names)
-    return SimpleNamespace(**{name: names[name] for name in (*_FUNCTIONS, "tl")})
-
-
-class Vllm:
+class _Source:
     def __init__(self, folder: Path) -> None:
         self._configs = folder / "vllm_moe" / "configs"
-        self._source = _load_functions(folder / "vllm_moe" / "fused_moe.py")
+        self._source = load_functions(
+            folder / "vllm_moe" / "fused_moe.py",
+            _FUNCTIONS,
+            envs=SimpleNamespace(VLLM_BATCH_INVARIANT=False),
+            current_platform=SimpleNamespace(is_rocm=lambda: False),
+            moe_align_block_size=lambda *args, **options: stand_ins.align(*args[:3]),
+        )
+
+    def _own_tile(self, case: Case, hidden: int, inner: int, device: torch.device) -> Tile:
+        """As tuned for this card, else for another Hopper card, else vLLM's default."""
+        files = sorted(self._configs.glob(f"E={case.groups},N={inner},device_name=*.json"))
+        tuned = tuned_config(files, Device.of(device).name, case.tokens)
+        shape = (case.tokens, case.groups, inner, hidden, case.top_k)
+        return Tile.of(tuned or self._source.get_default_config(*shape, None))
+
+    def _invoke(self, case: Case, tile: Tile, *tensors: Tensor | None, top_k: int = 1) -> None:
+        """Takes x, w, out, routing weights if they are to be applied, and an `Aligned`'s three."""
+        x, w, out, weights, *aligned = tensors
+        self._source.invoke_fused_moe_triton_kernel(
+            *(x, w, out, None, None, weights, *aligned),
+            mul_routed_weight=weights is not None,
+            top_k=top_k,
+            config=tile._asdict(),
+            compute_type=getattr(self._source.tl, case.dtype),
+            **UNQUANTISED,
+        )
+
+
+class Vllm(_Source):
+    """Top-1, with rows already sorted."""
 
     def entries(self, case: Case, first: Operands) -> list[Entry]:
         rows = roomy_rows(counts_of(first))
         likely = next(tiles for most, tiles in _TILES.items() if rows <= most)
-        tiles = dict.fromkeys([self._own_tile(case, Device.of(first.x.device).name), *likely])
-        return [Entry(str(tile), functools.partial(self._bind, case, tile)) for tile in tiles]
-
-    def _own_tile(self, case: Case, card: str) -> Tile:
-        """As tuned for this card, else for another Hopper card, else vLLM's default."""
         hidden, inner = (case.n, case.k) if case.projection == "w2" else (case.k, case.n // 2)
-        files = self._configs.glob(f"E={case.groups},N={inner},device_name=*.json")
-        unquantised = sorted(file for file in files if "dtype=" not in file.name)
-        own = [file for file in unquantised if file.stem.endswith(card.replace(" ", "_"))]
-        if unquantised:
-            tuned = json.loads((own or unquantised)[0].read_text())
-            sizes = filter(str.isdigit, tuned)
-            config = tuned[min(sizes, key=lambda size: abs(int(size) - case.tokens))]
-        else:
-            shape = (case.tokens, case.groups, inner, hidden, case.top_k)
-            config = self._source.get_default_config(*shape, None)
-        return Tile(*(config[name] for name in Tile._fields))
+        tiles = dict.fromkeys([self._own_tile(case, hidden, inner, first.x.device), *likely])
+        return [Entry(str(tile), functools.partial(self._bind, case, tile)) for tile in tiles]
 
     def _bind(self, case: Case, tile: Tile, call: Operands) -> Bound:
         positions, tile_experts = pad(counts_of(call), tile.BLOCK_SIZE_M)
         padded_rows = len(tile_experts) * tile.BLOCK_SIZE_M
         row_ids = tile_experts.new_full((padded_rows,), case.rows)
         row_ids[positions] = torch.arange(case.rows, dtype=torch.int32, device=row_ids.device)
-        invoke = functools.partial(
-            self._source.invoke_fused_moe_triton_kernel,
-            call.x,
-            call.w,
-            call.out.unsqueeze(1),
-            A_scale=None,
-            B_scale=None,
-            topk_weights=None,
-            # Without ids it takes a tile per row, which saves a load and is its way for one token.
-            sorted_token_ids=None if case.tokens == 1 else row_ids,
-            expert_ids=tile_experts,
-            num_tokens_post_padded=tile_experts.new_tensor([padded_rows]),
-            mul_routed_weight=False,
-            top_k=1,
-            config=tile._asdict(),
-            compute_type=getattr(self._source.tl, case.dtype),
-            use_fp8_w8a8=False,
-            use_int8_w8a8=False,
-            use_int8_w8a16=False,
-            use_int4_w4a16=False,
-            per_channel_quant=False,
-        )
+        # Without ids it takes a tile per row, which saves a load and is its way for one token.
+        ids = None if case.tokens == 1 else row_ids
+        aligned = ids, tile_experts, tile_experts.new_tensor([padded_rows])
 
         def run() -> Tensor:
-            invoke()
+            self._invoke(case, tile, call.x, call.w, call.out.unsqueeze(1), None, *aligned)
             return call.out
+
+        return Bound(run)
+
+
+class VllmLayer(_Source):
+    """The steps of its `fused_experts_impl`, which has one tile for both GEMMs."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        share_across_batch_sizes(self._source.invoke_fused_moe_triton_kernel)
+
+    def entries(self, case: Case, first: LayerOperands) -> list[Entry]:
+        own = self._own_tile(case, case.k, case.n, first.x.device)
+        tiles = dict.fromkeys([own, winning_tiles(first)[0]])
+        return [Entry(str(tile), functools.partial(self._bind, case, tile)) for tile in tiles]
+
+    def _bind(self, case: Case, tile: Tile, call: LayerOperands) -> Bound:
+        (experts, width, hidden), (tokens, top_k) = call.w13.shape, call.topk_ids.shape
+
+        def run() -> Tensor:
+            shared = call.x.new_empty(case.rows * max(width, hidden))
+            product, terms = (
+                shared[: case.rows * n].view(tokens, top_k, n) for n in (width, hidden)
+            )
+            aligned = self._source._prepare_expert_assignment(
+                call.topk_ids, tile._asdict(), tokens, top_k, experts, None
+            )
+            self._invoke(case, tile, call.x, call.w13, product, None, *aligned, top_k=top_k)
+            activated = stand_ins.silu_and_mul(product, case.rows)
+            self._invoke(case, tile, activated, call.w2, terms, call.topk_weights, *aligned)
+            return stand_ins.sum_choices(terms, call.out)
 
         return Bound(run)
