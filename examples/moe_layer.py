@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer on `group_gemm`: checks its result, then times its GEMMs beside torch.
+"""A mixture-of-experts layer: checks `fused_moe`, then times its GEMMs on their own beside torch.
 
 On a GPU it is a layer of Qwen3-30B-A3B with random weights; on a CPU, a small one.
 """
@@ -9,33 +9,8 @@ from functools import partial
 import torch
 from torch.nn.functional import linear, silu
 
-from gemm_dispatch import explain, group_gemm
+from gemm_dispatch import explain, fused_moe, group_gemm, route
 from gemm_dispatch.tune.timer import measure
-
-
-def moe_layer(hidden, w13, w2, topk_weights, topk_ids):
-    """`hidden[T, H]` through its experts' `w13[E, 2I, H]` and `w2[E, H, I]`, with no sync."""
-    tokens, top_k = topk_ids.shape
-    order, counts = sort_by_expert(topk_ids, experts=len(w13))
-
-    gate, up = group_gemm(hidden[order // top_k], w13, counts).chunk(2, dim=-1)
-    by_expert = group_gemm(silu(gate) * up, w2, counts)
-
-    by_token = torch.empty_like(by_expert).index_copy_(0, order, by_expert)
-    weighted = by_token.view(tokens, top_k, -1) * topk_weights[..., None]
-    return weighted.sum(dim=1).to(hidden.dtype)
-
-
-def route(logits, top_k):
-    scores, topk_ids = logits.topk(top_k)
-    return scores.softmax(dim=-1), topk_ids
-
-
-def sort_by_expert(topk_ids, experts):
-    """The (token, choice) pairs in their experts' order, and how many each expert has."""
-    ids = topk_ids.flatten()
-    counts = ids.new_zeros(experts).scatter_add_(0, ids, torch.ones_like(ids))  # bincount syncs
-    return ids.argsort(stable=True), counts
 
 
 def reference_layer(hidden, w13, w2, topk_weights, topk_ids):
@@ -55,6 +30,17 @@ def expert_loop(x, weights, sizes):
     )
 
 
+def time_calls(contestants, choice, device):
+    # The torch backend reads the routing on the host, so no CUDA graph can hold it.
+    return measure(contestants, device, eager=contestants if choice.backend == "torch" else ())
+
+
+def time_layer(hidden, *others):
+    choice = explain(fused_moe, hidden, *others)
+    us = time_calls({"ours": [partial(fused_moe, hidden, *others)]}, choice, hidden.device)
+    print(f"  all {choice.kernel} ({choice.source}): {us['ours']:.1f} us")
+
+
 def race_torch(name, x, weights, counts):
     """Prints the kernel that one GEMM gets, and its time beside the best that torch has."""
     is_hopper = x.is_cuda and torch.cuda.get_device_capability()[0] == 9
@@ -66,8 +52,7 @@ def race_torch(name, x, weights, counts):
 
     choice = explain(group_gemm, x, weights, counts)
     contestants = {"ours": [partial(group_gemm, x, weights, counts)], rival: [call]}
-    # The torch backend reads the counts on the host, so no CUDA graph can hold it.
-    us = measure(contestants, x.device, eager=contestants if choice.backend == "torch" else ())
+    us = time_calls(contestants, choice, x.device)
     print(
         f"  {name:<4}{choice.kernel} ({choice.source}): {us['ours']:.1f} us; "
         f"{rival}: {us[rival]:.1f} us; speed-up {us[rival] / us['ours']:.2f}x"
@@ -99,11 +84,12 @@ def main(argv=None):
     for tokens in batches:
         topk_weights, topk_ids = route(torch.randn(tokens, experts, device=device), top_k)
         inputs = randn(tokens, width), w13, w2, topk_weights, topk_ids
-        result, expected = moe_layer(*inputs).float(), reference_layer(*inputs)
+        result, expected = fused_moe(*inputs).float(), reference_layer(*inputs)
         torch.testing.assert_close(result, expected, rtol=0.02, atol=0.02)
         print(f"\n{tokens} tokens: matches fp32 within {(result - expected).abs().max():.4f}")
+        time_layer(*inputs)
 
-        _, counts = sort_by_expert(topk_ids, experts)
+        counts = topk_ids.flatten().bincount(minlength=experts)
         race_torch("w13", randn(tokens * top_k, width), w13, counts)
         race_torch("w2", randn(tokens * top_k, intermediate), w2, counts)
 

@@ -1,5 +1,6 @@
 """`python -m gemm_dispatch`, the example and the manual's code, on the default device."""
 
+import functools
 import re
 import runpy
 import sys
@@ -27,14 +28,13 @@ def no_arguments(monkeypatch):
 
 @pytest.fixture
 def wrong_last_row(monkeypatch):
-    right = gemm_dispatch.group_gemm
-
-    def group_gemm(*args):
+    def spoilt(right, *args):
         result = right(*args)
         result[-1] += 8
         return result
 
-    monkeypatch.setattr(gemm_dispatch, "group_gemm", group_gemm)
+    for op in (gemm_dispatch.group_gemm, gemm_dispatch.fused_moe):
+        monkeypatch.setattr(gemm_dispatch, op.__name__, functools.partial(spoilt, op))
 
 
 def run_package():
