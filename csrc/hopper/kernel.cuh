@@ -135,7 +135,8 @@ struct Kernel {
     RingCursor stage(shared.stage_ring);
     for_each_tile(shared, [&](const Tile tile, auto& queue) {
       // The next tile is drawn as late as hides the draw, so that it starts beside its neighbours.
-      const int end = tile.first_step + tile.steps, notice = end - 1 - Tiling::kStages;
+      const int end = tile.first_step + tile.steps;
+      const int notice = counter ? end - 1 - Tiling::kStages : end;
       if (notice < tile.first_step) shared.loader_nearly_done.arrive();
       for (int step = tile.first_step; step < end; ++step, stage.advance()) {
         stage.await_emptied();
@@ -170,8 +171,9 @@ struct Kernel {
   __device__ __forceinline__ void store(Shared& shared, int consumer, int rank) const {
     RingCursor buffer(shared.store_rings[consumer]);
     for_each_tile(shared, [&](const Tile tile, auto& queue) {
-      if (cluster.k_split == 1 || rank == 0)
+      if (cluster.k_split == 1 || rank == 0) {
         epilogue.store(tile, consumer, shared.epilogue[consumer], buffer);
+      }
       queue.emptied().arrive();
     });
   }

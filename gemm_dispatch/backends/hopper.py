@@ -32,14 +32,16 @@ class Variant(NamedTuple):
         return f"{self.rows}x{self.cols}{cluster}{'_dynamic' * self.on_demand}"
 
 
-_TILES = {(32, 32): 0.985, (32, 64): 1.0, (64, 128): 1.005, (256, 128): 1.01, (192, 256): 1.01}
+_TILES = {(32, 32): 0.986, (32, 64): 1.0, (64, 128): 1.003, (256, 128): 1.013, (192, 256): 1.005}
 """Rows and columns, and how long each takes to stream its weights against the roofline."""
 
 VARIANTS = {
     variant.name: variant
     for variant in (
         *(Variant(*tile, on_demand=on_demand) for tile in _TILES for on_demand in (False, True)),
-        *(Variant(*tile, k_split=ways) for tile in ((32, 64), (64, 128)) for ways in (2, 4)),
+        Variant(32, 64, k_split=2),
+        Variant(64, 128, k_split=2),
+        Variant(64, 128, k_split=4),
         *(Variant(*tile, multicast=2, on_demand=True) for tile in ((256, 128), (192, 256))),
     )
 }
@@ -76,17 +78,20 @@ class HopperBackend(NativeBackend):
         return kernels().plan_hopper(shape, *VARIANTS[candidate])
 
 
-# Fitted to an H100, for one multiprocessor. Under load a card is held back by power, so traffic
-# from L2 costs time even when the tensor cores hide it.
-_US_PER_FLOP = 1 / 7.6e6
+# Fitted to an H100, for one multiprocessor.
+_US_PER_FLOP = 1.4e-7
 _US_PER_HIDDEN_BYTE = 1.4e-6
-_US_PER_LOADED_BYTE = 1.1e-5
-_US_PER_STORED_BYTE = 4e-5
-_START_US = 2.9
-_CLUSTER_START_US = 1.5
-_SPLIT_US = 0.45
-_DRAW_US = 1.1
-_SHALLOW = 0.1
+"""Under load a card is held back by power, so loads cost time even when arithmetic hides them."""
+_US_PER_LOADED_BYTE = 1.6e-5
+_US_PER_STORED_BYTE = 3.7e-5
+_TILE_US = 0.13
+_START_US = 2.3
+_CLUSTER_START_US = 1.2
+_SPLIT_US = 0.54
+_DRAW_US = 1.8
+_DRIFT = 0.024
+_RAMP = 0.12
+_LOCKSTEP = 0.008
 
 
 def _estimate_us(problem: Problem, variant: Variant) -> float:
@@ -100,19 +105,19 @@ def _estimate_us(problem: Problem, variant: Variant) -> float:
     blocks = problem.device.multiprocessors * (0.91 if cluster > 2 else 1)
     waves = row_tiles * col_tiles * cluster / blocks
 
-    memory_us = cost.memory_us(problem) * _TILES[variant.rows, variant.cols]
-    if variant.rows > 32:  # shorter runs along K take a while to spread out
-        memory_us *= 1 + _SHALLOW / max(waves, 1)
-    if variant.multicast > 1:  # each block waits for the slower one's weights
-        memory_us *= 1.008
-    if variant.cols < 64 and problem.w.layout == "col":  # half of every line that it touches
-        memory_us *= 1.2
-    if variant.on_demand:
-        busy_us = cost.waves_us(problem, waves, max(tile_us, _DRAW_US), memory_us) + 0.1
-    else:  # blocks drift apart
-        drift = 0.014 * min(waves / 10, 1) if problem.counts else 0
-        busy_us = cost.waves_us(problem, waves, tile_us, memory_us) * (1 + drift)
-    return _START_US + _CLUSTER_START_US * (cluster > 1) + busy_us
+    slowdown = _TILES[variant.rows, variant.cols]
+    if variant.rows > 32:  # short runs along K take a while to spread over the memory's channels
+        slowdown += _RAMP / max(waves, 1)
+    if variant.multicast > 1:  # each block waits for the other's weights
+        slowdown += _LOCKSTEP
+    if variant.cols < 64 and problem.w.layout == "col":  # it uses half of each line that it loads
+        slowdown += 0.2
+    if variant.on_demand and waves > 2:
+        tile_us = max(tile_us, _DRAW_US)
+    busy_us = cost.waves_us(problem, waves, tile_us, slowdown * cost.memory_us(problem))
+    if not variant.on_demand:  # blocks drift apart
+        busy_us *= 1 + _DRIFT * min(max(waves - 2, 0) / 10, 1)
+    return _START_US + _CLUSTER_START_US * (cluster > 1) + 0.1 * variant.on_demand + busy_us
 
 
 def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
@@ -121,4 +126,4 @@ def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
     loaded = 2 * depth * (variant.cols + padded / variant.multicast)
     multiplying_us = 2 * depth * padded * variant.cols * _US_PER_FLOP + loaded * _US_PER_HIDDEN_BYTE
     finishing_us = 2 * rows * variant.cols * _US_PER_STORED_BYTE + _SPLIT_US * (variant.k_split - 1)
-    return max(multiplying_us, loaded * _US_PER_LOADED_BYTE) + finishing_us
+    return _TILE_US + max(multiplying_us, loaded * _US_PER_LOADED_BYTE) + finishing_us
