@@ -49,6 +49,9 @@ struct GemmShape {
   Grouping grouping;
   bool counts_are_int64;
   int64_t counts_stride;
+
+  // How many matrices x and out each are.
+  int batches() const { return grouping == Grouping::kUniform ? groups : 1; }
 };
 
 // What changes from call to call.

@@ -7,13 +7,14 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "hopper/operands.cuh"
-#include "hopper/tensor_map.h"
+#include "hopper/row_window.h"
 
 namespace gemm_dispatch::hopper {
 
 template <class T, class Tiling>
 class StoreEpilogue {
   static constexpr int kBoxRows = Tiling::kStoreRows, kBoxCols = Tiling::kSlabCols;
+  using Window = RowWindow<kBoxRows>;
 
  public:
   // One consumer's.
@@ -28,16 +29,8 @@ class StoreEpilogue {
     float bias[Tiling::kSlabs][2];
   };
 
-  // A copy must stop at the end of its group, but TMA only clips at the end of a dimension. So rows
-  // get two dimensions with the same stride: a window as high as the box, and the row at which the
-  // window ends. Starting the box `kBoxRows - n` rows into the window writes exactly n rows.
   StoreEpilogue(const GemmShape& shape, const GemmOperands& operands)
-      : out_(tensor_map(
-            static_cast<T*>(operands.out) - kBoxRows * shape.out.row,
-            {{shape.n, 1, kBoxCols},
-             {kBoxRows, shape.out.row, kBoxRows},
-             {shape.rows + 1, shape.out.row, 1},
-             {shape.grouping == Grouping::kUniform ? shape.groups : 1, shape.out.group, 1}})),
+      : out_(Window::map(operands.out, shape.out, shape.batches(), shape.rows, shape.n, kBoxCols)),
         bias_(shape.has_bias ? static_cast<const T*>(operands.bias) : nullptr),
         bias_strides_(shape.bias),
         n_(shape.n) {}
@@ -62,6 +55,7 @@ class StoreEpilogue {
   template <int kUnits>
   __device__ __forceinline__ void write(Sums<Tiling, kUnits>& sums, const Prefetched& values,
                                         Seat seat, Storage& storage, Cursor& cursor) const {
+    if (bias_) sums.add_to_columns(values.bias);
     GD_UNROLL
     for (int top = 0; top < kUnits * kRowUnit; top += kBoxRows) {
       GD_UNROLL
@@ -70,7 +64,7 @@ class StoreEpilogue {
         GD_UNROLL
         for (int row = 0; row < lesser(kBoxRows, kUnits * kRowUnit - top); row += 2 * kRowUnit) {
           const int unit = (top + row) / kRowUnit, next = lesser(unit + 1, kUnits - 1);
-          write_two_units(sums.unit(slab, unit), sums.unit(slab, next), values.bias[slab], seat,
+          write_two_units(sums.unit(slab, unit), sums.unit(slab, next), seat,
                           storage.buffers[cursor.slot()] + row);
         }
         cute::tma_store_fence();
@@ -83,21 +77,25 @@ class StoreEpilogue {
   // The storer's half.
   __device__ __forceinline__ void store(const Tile& tile, int consumer, Storage& storage,
                                         Cursor& cursor) const {
+    // One copy is always queued behind the one that is awaited.
+    const cutlass::arch::ClusterBarrier* previous = nullptr;
     GD_KEEP_LOOP
     for (int top = 0; top < tile.rows; top += kBoxRows) {
-      const int rows = lesser(tile.rows - top, kBoxRows);
+      const Window window(tile.first_row + top, tile.rows - top);
       GD_UNROLL
-      for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
+      for (int slab = 0; slab < Tiling::kSlabs; ++slab, cursor.advance()) {
         cursor.await_filled();
         cute::SM90_TMA_STORE_4D::copy(&out_, storage.buffers[cursor.slot()],
-                                      slab_col(tile, consumer, slab), kBoxRows - rows,
-                                      tile.first_row + top + rows, tile.batch);
+                                      slab_col(tile, consumer, slab), window.start, window.end,
+                                      tile.batch);
         cute::tma_store_arrive();
-        cute::tma_store_wait<0>();
-        cursor.emptied().arrive();
-        cursor.advance();
+        cute::tma_store_wait<1>();
+        if (previous) previous->arrive();
+        previous = &cursor.emptied();
       }
     }
+    cute::tma_store_wait<0>();
+    previous->arrive();
   }
 
  private:
@@ -108,12 +106,10 @@ class StoreEpilogue {
   // Sums are (column, row) and out is (row, column): stmatrix transposes four 8 x 8 blocks on the
   // way, a warp's 16 columns of 16 rows. Each lane names where one row of one block goes.
   __device__ __forceinline__ static void write_two_units(const float* first, const float* second,
-                                                         const float (&bias)[2], Seat seat,
-                                                         T (*rows)[kBoxCols]) {
-    const auto rounded = [&](const float* unit, int col) {
+                                                         Seat seat, T (*rows)[kBoxCols]) {
+    const auto rounded = [](const float* unit, int col) {
       const float* pair = unit + 2 * col;
-      const auto both =
-          cutlass::NumericArrayConverter<T, float, 2>{}({pair[0] + bias[col], pair[1] + bias[col]});
+      const auto both = cutlass::NumericArrayConverter<T, float, 2>{}({pair[0], pair[1]});
       return reinterpret_cast<const uint32_t&>(both);
     };
     const int row = seat.lane / 16 * 8 + seat.lane % 8;

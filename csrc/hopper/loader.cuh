@@ -5,13 +5,14 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "hopper/operands.cuh"
-#include "hopper/tensor_map.h"
+#include "hopper/row_window.h"
 
 namespace gemm_dispatch::hopper {
 
 template <class Stages, class Tiling>
 class TmaLoader {
   using T = typename Stages::Element;
+  using Window = RowWindow<Tiling::kLoadRows>;
 
  public:
   static constexpr int kWriters = 1;  // threads that run load()
@@ -25,13 +26,10 @@ class TmaLoader {
         prefetch_bytes_(int(kPrefetchBytes / greater<int64_t>(early_tiles, kFewestSharers)) / 128 *
                         128),
         multicast_(cluster.multicast) {
-    const int batches = shape.grouping == Grouping::kUniform ? shape.groups : 1;
     const Dimension k{shape.k, shape.w.col, kSlab}, n{shape.n, shape.w.row, Tiling::kSlabCols};
     w_ = tensor_map(operands.w,
                     {kStoredNK ? k : n, kStoredNK ? n : k, {shape.groups, shape.w.group, 1}});
-    x_ = tensor_map(operands.x, {{shape.k, 1, kSlab},
-                                 {shape.rows, shape.x.row, Tiling::kLoadRows},
-                                 {batches, shape.x.group, 1}});
+    x_ = Window::map(operands.x, shape.x, shape.batches(), shape.rows, shape.k, kSlab);
   }
 
   __device__ __forceinline__ void prefetch_descriptors() const {
@@ -51,7 +49,6 @@ class TmaLoader {
   __device__ __forceinline__ void load(const Tile& tile, int step, int rank,
                                        typename Stages::Stage& stage,
                                        cutlass::arch::ClusterTransactionBarrier& barrier) const {
-    // The last copy may run into the next group's rows. Their sums are never stored.
     const int x_copies = ceil_div(tile.rows, Tiling::kLoadRows);
     const int bytes = (Tiling::kCols + x_copies * Tiling::kLoadRows) * Tiling::kDepth * sizeof(T);
     barrier.arrive_and_expect_tx(bytes);
@@ -67,15 +64,18 @@ class TmaLoader {
 
     GD_KEEP_LOOP
     for (int copy = multicast_ > 1 ? rank : 0; copy < x_copies; copy += multicast_) {
+      // The next group's rows would do as padding, but zeros cost less traffic and less power.
+      const int row = copy * Tiling::kLoadRows;
+      const Window window(tile.first_row + row, tile.rows - row);
       GD_UNROLL
       for (int slice = 0; slice < Stages::kSlices; ++slice) {
-        const int row = copy * Tiling::kLoadRows, k = step * Tiling::kDepth + slice * kSlab;
+        const int k = step * Tiling::kDepth + slice * kSlab;
         void* to = stage.x[slice] + row * kSlab;
         if (multicast_ > 1) {
-          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&x_, filled, (1 << multicast_) - 1, kPolicy, to, k,
-                                                 tile.first_row + row, tile.batch);
+          cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&x_, filled, (1 << multicast_) - 1, kPolicy, to, k,
+                                                 window.start, window.end, tile.batch);
         } else {
-          cute::SM90_TMA_LOAD_3D::copy(&x_, filled, kPolicy, to, k, tile.first_row + row,
+          cute::SM90_TMA_LOAD_4D::copy(&x_, filled, kPolicy, to, k, window.start, window.end,
                                        tile.batch);
         }
       }
