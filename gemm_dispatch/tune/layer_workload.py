@@ -53,7 +53,7 @@ class LayerOperands:
         if self.expert_map is None:
             return self.topk_ids
         ids = self.expert_map[self.topk_ids]
-        return ids.where(ids >= 0, len(self.w2))
+        return ids.masked_fill_(ids < 0, len(self.w2))
 
 
 class LayerWorkload(Supply):
