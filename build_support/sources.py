@@ -33,7 +33,7 @@ def _feature_of(source: Path) -> str | None:
     folder = source.parts[0] if len(source.parts) > 1 else "."
     if folder not in _FEATURE_OF_FOLDER:
         raise BuildError(f"csrc/{folder} is not listed in build_support/sources.py")
-    return "hopper" if "sm90" in source.name else _FEATURE_OF_FOLDER[folder]
+    return _FEATURE_OF_FOLDER[folder]
 
 
 def select_sources(csrc: Path, targets: Sequence[Architecture], with_cublas: bool) -> Selection:

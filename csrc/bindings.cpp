@@ -102,7 +102,20 @@ void bind_common(py::module_& module) {
                          from_address(out), from_address(scratch)},
                         from_address<cudaStream_t>(stream));
           },
-          py::call_guard<py::gil_scoped_release>());  // a launch blocks when the queue is full
+          py::call_guard<py::gil_scoped_release>())  // a launch blocks when the queue is full
+      .def(
+          "launch_routed",
+          [](const Plan& plan, uintptr_t x, uintptr_t w, uintptr_t bias, uintptr_t counts,
+             uintptr_t out, uintptr_t scratch, uintptr_t row_tokens, uintptr_t ids,
+             uintptr_t weights, uintptr_t map, int device, uintptr_t stream) {
+            bind_thread_to(device);
+            const RoutingOperands routing{from_address<const int*>(row_tokens), from_address(ids),
+                                          from_address(weights), from_address(map)};
+            plan.launch({from_address(x), from_address(w), from_address(bias), from_address(counts),
+                         from_address(out), from_address(scratch), routing},
+                        from_address<cudaStream_t>(stream));
+          },
+          py::call_guard<py::gil_scoped_release>());
 
   module.def("upload_counts", [](uintptr_t host, int size, uintptr_t destination, int device,
                                  uintptr_t stream) {
@@ -172,6 +185,9 @@ PYBIND11_MODULE(_kernels, module) {
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER
   module.def("plan_hopper", on_shape_device(&hopper::plan));
+  module.def("plan_hopper_gathered", on_shape_device(&hopper::plan_gathered));
+  module.def("plan_hopper_pairs", on_shape_device(&hopper::plan_pairs));
+  module.def("plan_hopper_weighted_sum", on_shape_device(&hopper::plan_weighted_sum));
 #endif
 }
 

@@ -192,7 +192,7 @@ def test_card_older_than_nvcc_gets_no_kernels():
 
 
 def test_sources_follow_the_architectures(tmp_path):
-    for name in ("bindings.cpp", "cublas/b.cpp", "cutlass/c.cu", "cutlass/sm90.cu", "hopper/h.cu"):
+    for name in ("bindings.cpp", "cublas/b.cpp", "cutlass/c.cu", "hopper/h.cu"):
         write(tmp_path / name)
 
     def built(text, with_cublas):
@@ -204,7 +204,7 @@ def test_sources_follow_the_architectures(tmp_path):
     assert built("8.0", True) == (["cublas", "ampere"], {"8.0": ["bindings", "b", "c"]})
     assert built("7.5;9.0+PTX", False) == (
         ["ampere", "hopper"],
-        {"7.5 9.0+PTX": ["bindings"], "9.0+PTX": ["c"], "9.0a": ["sm90", "h"]},
+        {"7.5 9.0+PTX": ["bindings"], "9.0+PTX": ["c"], "9.0a": ["h"]},
     )
     write(tmp_path / "new/kernel.cu")
     with pytest.raises(BuildError, match="csrc/new"):

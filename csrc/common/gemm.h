@@ -54,6 +54,14 @@ struct GemmShape {
   int batches() const { return grouping == Grouping::kUniform ? groups : 1; }
 };
 
+// For the kernels of an expert layer: see moe/choices.h and moe/steps.h.
+struct RoutingOperands {
+  const int* row_tokens;
+  const void* ids;
+  const void* weights;
+  const void* map;
+};
+
 // What changes from call to call.
 struct GemmOperands {
   const void* x;
@@ -62,6 +70,7 @@ struct GemmOperands {
   const void* counts;
   void* out;
   void* scratch;
+  RoutingOperands routing = {};
 };
 
 // For a >= 0, without the overflow of (a + b - 1) / b.

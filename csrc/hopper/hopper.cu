@@ -5,22 +5,64 @@
 namespace gemm_dispatch::hopper {
 namespace {
 
-template <DType kType>
-std::unique_ptr<Plan> plan_for(const GemmShape& shape, const Variant& variant) {
-  return shape.w.col == 1 ? plan_instance<kType, WeightsStored::kNK>(shape, variant)
-                          : plan_instance<kType, WeightsStored::kKN>(shape, variant);
+template <template <DType, auto> class Kernels, auto kKind, class Use>
+std::unique_ptr<Plan> with_dtype(const GemmShape& shape, Use use) {
+  return shape.dtype == DType::kFloat16 ? use(Kernels<DType::kFloat16, kKind>{})
+                                        : use(Kernels<DType::kBFloat16, kKind>{});
+}
+
+template <DType kType, auto kStored>
+using Plain = PlainKernels<kType, kStored>;
+template <DType kType, auto kGating>
+using Activated = ActivatedKernels<kType, kGating>;
+
+template <class Use>
+std::unique_ptr<Plan> with_plain_kernels(const GemmShape& shape, Use use) {
+  return shape.w.col == 1 ? with_dtype<Plain, WeightsStored::kNK>(shape, use)
+                          : with_dtype<Plain, WeightsStored::kKN>(shape, use);
+}
+
+template <class Use>
+std::unique_ptr<Plan> with_activated_kernels(const GemmShape& shape, moe::Activation activation,
+                                             Use use) {
+  if (shape.w.col == 1) {
+    return activation == moe::Activation::kRelu2
+               ? with_dtype<Activated, Gating::kUngatedNK>(shape, use)
+               : with_dtype<Activated, Gating::kGatedNK>(shape, use);
+  }
+  if (activation != moe::Activation::kSwigluOai) {
+    throw std::invalid_argument("a w13 stored [K, N] is fused only if it is interleaved");
+  }
+  return with_dtype<Activated, Gating::kInterleavedKN>(shape, use);
 }
 
 }  // namespace
 
 std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split,
                            bool on_demand) {
-  if (lesser(multicast, k_split) != 1) {
-    throw std::invalid_argument("a cluster either multicasts or splits K");
-  }
   const Variant variant{rows, cols, {multicast, k_split}, on_demand};
-  return shape.dtype == DType::kFloat16 ? plan_for<DType::kFloat16>(shape, variant)
-                                        : plan_for<DType::kBFloat16>(shape, variant);
+  return with_plain_kernels(shape, [&](auto kernels) { return kernels.grouped(shape, variant); });
+}
+
+std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation activation, int rows,
+                                    int cols, bool on_demand) {
+  const Variant variant{rows, cols, {1, 1}, on_demand};
+  return with_activated_kernels(shape, activation, [&](auto kernels) {
+    return kernels.gathered(shape, activation, variant);
+  });
+}
+
+std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
+                                 moe::ChoicesShape choices, int cols) {
+  return with_activated_kernels(shape, activation, [&](auto kernels) {
+    return kernels.pairs(shape, activation, choices, cols);
+  });
+}
+
+std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,
+                                        int cols) {
+  return with_plain_kernels(
+      shape, [&](auto kernels) { return kernels.weighted_sum(shape, choices, cols); });
 }
 
 }  // namespace gemm_dispatch::hopper

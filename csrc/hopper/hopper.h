@@ -3,6 +3,8 @@
 
 #include "common/plan.h"
 #include "hopper/tile.h"
+#include "moe/activation.h"
+#include "moe/choices.h"
 
 namespace gemm_dispatch::hopper {
 
@@ -14,5 +16,17 @@ struct Variant {
 
 std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split,
                            bool on_demand);
+
+// A layer's first GEMM on sorted pairs: it gathers their rows of x, and writes their activations.
+// `shape.n` counts the rows of w13, gates and ups alike.
+std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation activation, int rows,
+                                    int cols, bool on_demand);
+
+// A decode step's two GEMMs, with no sort. Their x and out are [token, choice, column], with a
+// choice stride of 0 for the layer's input and output.
+std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
+                                 moe::ChoicesShape choices, int cols);
+std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,
+                                        int cols);
 
 }  // namespace gemm_dispatch::hopper

@@ -1,4 +1,4 @@
-// The kernels are compiled in one file per element type and weight layout, to build in parallel.
+// The kernels are compiled in instances/, a few to a file, so that they build in parallel.
 #pragma once
 
 #include "hopper/hopper.h"
@@ -7,7 +7,23 @@ namespace gemm_dispatch::hopper {
 
 enum class WeightsStored { kNK, kKN };
 
+// For a plain GEMM, or a layer's second.
 template <DType kType, WeightsStored kStored>
-std::unique_ptr<Plan> plan_instance(const GemmShape& shape, const Variant& variant);
+struct PlainKernels {
+  static std::unique_ptr<Plan> grouped(const GemmShape& shape, const Variant& variant);
+  static std::unique_ptr<Plan> weighted_sum(const GemmShape& shape,
+                                            const moe::ChoicesShape& choices, int cols);
+};
+
+// The kinds of w13 that a layer's first GEMM has kernels for.
+enum class Gating { kGatedNK, kInterleavedKN, kUngatedNK };
+
+template <DType kType, Gating kGating>
+struct ActivatedKernels {
+  static std::unique_ptr<Plan> gathered(const GemmShape& shape, moe::Activation activation,
+                                        const Variant& variant);
+  static std::unique_ptr<Plan> pairs(const GemmShape& shape, moe::Activation activation,
+                                     const moe::ChoicesShape& choices, int cols);
+};
 
 }  // namespace gemm_dispatch::hopper

@@ -1,7 +1,7 @@
 // The skeleton: scheduler x loader x mainloop x epilogue. One block stays on each multiprocessor
 // until no tile is left. Its warps have one role each, and meet only at rings in shared memory:
 //
-//   scheduler --tiles--+--> loader
+//   scheduler --tiles--+--> loader, and gatherers if x needs them
 //                      |      | stages
 //                      +--> consumer warpgroups: mainloop, K split, epilogue
 //                      |      | buffers
@@ -17,6 +17,7 @@
 #include "common/shuffle_scan.cuh"
 #include "hopper/dealer.cuh"
 #include "hopper/k_split.cuh"
+#include "hopper/mainloop.cuh"
 
 // For lambdas: a real call would make ptxas serialise the wgmmas inside it.
 #define GD_INLINE __attribute__((always_inline))
@@ -39,10 +40,12 @@ __device__ __forceinline__ void with_constant(int value, Work work) {
 
 template <class Tiling, class Stages, class Scheduler, class Loader, class Mainloop, class Epilogue>
 struct Kernel {
-  static constexpr int kThreads = Tiling::kThreads;
+  static constexpr int kGatherers = Loader::kGatherThreads;
+  static constexpr int kStorers = Epilogue::kHasStorer ? Tiling::kConsumers : 0;
+  static constexpr int kThreads = (Tiling::kConsumers + 1) * kWarpgroup + kGatherers;
   // Blocks that hand their sums over store nothing, so their epilogue's memory is free for it.
   static constexpr bool kCanSplitK =
-      sizeof(typename KSplit<Tiling>::Mailbox) <= sizeof(typename Epilogue::Storage);
+      !kGatherers && sizeof(typename KSplit<Tiling>::Mailbox) <= sizeof(typename Epilogue::Storage);
 
   Loader loader;
   Epilogue epilogue;
@@ -72,11 +75,11 @@ struct Kernel {
 
     // Set up what does not depend on the previous kernel.
     if (threadIdx.x == 0) {
-      shared.tile_ring.init(1, Loader::kWriters + kConsumerWarps + Tiling::kConsumers);
+      shared.tile_ring.init(1, 1 + kGatherers / 32 + kConsumerWarps + kStorers);
       for (auto& ring : shared.store_rings) ring.init(4, 1);
       shared.loader_nearly_done.init(1);
       shared.dealer.ring.init(1, greater(cluster.size() - 1, 1));
-      shared.stage_ring.init(Loader::kWriters, kConsumerWarps * cluster.multicast);
+      shared.stage_ring.init(1 + kGatherers, kConsumerWarps * cluster.multicast);
       for (auto& ring : shared.split_rings) KSplit<Tiling>::init(ring, cluster.k_split);
       cutlass::arch::fence_barrier_init();
     } else if (threadIdx.x == 32) {
@@ -87,24 +90,28 @@ struct Kernel {
 
     await_previous_kernel();
     scheduler.prepare(shared.scheduler, shared.scan, first, [&](int group, int first_col) {
-      if (rank == 0) loader.prefetch(group, first_col);
+      if (rank == 0) loader.weights.prefetch(group, first_col);
     });
 
     // Part ways, the consumers taking the registers that the others do not need.
     if (warp >= kConsumerWarps) {
-      if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
+      if constexpr (Tiling::kConsumers > 1)
+        cutlass::arch::warpgroup_reg_dealloc<kGatherers ? 56 : 40>();
       const int role = warp - kConsumerWarps;
-      if (cute::elect_one_sync()) {
+      if (role >= 4) {
+        gather(shared, threadIdx.x % kWarpgroup);
+      } else if (cute::elect_one_sync()) {
         if (role == 0) {
           schedule(shared, first, rank);
         } else if (role == 1) {
           load(shared, rank);
-        } else if (role - 2 < Tiling::kConsumers) {
+        } else if (role - 2 < kStorers) {
           store(shared, role - 2, rank);
         }
       }
     } else {
-      if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<232>();
+      if constexpr (Tiling::kConsumers > 1)
+        cutlass::arch::warpgroup_reg_alloc<kGatherers ? 200 : 232>();
       consume(shared, Seat{warp / 4, warp % 4, lane, rank});
     }
 
@@ -147,6 +154,17 @@ struct Kernel {
     });
   }
 
+  __device__ __forceinline__ void gather(Shared& shared, int thread) const {
+    if constexpr (kGatherers > 0) {
+      RingCursor stage(shared.stage_ring);
+      for_each_tile(shared, [&](const Tile tile, auto& queue) {
+        loader.gather(tile, thread, shared.stages, stage);
+        arrive_as_warp(queue.emptied(), thread % 32);
+      });
+      loader.drain();
+    }
+  }
+
   __device__ __forceinline__ void consume(Shared& shared, Seat seat) const {
     auto& storage = shared.epilogue[seat.consumer];
     RingCursor buffer(shared.store_rings[seat.consumer]);
@@ -162,20 +180,22 @@ struct Kernel {
             if constexpr (kCanSplitK) {
               if (!split.reduce(sums)) return;
             }
-            epilogue.write(sums, prefetched, seat, storage, buffer);
+            epilogue.write(tile, sums, prefetched, seat, storage, buffer);
           });
       arrive_as_warp(queue.emptied(), seat.lane);
     });
   }
 
   __device__ __forceinline__ void store(Shared& shared, int consumer, int rank) const {
-    RingCursor buffer(shared.store_rings[consumer]);
-    for_each_tile(shared, [&](const Tile tile, auto& queue) {
-      if (cluster.k_split == 1 || rank == 0) {
-        epilogue.store(tile, consumer, shared.epilogue[consumer], buffer);
-      }
-      queue.emptied().arrive();
-    });
+    if constexpr (kStorers > 0) {
+      RingCursor buffer(shared.store_rings[consumer]);
+      for_each_tile(shared, [&](const Tile tile, auto& queue) {
+        if (cluster.k_split == 1 || rank == 0) {
+          epilogue.store(tile, consumer, shared.epilogue[consumer], buffer);
+        }
+        queue.emptied().arrive();
+      });
+    }
   }
 
   // `work` gives its place in the queue back when it is done with the tile.
@@ -200,6 +220,19 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     hopper_gemm_kernel(const __grid_constant__ Kernel kernel) {
   extern __shared__ __align__(1024) unsigned char shared[];
   kernel.run(*reinterpret_cast<typename Kernel::Shared*>(shared));
+}
+
+template <class Kernel>
+Launch launch_of(Cluster cluster) {
+  static_assert(sizeof(typename Kernel::Shared) <= 227 * 1024);
+  if (lesser(cluster.multicast, cluster.k_split) != 1) {
+    throw std::invalid_argument("a cluster either multicasts or splits K");
+  }
+  if (cluster.k_split > 1 && !Kernel::kCanSplitK) {
+    throw std::invalid_argument("this tile leaves no room to split K");
+  }
+  return {reinterpret_cast<const void*>(hopper_gemm_kernel<Kernel>), Kernel::kThreads,
+          sizeof(typename Kernel::Shared), cluster.size()};
 }
 
 }  // namespace gemm_dispatch::hopper

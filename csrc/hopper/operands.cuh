@@ -59,13 +59,6 @@ struct Sums {
   float at[Tiling::kSlabs][kPerSlab] = {};
 
   __device__ __forceinline__ float* unit(int slab, int unit) { return at[slab] + unit * kPerUnit; }
-
-  __device__ __forceinline__ void add_to_columns(const float (&terms)[Tiling::kSlabs][2]) {
-    GD_UNROLL
-    for (int i = 0; i < Tiling::kSlabs * kPerSlab; ++i) {
-      at[i / kPerSlab][i % kPerSlab] += terms[i / kPerSlab][i / 2 % 2];
-    }
-  }
 };
 
 }  // namespace gemm_dispatch::hopper

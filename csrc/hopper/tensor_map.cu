@@ -37,8 +37,10 @@ CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimens
     box[rank] = dimension.box;
     steps[rank++] = 1;
   }
-  const auto swizzle =
-      box[0] * kElementBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+  const int line_bytes = box[0] * kElementBytes;
+  const auto swizzle = line_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                       : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                          : CU_TENSOR_MAP_SWIZZLE_128B;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(base), sizes,
              strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,

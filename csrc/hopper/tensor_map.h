@@ -1,4 +1,4 @@
-// TMA descriptors of 16-bit arrays, whose boxes are swizzled in lines of 64 or 128 bytes.
+// TMA descriptors of 16-bit arrays, whose boxes are swizzled in lines of 32, 64 or 128 bytes.
 #pragma once
 
 #include <cuda.h>

@@ -22,7 +22,6 @@ struct Tiling {
   // A tile narrower than a slab wastes tensor cores to spread few weights over more blocks.
   static constexpr int kSlabCols = kCols < kSlab ? kCols : kSlab;
   static constexpr int kSlabs = kCols / kConsumers / kSlabCols;  // for each consumer
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
 
   static_assert(kRows % kLoadRows == 0 && kStoreRows % 16 == 0);
 };
@@ -37,6 +36,23 @@ using Tilings = std::tuple<
     Tiling< 64, 128,  128,   4,    16,  64,    2>,
     Tiling<256, 128,   64,   4,    32,  64,    2>,
     Tiling<192, 256,   64,   3,    32,  64,    3>>;
+
+// For a layer's first GEMM. With the gathering warpgroup a block starts at 128 registers a thread,
+// and no single wgmma may need more.
+using GatherTilings = std::tuple<
+    Tiling< 32,  32,  256,   4,    16,  32,    4>,
+    Tiling< 64, 128,  128,   4,    16,  64,    2>,
+    Tiling<192, 128,   64,   5,    16,  32,    3>,
+    Tiling<160, 256,   64,   4,    16,  32,    2>>;
+
+// For a decode step's two GEMMs. The narrow pair fit one multiprocessor together, so each is ready
+// to go while the other runs.
+using PairTilings = std::tuple<
+    Tiling<  8,  32,  256,   6,     8,  16,    1>,
+    Tiling<  8,  64,  256,   4,     8,  16,    1>>;
+using WeightedSumTilings = std::tuple<
+    Tiling<  8,  32,  256,   5,     8,  16,    1>,
+    Tiling<  8,  64,  256,   4,     8,  16,    1>>;
 // clang-format on
 
 }  // namespace gemm_dispatch::hopper

@@ -1,0 +1,89 @@
+// Fills the stages from tokens that were never put in their groups' order. TMA cannot gather on
+// Hopper, so it brings only the weights, and a warpgroup of its own copies x with cp.async.
+#pragma once
+
+#include "hopper/weights.cuh"
+
+namespace gemm_dispatch::hopper {
+
+template <class Stages, class Tiling, class Columns>
+class GatherLoader {
+  using T = typename Stages::Element;
+
+ public:
+  static constexpr int kGatherThreads = kWarpgroup;
+
+  Weights<Stages, Tiling, Columns> weights;
+
+  // Row r of the GEMM is row `row_tokens[r]` of x, which spans less than 2^32 vectors.
+  GatherLoader(const decltype(weights)& weights, const GemmShape& shape,
+               const GemmOperands& operands)
+      : weights(weights),
+        x_(static_cast<const uint4*>(operands.x)),
+        row_tokens_(operands.routing.row_tokens),
+        vectors_per_token_(uint32_t(shape.x.row / kVector)),
+        k_(shape.k) {}
+
+  __device__ __forceinline__ void prefetch_descriptors() const { weights.prefetch_descriptor(); }
+
+  __device__ __forceinline__ void load(const Tile& tile, int step, int,
+                                       typename Stages::Stage& stage,
+                                       cutlass::arch::ClusterTransactionBarrier& barrier) const {
+    barrier.arrive_and_expect_tx(weights.kStageBytes);
+    weights.load(tile, step, stage, reinterpret_cast<uint64_t*>(&barrier));
+  }
+
+  // Eight threads take a row's 128-byte line, so a pass of the warpgroup takes 16 rows.
+  __device__ __forceinline__ void gather(const Tile& tile, int thread, Stages& stages,
+                                         RingCursor<Tiling::kStages>& cursor) const {
+    constexpr int kPerLine = kSlab / kVector, kPassRows = kGatherThreads / kPerLine;
+    constexpr int kPasses = Tiling::kRows / kPassRows;
+    const int row = thread / kPerLine, vector = thread % kPerLine, rows_left = tile.rows - row;
+    const int swizzled = row * kSlab + (vector ^ row % 8) * kVector;
+
+    uint32_t token_starts[kPasses];
+    GD_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int at = tile.first_row + lesser(row + pass * kPassRows, tile.rows - 1);
+      token_starts[pass] = row_tokens_[at] * vectors_per_token_;
+    }
+
+    for (int step = tile.first_step, end = step + tile.steps; step < end;
+         ++step, cursor.advance()) {
+      cursor.await_emptied();
+      GD_UNROLL
+      for (int slice = 0; slice < Stages::kSlices; ++slice) {
+        const int k = step * Tiling::kDepth + slice * kSlab + vector * kVector;
+        const uint4* from = x_ + (k < k_ ? k / kVector : 0);
+        const uint32_t to =
+            cute::cast_smem_ptr_to_uint(stages.at[cursor.slot()].x[slice] + swizzled);
+        GD_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) {
+          if (pass * kPassRows >= rows_left) continue;
+          copy(to + pass * kPassRows * kSlab * sizeof(T), from + token_starts[pass], k < k_);
+        }
+      }
+      cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&cursor.filled()));
+    }
+  }
+
+  // A thread must outlive its copies.
+  __device__ __forceinline__ void drain() const { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+ private:
+  static constexpr int kVector = sizeof(uint4) / sizeof(T);
+
+  // Past the end of K it writes zeros: stale bits could be a NaN, which no zero weight would
+  // cancel.
+  __device__ __forceinline__ static void copy(uint32_t to, const uint4* from, bool in_bounds) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(in_bounds ? 16 : 0));
+  }
+
+  const uint4* x_;
+  const int* row_tokens_;
+  uint32_t vectors_per_token_;
+  int k_;
+};
+
+}  // namespace gemm_dispatch::hopper

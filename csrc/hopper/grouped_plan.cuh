@@ -1,0 +1,73 @@
+// Assembles the kernel for rows in their groups' order, whether they lie so or are gathered.
+#pragma once
+
+#include "hopper/epilogue.cuh"
+#include "hopper/hopper.h"
+#include "hopper/kernel.cuh"
+#include "hopper/scheduler.h"
+
+namespace gemm_dispatch::hopper {
+
+template <DType kType>
+using ElementOf =
+    std::conditional_t<kType == DType::kFloat16, cutlass::half_t, cutlass::bfloat16_t>;
+
+template <class T, Major kWeights, class Tiling, template <class...> class LoaderOf, class Columns>
+class GroupedPlan final : public Plan {
+  using Buffers = Stages<T, kWeights, Tiling>;
+  using Scheduler = GroupScheduler<Tiling>;
+  using Loader = LoaderOf<Buffers, Tiling, Columns>;
+  using Epilogue = StoreEpilogue<T, Tiling, Columns>;
+  using Gemm = Kernel<Tiling, Buffers, Scheduler, Loader, WgmmaMainloop<Buffers, Tiling>, Epilogue>;
+
+ public:
+  GroupedPlan(const GemmShape& shape, const Variant& variant, const Columns& columns)
+      : shape_(shape),
+        variant_(variant),
+        columns_(columns),
+        launch_(launch_of<Gemm>(variant.cluster)) {
+    const int resident = launch_.resident_clusters(shape.device);
+    const int64_t tiles = Scheduler(shape, {}, variant.cluster, resident).max_size();
+    clusters_ = int(lesser<int64_t>(tiles, resident));
+  }
+
+  size_t scratch_bytes() const override { return variant_.on_demand ? sizeof(TileCounter) : 0; }
+
+  void launch(const GemmOperands& operands, cudaStream_t stream) const override {
+    const Scheduler scheduler(shape_, operands, variant_.cluster, clusters_);
+    const Epilogue epilogue(shape_, operands, columns_);
+    auto* counter = static_cast<TileCounter*>(variant_.on_demand ? operands.scratch : nullptr);
+    launch_(clusters_, stream,
+            Gemm{loader(operands, scheduler), epilogue, scheduler, variant_.cluster, counter});
+  }
+
+ private:
+  Loader loader(const GemmOperands& operands, const Scheduler& scheduler) const {
+    const decltype(Loader::weights) weights(shape_, operands.w, columns_, scheduler.early_tiles());
+    if constexpr (Loader::kGatherThreads > 0) {
+      return {weights, shape_, operands};
+    } else {
+      return {weights, shape_, operands.x, shape_.batches(), variant_.cluster.multicast};
+    }
+  }
+
+  GemmShape shape_;
+  Variant variant_;
+  Columns columns_;
+  Launch launch_;
+  int clusters_;
+};
+
+// Calls `make` with the one of `Tilings` that has this size.
+template <class Tilings, class Make>
+std::unique_ptr<Plan> plan_for_tiling(int rows, int cols, Make make) {
+  std::unique_ptr<Plan> plan;
+  const auto consider = [&](auto tiling) {
+    if (tiling.kRows == rows && tiling.kCols == cols) plan = make(tiling);
+  };
+  std::apply([&](auto... tilings) { (consider(tilings), ...); }, Tilings{});
+  if (!plan) throw std::invalid_argument("no hopper kernel has a tile of this size");
+  return plan;
+}
+
+}  // namespace gemm_dispatch::hopper

@@ -1,8 +1,0 @@
-#include "hopper/instances.cuh"
-
-namespace gemm_dispatch::hopper {
-
-template std::unique_ptr<Plan> plan_instance<DType::kBFloat16, WeightsStored::kKN>(const GemmShape&,
-                                                                                   const Variant&);
-
-}  // namespace gemm_dispatch::hopper

@@ -1,0 +1,56 @@
+// Assembles the kernel for a decode step's two GEMMs.
+#pragma once
+
+#include "hopper/grouped_plan.cuh"
+#include "hopper/loader.cuh"
+#include "hopper/pair_epilogues.cuh"
+#include "hopper/pair_scheduler.cuh"
+
+namespace gemm_dispatch::hopper {
+
+// With plain columns it is the second GEMM, and with an activation's the first.
+template <class T, Major kWeights, class Tiling, class Columns>
+class PairPlan final : public Plan {
+  static constexpr bool kSums = std::is_same_v<Columns, PlainColumns>;
+  using Buffers = Stages<T, kWeights, Tiling>;
+  using Scheduler = PairScheduler<Tiling>;
+  using Loader = TmaLoader<Buffers, Tiling, Columns>;
+  using Epilogue = std::conditional_t<kSums, WeightedSumEpilogue<T, Tiling>,
+                                      ActivationEpilogue<T, Tiling, Columns>>;
+  using Gemm = Kernel<Tiling, Buffers, Scheduler, Loader, WgmmaMainloop<Buffers, Tiling>, Epilogue>;
+
+ public:
+  PairPlan(const GemmShape& shape, const moe::ChoicesShape& choices, const Columns& columns)
+      : shape_(shape), choices_(choices), columns_(columns), launch_(launch_of<Gemm>(kAlone)) {
+    const Scheduler scheduler(shape, {choices});
+    blocks_ = kSums ? scheduler.blocks_per_choice()
+                    : lesser(scheduler.size(), launch_.resident_clusters(shape.device));
+  }
+
+  void launch(const GemmOperands& operands, cudaStream_t stream) const override {
+    const RoutingOperands& routing = operands.routing;
+    const moe::Choices choices{choices_, routing.ids, routing.weights, routing.map};
+    const Loader loader({shape_, operands.w, columns_, 0}, shape_, operands.x, choices_.tokens, 1);
+    launch_(blocks_, stream,
+            Gemm{loader, epilogue(operands, choices), {shape_, choices}, kAlone, nullptr});
+  }
+
+ private:
+  static constexpr Cluster kAlone{1, 1};
+
+  Epilogue epilogue(const GemmOperands& operands, const moe::Choices& choices) const {
+    if constexpr (kSums) {
+      return {shape_, operands, choices};
+    } else {
+      return {shape_, operands, columns_};
+    }
+  }
+
+  GemmShape shape_;
+  moe::ChoicesShape choices_;
+  Columns columns_;
+  Launch launch_;
+  int blocks_;
+};
+
+}  // namespace gemm_dispatch::hopper

@@ -1,0 +1,84 @@
+// Brings weights into the stages with TMA. The group is a coordinate of one descriptor, so nothing
+// has to be set up per group, and whatever lies outside the array arrives as zeros.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "hopper/operands.cuh"
+#include "hopper/tensor_map.h"
+
+namespace gemm_dispatch::hopper {
+
+// Not evict-first, even for weights read once: L2 would drop what it fetched ahead of a step.
+constexpr auto kCachePolicy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+template <class Stages, class Tiling, class Columns>
+class Weights {
+  using T = typename Stages::Element;
+  static constexpr bool kStoredNK = Stages::kWeightsMajor == Major::K;
+
+ public:
+  static constexpr int kStageBytes = Tiling::kCols * Tiling::kDepth * sizeof(T);
+
+  // prefetch() will be called for about `early_tiles` tiles.
+  Weights(const GemmShape& shape, const void* array, const Columns& columns, int64_t early_tiles)
+      : map_(describe(shape, array, columns)),
+        array_(static_cast<const T*>(array)),
+        group_stride_(shape.w.group),
+        n_(shape.n),
+        packed_depth_((kStoredNK ? shape.w.row == shape.k : shape.w.col == shape.n) ? shape.k : 0),
+        prefetch_bytes_(128 * int(kPrefetchLines / greater<int64_t>(early_tiles, kFewestSharers))) {
+  }
+
+  __device__ __forceinline__ void prefetch_descriptor() const {
+    cute::prefetch_tma_descriptor(&map_);
+  }
+
+  // Has L2 fetch the start of a tile's share of its group's weights, if they lie in one piece.
+  __device__ __forceinline__ void prefetch(int group, int first_col) const {
+    const int64_t cols = lesser(n_ - first_col, Tiling::kCols);
+    const int bytes = int(lesser<int64_t>(cols * packed_depth_ * sizeof(T), prefetch_bytes_));
+    const T* from = array_ + group * group_stride_ + int64_t(first_col) * packed_depth_;
+    if (bytes > 0) cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, bytes);
+  }
+
+  __device__ __forceinline__ void load(const Tile& tile, int step, typename Stages::Stage& stage,
+                                       uint64_t* filled) const {
+    GD_UNROLL
+    for (int box = 0; box < Stages::kWeightSlabs * Stages::kSlices; ++box) {
+      const int slab = box / Stages::kSlices, slice = box % Stages::kSlices;
+      const int n = tile.first_col + slab * kSlab, k = step * Tiling::kDepth + slice * kSlab;
+      T* to = stage.w[slab][slice];
+      if constexpr (Columns::kRegrouped) {
+        cute::SM90_TMA_LOAD_5D::copy(&map_, filled, kCachePolicy, to, k, 0, 0, n / 16, tile.group);
+      } else {
+        cute::SM90_TMA_LOAD_3D::copy(&map_, filled, kCachePolicy, to, kStoredNK ? k : n,
+                                     kStoredNK ? n : k, tile.group);
+      }
+    }
+  }
+
+ private:
+  // 5 MB: what memory delivers while the first tiles are being found.
+  static constexpr int kPrefetchLines = 39'000, kFewestSharers = 64;
+
+  static CUtensorMap describe(const GemmShape& shape, const void* array, const Columns& columns) {
+    const Dimension k{shape.k, shape.w.col, kSlab}, group{shape.groups, shape.w.group, 1};
+    if constexpr (Columns::kRegrouped) {
+      const int64_t step = columns.gate_step * shape.w.row;
+      const Dimension eight{8, step, 8}, gate_or_up{2, columns.up_offset * shape.w.row, 2};
+      const Dimension sixteens{shape.n / 16, 8 * step, Tiling::kSlabCols / 16};
+      return tensor_map(array, {k, eight, gate_or_up, sixteens, group});
+    } else {
+      const Dimension n{shape.n, shape.w.row, Tiling::kSlabCols};
+      return tensor_map(array, {kStoredNK ? k : n, kStoredNK ? n : k, group});
+    }
+  }
+
+  CUtensorMap map_;
+  const T* array_;
+  int64_t group_stride_;
+  int n_, packed_depth_, prefetch_bytes_;
+};
+
+}  // namespace gemm_dispatch::hopper
