@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from gemm_dispatch.ops.checks import require_distinct_elements, require_no_overlap
 
-_LIBRARY = torch.library.Library("gemm_dispatch", "DEF")
+LIBRARY = torch.library.Library("gemm_dispatch", "DEF")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _NO_GRADIENTS = (
     "gemm_dispatch is for inference only and has no gradients: "
@@ -38,10 +38,10 @@ def is_plain_call(*tensors: object) -> bool:
     return True
 
 
-def _define(schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gemm_dispatch::{name}", fake, lib=_LIBRARY)
+def define_op(schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemm_dispatch::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.gemm_dispatch, name).default
 
 
@@ -50,14 +50,14 @@ def _raise_no_backward(grad: Tensor, size: list[int]) -> Tensor:
 
 
 # An op, not a plain `raise`: torch.compile traces the backward pass along with the forward one.
-_no_backward = _define(
+_no_backward = define_op(
     "no_backward(Tensor grad, SymInt[] size) -> Tensor",
     _raise_no_backward,
     lambda grad, size: grad.new_empty(size),
 )
 
 
-class _InferenceOnly(torch.autograd.Function):
+class InferenceOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Callable[..., Tensor], *args: Any) -> Tensor:
         ctx.inputs = [(a.shape, a.dtype) if isinstance(a, Tensor) else None for a in args]
@@ -95,17 +95,17 @@ class RegisteredOp:
             result_shape(*args)
 
         def with_autograd(*args: Any) -> Any:
-            return _InferenceOnly.apply(self._returning, *args)  # type: ignore[no-untyped-call]
+            return InferenceOnly.apply(self._returning, *args)  # type: ignore[no-untyped-call]
 
         self._names = [argument.split()[-1] for argument in arguments.split(",")]
         self._result_shape = result_shape
-        self._returning: Callable[..., Tensor] = _define(
+        self._returning: Callable[..., Tensor] = define_op(
             f"{name}({arguments}) -> Tensor",
             lambda *args: body(*args, None),
             lambda *args: args[0].new_empty(result_shape(*args, None)),
         )
-        self._writing = _define(f"{name}_out({arguments}, Tensor(a!) out) -> ()", write, check)
-        _LIBRARY.impl(name, with_autograd, "Autograd")
+        self._writing = define_op(f"{name}_out({arguments}, Tensor(a!) out) -> ()", write, check)
+        LIBRARY.impl(name, with_autograd, "Autograd")
 
     def __call__(self, *args: Any, out: Tensor | None) -> Tensor:
         if out is None:

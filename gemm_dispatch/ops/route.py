@@ -22,7 +22,7 @@ from gemm_dispatch.dispatch.plans import CAPACITY
 from gemm_dispatch.dispatch.steering import backend_named, forced_backend
 from gemm_dispatch.ops import checks
 from gemm_dispatch.ops.operands import signature
-from gemm_dispatch.ops.registration import _LIBRARY, _define, _InferenceOnly, is_plain_call
+from gemm_dispatch.ops.registration import LIBRARY, InferenceOnly, define_op, is_plain_call
 from gemm_dispatch.problem import Device
 
 _Router = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
@@ -152,16 +152,16 @@ def _warn_of_torch(reason: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-class _InferenceOnlyPair(_InferenceOnly):
+class _InferenceOnlyPair(InferenceOnly):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return _InferenceOnly.backward(ctx, grad)
+        return InferenceOnly.backward(ctx, grad)
 
 
-_OP = _define(
+_OP = define_op(
     "route(Tensor logits, Tensor? correction_bias, SymInt top_k, str scoring, bool renormalize, "
     "SymInt groups, SymInt top_groups, float scale, str? backend) -> (Tensor, Tensor)",
     _run,
     _blank_result,
 )
-_LIBRARY.impl("route", lambda *args: _InferenceOnlyPair.apply(_OP, *args), "Autograd")  # type: ignore[no-untyped-call]
+LIBRARY.impl("route", lambda *args: _InferenceOnlyPair.apply(_OP, *args), "Autograd")  # type: ignore[no-untyped-call]
