@@ -79,6 +79,20 @@ def test_odd_pointer(device, op, operand):
     check_one_after_the_other(aligned, shifted)
 
 
+def test_nothing_is_mapped_before_the_operands(cuda):
+    """A descriptor whose base lies before its tensor faults, though it never reads there."""
+    require_free_memory(cuda, 4)
+    case = ones_case(cuda, [3, 5])
+    before, x_memory, between, out_memory = (case.x.new_empty(2**28) for _ in range(4))
+    del before, between
+    torch.cuda.empty_cache()
+    case = case.but(x=x_memory[: 8 * 64].view(8, 64).copy_(case.x))
+    out = out_memory[: 8 * 64].view(8, 64)
+    for kernel in every_kernel(case.problem(out=out)):
+        with kernel:
+            rows_of((3, 64), (5, 128))(case(out=poison(out)))
+
+
 @pytest.mark.parametrize("operand", ["x", "w"])
 @pytest.mark.parametrize("op", OPS)
 def test_layout_missing_from_a_cache_key(device, op, operand):

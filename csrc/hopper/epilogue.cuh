@@ -79,9 +79,9 @@ class StoreEpilogue {
       GD_UNROLL
       for (int slab = 0; slab < Tiling::kSlabs; ++slab, cursor.advance()) {
         cursor.await_filled();
-        cute::SM90_TMA_STORE_4D::copy(&out_, storage.buffers[cursor.slot()],
+        cute::SM90_TMA_STORE_5D::copy(&out_, storage.buffers[cursor.slot()],
                                       slab_col<Tiling>(tile, consumer, slab) / 2 * kOutputs,
-                                      window.start, window.end, tile.batch);
+                                      window.start, window.end, window.wrap, tile.batch);
         cute::tma_store_arrive();
         cute::tma_store_wait<1>();
         if (previous) previous->arrive();

@@ -88,15 +88,16 @@ struct Kernel {
     }
     sync_cluster();
 
-    await_previous_kernel();
-    scheduler.prepare(shared.scheduler, shared.scan, first, [&](int group, int first_col) {
+    const auto prefetch = [&](int group, int first_col) {
       if (rank == 0) loader.weights.prefetch(group, first_col);
-    });
+    };
+    if constexpr (Scheduler::kFollowsOwnKernel) scheduler.look_ahead(first, prefetch);
+    await_previous_kernel();
+    scheduler.prepare(shared.scheduler, shared.scan, first, prefetch);
 
     // Part ways, the consumers taking the registers that the others do not need.
     if (warp >= kConsumerWarps) {
-      if constexpr (Tiling::kConsumers > 1)
-        cutlass::arch::warpgroup_reg_dealloc<kGatherers ? 56 : 40>();
+      if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
       const int role = warp - kConsumerWarps;
       if (role >= 4) {
         gather(shared, threadIdx.x % kWarpgroup);
@@ -111,7 +112,7 @@ struct Kernel {
       }
     } else {
       if constexpr (Tiling::kConsumers > 1)
-        cutlass::arch::warpgroup_reg_alloc<kGatherers ? 200 : 232>();
+        cutlass::arch::warpgroup_reg_alloc<kGatherers ? 216 : 232>();
       consume(shared, Seat{warp / 4, warp % 4, lane, rank});
     }
 

@@ -47,11 +47,12 @@ class TmaLoader {
         const int k = step * Tiling::kDepth + slice * kSlab;
         void* to = stage.x[slice] + row * kSlab;
         if (multicast_ > 1) {
-          cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&x_, filled, (1 << multicast_) - 1, kCachePolicy,
-                                                 to, k, window.start, window.end, tile.batch);
+          cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&x_, filled, (1 << multicast_) - 1, kCachePolicy,
+                                                 to, k, window.start, window.end, window.wrap,
+                                                 tile.batch);
         } else {
-          cute::SM90_TMA_LOAD_4D::copy(&x_, filled, kCachePolicy, to, k, window.start, window.end,
-                                       tile.batch);
+          cute::SM90_TMA_LOAD_5D::copy(&x_, filled, kCachePolicy, to, k, window.start, window.end,
+                                       window.wrap, tile.batch);
         }
       }
     }

@@ -13,7 +13,7 @@ template <class T, Major kWeights, class Tiling, class Columns>
 class PairPlan final : public Plan {
   static constexpr bool kSums = std::is_same_v<Columns, PlainColumns>;
   using Buffers = Stages<T, kWeights, Tiling>;
-  using Scheduler = PairScheduler<Tiling>;
+  using Scheduler = PairScheduler<Tiling, kSums>;
   using Loader = TmaLoader<Buffers, Tiling, Columns>;
   using Epilogue = std::conditional_t<kSums, WeightedSumEpilogue<T, Tiling>,
                                       ActivationEpilogue<T, Tiling, Columns>>;
@@ -30,9 +30,10 @@ class PairPlan final : public Plan {
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
     const RoutingOperands& routing = operands.routing;
     const moe::Choices choices{choices_, routing.ids, routing.weights, routing.map};
-    const Loader loader({shape_, operands.w, columns_, 0}, shape_, operands.x, choices_.tokens, 1);
-    launch_(blocks_, stream,
-            Gemm{loader, epilogue(operands, choices), {shape_, choices}, kAlone, nullptr});
+    const Scheduler scheduler(shape_, choices);
+    const Loader loader({shape_, operands.w, columns_, scheduler.size()}, shape_, operands.x,
+                        choices_.tokens, 1);
+    launch_(blocks_, stream, Gemm{loader, epilogue(operands, choices), scheduler, kAlone, nullptr});
   }
 
  private:

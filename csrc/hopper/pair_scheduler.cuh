@@ -9,9 +9,13 @@ namespace gemm_dispatch::hopper {
 
 // A tile's batch is its token, and its row the token's choice. Choices count slowest, so a grid of
 // blocks_per_choice() blocks gives each block all the choices of one token, for the same columns.
-template <class Tiling>
+template <class Tiling, bool kIsSecond>
 class PairScheduler {
  public:
+  // The second GEMM starts once the first is past its own wait, and the first writes neither ids
+  // nor weights. So the second may look at those before it waits.
+  static constexpr bool kFollowsOwnKernel = kIsSecond;
+
   struct Storage {};
 
   PairScheduler(const GemmShape& shape, const moe::Choices& choices)
@@ -22,6 +26,14 @@ class PairScheduler {
 
   int blocks_per_choice() const { return per_choice_; }
   GD_HOST_DEVICE int size(const Storage& = {}) const { return choices_.shape.top_k * per_choice_; }
+
+  // Tells `wanted(group, first_col)` of a block's tiles, one for each of its first threads.
+  template <class Wanted>
+  __device__ __forceinline__ void look_ahead(int block, Wanted wanted) const {
+    if (threadIdx.x >= choices_.shape.top_k) return;
+    const Tile coming = tile({}, block + threadIdx.x * per_choice_, 0);
+    if (!coming.is_tail) wanted(coming.group, coming.first_col);
+  }
 
   template <class... Unused>
   __device__ __forceinline__ void prepare(Unused&&...) const {}

@@ -20,6 +20,7 @@ template <class Tiling>
 class GroupScheduler {
  public:
   using Storage = RowTiles<Tiling::kRows>;
+  static constexpr bool kFollowsOwnKernel = false;
 
   GroupScheduler(const GemmShape& shape, const GemmOperands& operands, Cluster cluster,
                  int clusters)

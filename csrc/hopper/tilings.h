@@ -43,15 +43,12 @@ using GatherTilings = std::tuple<
     Tiling< 32,  32,  256,   4,    16,  32,    4>,
     Tiling< 64, 128,  128,   4,    16,  64,    2>,
     Tiling<192, 128,   64,   5,    16,  32,    3>,
-    Tiling<160, 256,   64,   4,    16,  32,    2>>;
+    Tiling<176, 256,   64,   3,    16,  64,    3>>;
 
-// For a decode step's two GEMMs. The narrow pair fit one multiprocessor together, so each is ready
-// to go while the other runs.
+// For a decode step's two GEMMs. Each takes over half of the shared memory, or two blocks could land
+// on one multiprocessor while another stands empty.
 using PairTilings = std::tuple<
     Tiling<  8,  32,  256,   6,     8,  16,    1>,
-    Tiling<  8,  64,  256,   4,     8,  16,    1>>;
-using WeightedSumTilings = std::tuple<
-    Tiling<  8,  32,  256,   5,     8,  16,    1>,
     Tiling<  8,  64,  256,   4,     8,  16,    1>>;
 // clang-format on
 

@@ -25,7 +25,7 @@ from gemm_dispatch.problem import VECTOR_BYTES, Operand, Problem
 
 _GATHERING = {
     variant.name: variant
-    for variant in in_turn_and_on_demand((32, 32), (64, 128), (192, 128), (160, 256))
+    for variant in in_turn_and_on_demand((32, 32), (64, 128), (192, 128), (176, 256))
 }
 _DIRECT_COLS = {"8x32": 32, "8x64": 64}
 _MAX_DIRECT_PAIRS = 64

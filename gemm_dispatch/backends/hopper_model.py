@@ -60,8 +60,8 @@ _STREAMING = {
     (32, 64): 1.0,
     (64, 128): 1.003,
     (192, 128): 1.008,
+    (176, 256): 1.005,
     (256, 128): 1.013,
-    (160, 256): 1.005,
     (192, 256): 1.005,
 }
 """By a tile's rows and columns, how long it takes to stream its weights against the roofline."""

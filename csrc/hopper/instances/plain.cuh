@@ -22,7 +22,7 @@ template <DType kType, WeightsStored kStored>
 std::unique_ptr<Plan> PlainKernels<kType, kStored>::weighted_sum(const GemmShape& shape,
                                                                  const moe::ChoicesShape& choices,
                                                                  int cols) {
-  return plan_for_tiling<WeightedSumTilings>(kRowUnit, cols, [&](auto tiling) {
+  return plan_for_tiling<PairTilings>(kRowUnit, cols, [&](auto tiling) {
     using Made = PairPlan<ElementOf<kType>, kMajorOf<kStored>, decltype(tiling), PlainColumns>;
     return std::make_unique<Made>(shape, choices, PlainColumns{});
   });
