@@ -84,7 +84,7 @@ class TorchBackend(Backend):
         if problem.device.handle.type != "cpu":
             return widened  # torch lets a GPU's 16-bit matmul round its partial sums
         # Most processors have no 16-bit arithmetic.
-        direct = streaming + 4 * arithmetic
+        direct = streaming + 6 * arithmetic
         return {"direct": direct, "swapped": 1.1 * direct, **widened}
 
     def prepare(self, problem: Problem, candidate: str) -> Kernel:
