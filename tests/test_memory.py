@@ -10,7 +10,7 @@ MIB = 2**20
 
 def bytes_beyond_the_result(case):
     """The peak of what a call allocates when its result is allocated for it."""
-    if case.x.is_cuda:
+    if case.args[0].is_cuda:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         result = case()

@@ -1,15 +1,12 @@
 // Fills the stages with TMA alone, for rows of x that lie one after another.
 #pragma once
 
-#include "hopper/row_window.h"
 #include "hopper/weights.cuh"
 
 namespace gemm_dispatch::hopper {
 
 template <class Stages, class Tiling, class Columns>
 class TmaLoader {
-  using Window = RowWindow<Tiling::kLoadRows>;
-
  public:
   static constexpr int kGatherThreads = 0;
 
@@ -18,7 +15,9 @@ class TmaLoader {
   TmaLoader(const decltype(weights)& weights, const GemmShape& shape, const void* x, int batches,
             int multicast)
       : weights(weights),
-        x_(Window::map(x, shape.x, batches, shape.rows, shape.k, kSlab)),
+        x_(tensor_map(x, {{shape.k, 1, kSlab},
+                          {shape.rows, shape.x.row, Tiling::kLoadRows},
+                          {batches, shape.x.group, 1}})),
         multicast_(multicast) {}
 
   __device__ __forceinline__ void prefetch_descriptors() const {
@@ -32,6 +31,7 @@ class TmaLoader {
                                        cutlass::arch::ClusterTransactionBarrier& barrier) const {
     constexpr int kCopyBytes =
         Tiling::kLoadRows * Tiling::kDepth * sizeof(typename Stages::Element);
+    // The last copy may run into the next group's rows. Their sums are never stored.
     const int x_copies = ceil_div(tile.rows, Tiling::kLoadRows);
     barrier.arrive_and_expect_tx(weights.kStageBytes + x_copies * kCopyBytes);
     auto* filled = reinterpret_cast<uint64_t*>(&barrier);
@@ -39,20 +39,16 @@ class TmaLoader {
 
     GD_KEEP_LOOP
     for (int copy = multicast_ > 1 ? rank : 0; copy < x_copies; copy += multicast_) {
-      // The next group's rows would do as padding, but zeros cost less traffic and less power.
-      const int row = copy * Tiling::kLoadRows;
-      const Window window(tile.first_row + row, tile.rows - row);
       GD_UNROLL
       for (int slice = 0; slice < Stages::kSlices; ++slice) {
-        const int k = step * Tiling::kDepth + slice * kSlab;
+        const int row = copy * Tiling::kLoadRows, k = step * Tiling::kDepth + slice * kSlab;
         void* to = stage.x[slice] + row * kSlab;
         if (multicast_ > 1) {
-          cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&x_, filled, (1 << multicast_) - 1, kCachePolicy,
-                                                 to, k, window.start, window.end, window.wrap,
-                                                 tile.batch);
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&x_, filled, (1 << multicast_) - 1, kCachePolicy,
+                                                 to, k, tile.first_row + row, tile.batch);
         } else {
-          cute::SM90_TMA_LOAD_5D::copy(&x_, filled, kCachePolicy, to, k, window.start, window.end,
-                                       window.wrap, tile.batch);
+          cute::SM90_TMA_LOAD_3D::copy(&x_, filled, kCachePolicy, to, k, tile.first_row + row,
+                                       tile.batch);
         }
       }
     }

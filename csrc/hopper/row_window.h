@@ -1,8 +1,8 @@
-// A copy must stop at the end of its group, but TMA only clips at the end of a dimension. So rows
+// A store must stop at the end of its group, but TMA only clips at the end of a dimension. So rows
 // get two dimensions with the same stride: a very tall window, and the row at which the window
 // ends. A box that starts n rows before that end then covers exactly n rows:
 //
-//   rows   ... window ... | first ... first + n - 1 | clipped: zeros in, nothing out |
+//   rows   ... window ... | first ... first + n - 1 | clipped                        |
 //                         |<------------------------ box -------------------------->|
 //
 // The window's height has to come off the address again. Moving the base down would do, but TMA

@@ -70,7 +70,8 @@ def overlapped(first_us: float, second_us: float) -> float:
 
 def waves_us(problem: Problem, waves: float, tile_us: float, memory_us: float) -> float:
     """The time for persistent blocks that need `tile_us` a tile when memory keeps up with them."""
-    if problem.counts and problem.groups > 1:  # the number of tiles is only known on average
+    # With few rows each has a group to itself. With more, the tiles are only known on average.
+    if problem.counts and 1 < problem.groups < 8 * problem.rows:
         full = waves - 0.55 if waves > 1 else 0
     else:
         full = math.ceil(waves) - 1

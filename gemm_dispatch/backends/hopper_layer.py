@@ -30,7 +30,7 @@ _GATHERING = {
 _DIRECT_COLS = {"8x32": 32, "8x64": 64}
 _MAX_DIRECT_PAIRS = 64
 _KERNELS_PER_GEMM = 2
-_ONE_ROW_TILE_US = 0.15
+_ONE_ROW_TILE_US = 0.05
 
 
 def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
