@@ -32,7 +32,6 @@ class HopperBackend(NativeBackend):
         return super().missing(device)
 
     def refusals(self, problem: Problem) -> list[str]:
-        row_stride = problem.out.row
         return [
             *needs_dtype(problem, HALF_DTYPES),
             *needs_layout("x", problem.x),
@@ -43,7 +42,7 @@ class HopperBackend(NativeBackend):
             *needs_alignment("out", problem.out),
             *needs_whole_vectors("N", problem.n),
             *needs_countable_tiles(problem, 32, 32),
-            *([] if row_stride < 2**33 else [f"out needs a row stride below 2^33, not {row_stride}"]),
+            *(["out needs a row stride below 2^33"] if problem.out.row >= 2**33 else []),
         ]
 
     def candidates(self, problem: Problem) -> dict[str, float]:
