@@ -95,7 +95,7 @@ class RegisteredOp:
             result_shape(*args)
 
         def with_autograd(*args: Any) -> Any:
-            return InferenceOnly.apply(self._returning, *args)  # type: ignore[no-untyped-call]
+            return InferenceOnly.apply(self._returning, *args)  # type: ignore[no-untyped-call, unused-ignore]
 
         self._names = [argument.split()[-1] for argument in arguments.split(",")]
         self._result_shape = result_shape

@@ -164,4 +164,4 @@ _OP = define_op(
     _run,
     _blank_result,
 )
-LIBRARY.impl("route", lambda *args: _InferenceOnlyPair.apply(_OP, *args), "Autograd")  # type: ignore[no-untyped-call]
+LIBRARY.impl("route", lambda *args: _InferenceOnlyPair.apply(_OP, *args), "Autograd")  # type: ignore[no-untyped-call, unused-ignore]
