@@ -91,7 +91,7 @@ struct Kernel {
     const auto prefetch = [&](int group, int first_col) {
       if (rank == 0) loader.weights.prefetch(group, first_col);
     };
-    if constexpr (Scheduler::kFollowsOwnKernel) scheduler.look_ahead(first, prefetch);
+    if constexpr (Scheduler::kFollowsOwnKernel) scheduler.look_ahead(first, threadIdx.x, prefetch);
     await_previous_kernel();
     scheduler.prepare(shared.scheduler, shared.scan, first, prefetch);
 

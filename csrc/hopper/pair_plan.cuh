@@ -4,7 +4,7 @@
 #include "hopper/grouped_plan.cuh"
 #include "hopper/loader.cuh"
 #include "hopper/pair_epilogues.cuh"
-#include "hopper/pair_scheduler.cuh"
+#include "hopper/pair_scheduler.h"
 
 namespace gemm_dispatch::hopper {
 

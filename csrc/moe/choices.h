@@ -25,9 +25,8 @@ struct Choices {
   const void* weights;
   const void* map;
 
-#if defined(__CUDACC__) || defined(__ILUVATAR__)
   // The local expert, or -1 for an id that is out of range before or after the map.
-  __device__ __forceinline__ int expert(int token, int slot) const {
+  GD_HOST_DEVICE int expert(int token, int slot) const {
     int64_t id = integer(ids, token * shape.ids_token_stride + slot * shape.ids_slot_stride,
                          shape.ids_are_int64);
     if (shape.has_map) {
@@ -37,6 +36,7 @@ struct Choices {
     return 0 <= id && id < shape.experts ? int(id) : -1;
   }
 
+#if defined(__CUDACC__) || defined(__ILUVATAR__)
   __device__ __forceinline__ float weight(int token, int slot) const {
     const int64_t at = token * shape.weights_token_stride + slot * shape.weights_slot_stride;
     if (shape.weights_dtype == DType::kFloat32) return static_cast<const float*>(weights)[at];
@@ -44,13 +44,13 @@ struct Choices {
                ? to_float(static_cast<const __half*>(weights)[at])
                : to_float(static_cast<const __nv_bfloat16*>(weights)[at]);
   }
+#endif
 
  private:
-  __device__ __forceinline__ static int64_t integer(const void* array, int64_t at, bool is_int64) {
+  GD_HOST_DEVICE static int64_t integer(const void* array, int64_t at, bool is_int64) {
     return is_int64 ? static_cast<const int64_t*>(array)[at]
                     : static_cast<const int32_t*>(array)[at];
   }
-#endif
 };
 
 }  // namespace gemm_dispatch::moe

@@ -1,5 +1,6 @@
 // Numbers the tiles of a decode step, straight from the router's ids. Every choice of every token
 // is a tile of one row, so nothing is sorted, and two tokens that share an expert read it twice.
+// Plain C++, so that the host tests compile it too.
 #pragma once
 
 #include "hopper/tile.h"
@@ -29,16 +30,16 @@ class PairScheduler {
 
   // Tells `wanted(group, first_col)` of a block's tiles, one for each of its first threads.
   template <class Wanted>
-  __device__ __forceinline__ void look_ahead(int block, Wanted wanted) const {
-    if (threadIdx.x >= choices_.shape.top_k) return;
-    const Tile coming = tile({}, block + threadIdx.x * per_choice_, 0);
+  GD_HOST_DEVICE void look_ahead(int block, int thread, Wanted wanted) const {
+    if (thread >= choices_.shape.top_k) return;
+    const Tile coming = tile({}, block + thread * per_choice_, 0);
     if (!coming.is_tail) wanted(coming.group, coming.first_col);
   }
 
   template <class... Unused>
-  __device__ __forceinline__ void prepare(Unused&&...) const {}
+  GD_HOST_DEVICE void prepare(Unused&&...) const {}
 
-  __device__ __forceinline__ Tile tile(const Storage&, int index, int) const {
+  GD_HOST_DEVICE Tile tile(const Storage&, int index, int) const {
     const int choice = index / per_choice_, in_choice = index - choice * per_choice_;
     const int token = in_choice / col_tiles_, col_tile = in_choice - token * col_tiles_;
     const int expert = choices_.expert(token, choice);
