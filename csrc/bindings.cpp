@@ -68,6 +68,20 @@ moe::ChoicesShape make_choices(int tokens, int top_k, int experts, Pair ids, Pai
           ids_are_int64, weights_dtype, has_map, map_is_int64, map_size, map_stride};
 }
 
+// `addresses` are in GemmOperands' order, less the scratch. Those left off the end are null.
+void launch(const Plan& plan, int device, uintptr_t stream, uintptr_t scratch, py::args addresses) {
+  size_t taken = 0;
+  const auto next = [&] {
+    return taken < addresses.size() ? from_address(addresses[taken++].cast<uintptr_t>()) : nullptr;
+  };
+  GemmOperands operands{next(), next(), next(), next(), next(), from_address(scratch)};
+  operands.routing = {static_cast<const int*>(next()), next(), next(), next()};
+
+  const py::gil_scoped_release unlocked;  // a launch blocks when the queue is full
+  bind_thread_to(device);
+  plan.launch(operands, from_address<cudaStream_t>(stream));
+}
+
 // Exposes a function whose first argument is a shape, to run on that shape's device.
 template <class Result, class... Options>
 auto on_shape_device(Result (*function)(const GemmShape&, Options...)) {
@@ -93,29 +107,7 @@ void bind_common(py::module_& module) {
 
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("scratch_bytes", &Plan::scratch_bytes)
-      .def(
-          "launch",
-          [](const Plan& plan, uintptr_t x, uintptr_t w, uintptr_t bias, uintptr_t counts,
-             uintptr_t out, uintptr_t scratch, int device, uintptr_t stream) {
-            bind_thread_to(device);
-            plan.launch({from_address(x), from_address(w), from_address(bias), from_address(counts),
-                         from_address(out), from_address(scratch)},
-                        from_address<cudaStream_t>(stream));
-          },
-          py::call_guard<py::gil_scoped_release>())  // a launch blocks when the queue is full
-      .def(
-          "launch_routed",
-          [](const Plan& plan, uintptr_t x, uintptr_t w, uintptr_t bias, uintptr_t counts,
-             uintptr_t out, uintptr_t scratch, uintptr_t row_tokens, uintptr_t ids,
-             uintptr_t weights, uintptr_t map, int device, uintptr_t stream) {
-            bind_thread_to(device);
-            const RoutingOperands routing{from_address<const int*>(row_tokens), from_address(ids),
-                                          from_address(weights), from_address(map)};
-            plan.launch({from_address(x), from_address(w), from_address(bias), from_address(counts),
-                         from_address(out), from_address(scratch), routing},
-                        from_address<cudaStream_t>(stream));
-          },
-          py::call_guard<py::gil_scoped_release>());
+      .def("launch", &launch);
 
   module.def("upload_counts", [](uintptr_t host, int size, uintptr_t destination, int device,
                                  uintptr_t stream) {

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import heapq
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from gemm_dispatch.backends import layer
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import Problem
 
 if TYPE_CHECKING:
     from gemm_dispatch.backends.base import Backend, LayerKernel
 
 PREFIX = "composed_"
-_KERNELS_PER_GEMM = 2
 
 
 def refusals(backend: Backend, problem: LayerProblem) -> list[str]:
@@ -27,11 +24,7 @@ def refusals(backend: Backend, problem: LayerProblem) -> list[str]:
 
 
 def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
-    def likeliest(gemm: Problem) -> list[tuple[str, float]]:
-        estimates = backend.candidates(gemm).items()
-        return heapq.nsmallest(_KERNELS_PER_GEMM, estimates, key=lambda item: item[1])
-
-    firsts, seconds = map(likeliest, layer.layer_gemms(problem))
+    firsts, seconds = (layer.likeliest(backend.candidates(g)) for g in layer.layer_gemms(problem))
     moved = problem.rows * (2 * problem.hidden + problem.projected + problem.intermediate)
     steps_us = layer.sort_and_combine_us(problem) + layer.streaming_us(problem, 2, moved)
     chunks = layer.chunk_count(problem)
@@ -49,20 +42,17 @@ def prepare(backend: Backend, problem: LayerProblem, candidate: str) -> LayerKer
     first_gemm, second_gemm = layer.layer_gemms(problem)
     steps = backend.layer_steps(layer.chunk_of(problem))
     project = None if first_gemm.is_empty else backend.prepare(first_gemm, first_name)
-    projected_size = first_gemm.rows, first_gemm.n
+    projected_size, activated_size = ((first_gemm.rows, n) for n in (first_gemm.n, second_gemm.k))
 
     def first(
-        hidden: Tensor,
-        w13: Tensor,
-        bias: Tensor | None,
-        counts: Tensor,
-        row_tokens: Tensor,
-        activated: Tensor,
-    ) -> None:
+        hidden: Tensor, w13: Tensor, bias: Tensor | None, counts: Tensor, row_tokens: Tensor
+    ) -> Tensor:
+        activated = hidden.new_empty(size=activated_size)
         if project:
             projected = hidden.new_empty(size=projected_size)
             project(steps.gather(hidden, row_tokens), w13, bias, counts, projected)
             steps.activate(projected, activated)
+        return activated
 
     return layer.sorted_layer(problem, first, backend.prepare(second_gemm, second_name), steps)
 

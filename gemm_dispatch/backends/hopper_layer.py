@@ -6,7 +6,6 @@ router's ids in both GEMMs and sum in the second: two launches in all.
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import math
 from dataclasses import replace
@@ -19,7 +18,8 @@ from gemm_dispatch.backends import cost, layer
 from gemm_dispatch.backends.base import Backend, LayerKernel
 from gemm_dispatch.backends.extension import kernels
 from gemm_dispatch.backends.hopper_model import Variant, estimate_us, in_turn_and_on_demand
-from gemm_dispatch.backends.native import native_shape
+from gemm_dispatch.backends.layer_steps import native_choices
+from gemm_dispatch.backends.native import address, launcher, native_shape
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Operand, Problem
 
@@ -29,20 +29,19 @@ _GATHERING = {
 }
 _DIRECT_COLS = {"8x32": 32, "8x64": 64}
 _MAX_DIRECT_PAIRS = 64
-_KERNELS_PER_GEMM = 2
 _ONE_ROW_TILE_US = 0.05
 
 
 def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
-    if not _can_fuse(backend, problem):
+    if not _can_fuse(problem):
         return {}
     first, second = layer.layer_gemms(problem)
     gathering = {name: estimate_us(first, variant) for name, variant in _GATHERING.items()}
     steps_us, chunks = layer.sort_and_combine_us(problem), layer.chunk_count(problem)
     estimates = {
         f"sorted_{up}+{down}": steps_us + chunks * (up_us + down_us)
-        for up, up_us in _likeliest(gathering)
-        for down, down_us in _likeliest(backend.candidates(second))
+        for up, up_us in layer.likeliest(gathering)
+        for down, down_us in layer.likeliest(backend.candidates(second))
     }
     if problem.rows <= _MAX_DIRECT_PAIRS:
         for up, down in itertools.product(_DIRECT_COLS, repeat=2):
@@ -52,9 +51,9 @@ def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
 
 def every_kernel(backend: Backend, problem: LayerProblem) -> list[str]:
     """Each first GEMM once, and each direct second one."""
-    if not _can_fuse(backend, problem):
+    if not _can_fuse(problem):
         return []
-    (down, _), *_ = _likeliest(backend.candidates(layer.layer_gemms(problem)[1]))
+    (down, _), *_ = layer.likeliest(backend.candidates(layer.layer_gemms(problem)[1]))
     names = [f"sorted_{up}+{down}" for up in _GATHERING]
     if problem.rows <= _MAX_DIRECT_PAIRS:
         names += [f"direct_{tile}+{tile}" for tile in _DIRECT_COLS]
@@ -71,22 +70,16 @@ def prepare(backend: Backend, problem: LayerProblem, candidate: str) -> LayerKer
         return layer.sorted_layer(problem, _gathering_gemm(problem, _GATHERING[up]), second)
 
 
-def _can_fuse(backend: Backend, problem: LayerProblem) -> bool:
+def _can_fuse(problem: LayerProblem) -> bool:
     """What the composed layer's GEMMs do not already require."""
     x = problem.x
     return (
-        problem.multiplies
-        and not backend.layer_refusals(problem)
-        and x.layout == "row"
+        x.layout == "row"
         and x.alignment == VECTOR_BYTES
         and problem.tokens * x.row < 2**35  # the gather counts 16-byte vectors in 32 bits
         and problem.intermediate % 8 == 0
         and (problem.w13.layout == "row" or problem.activation.gating == "interleaved")
     )
-
-
-def _likeliest(estimates: dict[str, float]) -> list[tuple[str, float]]:
-    return heapq.nsmallest(_KERNELS_PER_GEMM, estimates.items(), key=lambda item: item[1])
 
 
 def _direct_us(problem: LayerProblem, up: str, down: str) -> float:
@@ -109,31 +102,20 @@ def _activation(problem: LayerProblem) -> Any:
     return getattr(kernels().Activation, problem.activation.name)
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _gathering_gemm(problem: LayerProblem, variant: Variant) -> layer.FirstHalf:
     first, second = layer.layer_gemms(problem)
     shape = native_shape(replace(first, x=problem.x, out=second.x))
     plan = kernels().plan_hopper_gathered(
         shape, _activation(problem), variant.rows, variant.cols, variant.on_demand
     )
-    card, scratch_bytes = problem.device.handle.index, plan.scratch_bytes
+    launch, activated_size = launcher(plan, problem.device.handle.index), (second.rows, second.k)
 
     def run(
-        hidden: Tensor,
-        w13: Tensor,
-        bias: Tensor | None,
-        counts: Tensor,
-        row_tokens: Tensor,
-        activated: Tensor,
-    ) -> None:
-        scratch = (
-            hidden.new_empty(size=(scratch_bytes,), dtype=torch.uint8) if scratch_bytes else None
-        )
-        operands = map(_address, (hidden, w13, bias, counts, activated, scratch, row_tokens))
-        plan.launch_routed(*operands, 0, 0, 0, card, torch._C._cuda_getCurrentRawStream(card))
+        hidden: Tensor, w13: Tensor, bias: Tensor | None, counts: Tensor, row_tokens: Tensor
+    ) -> Tensor:
+        activated = hidden.new_empty(size=activated_size)
+        launch(*map(address, (hidden, w13, bias, counts, activated, row_tokens)))
+        return activated
 
     return run
 
@@ -149,19 +131,20 @@ def _direct_layer(problem: LayerProblem, up_cols: int, down_cols: int) -> LayerK
     activations = Operand(problem.top_k * problem.intermediate, problem.intermediate, 1)
     first_shape = by_choice(first, shared_by_choices(problem.x), activations)
     second_shape = by_choice(second, activations, shared_by_choices(problem.out))
-    choices = layer.native_choices(problem)
-    up = kernels().plan_hopper_pairs(first_shape, _activation(problem), choices, up_cols)
-    down = kernels().plan_hopper_weighted_sum(second_shape, choices, down_cols)
+    choices = native_choices(problem)
     card, activated_size = problem.device.handle.index, (problem.rows, problem.intermediate)
+    up_plan = kernels().plan_hopper_pairs(first_shape, _activation(problem), choices, up_cols)
+    down_plan = kernels().plan_hopper_weighted_sum(second_shape, choices, down_cols)
+    up, down = launcher(up_plan, card), launcher(down_plan, card)
 
     def run(*tensors: Any) -> None:
         if torch._C._cuda_getDevice() != card:
             with torch.cuda.device(card):
                 return run(*tensors)
         scratch = tensors[0].new_empty(size=activated_size)
-        hidden, w13, w2, weights, ids, w13_bias, w2_bias, expert_map, out = map(_address, tensors)
-        routing = 0, ids, weights, expert_map, card, torch._C._cuda_getCurrentRawStream(card)
-        up.launch_routed(hidden, w13, w13_bias, 0, scratch.data_ptr(), 0, *routing)
-        down.launch_routed(scratch.data_ptr(), w2, w2_bias, 0, out, 0, *routing)
+        hidden, w13, w2, weights, ids, w13_bias, w2_bias, expert_map, out = map(address, tensors)
+        routing = 0, ids, weights, expert_map
+        up(hidden, w13, w13_bias, 0, scratch.data_ptr(), *routing)
+        down(scratch.data_ptr(), w2, w2_bias, 0, out, *routing)
 
     return run

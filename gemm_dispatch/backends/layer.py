@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import heapq
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,22 +11,21 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.layer_steps import NativeSteps, native_choices
+from gemm_dispatch.backends.layer_steps import NativeSteps
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import Counts, Operand, Problem
 
 if TYPE_CHECKING:
     from gemm_dispatch.backends.base import Kernel, LayerKernel
 
-__all__ = ["chunk_of", "layer_gemms", "native_choices", "sort_and_combine_us", "sorted_layer"]
-
 CHUNK_PAIRS = 2**17
 """Bounds the scratch. Enough rows that reading the weights again for each chunk costs little."""
 
 _CPU_BYTES_PER_US = 2e4
+_KERNELS_PER_GEMM = 2
 
-FirstHalf = Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor], None]
-"""Takes `hidden, w13, w13_bias, counts, row_tokens`, and writes the `[rows, I]` activations."""
+FirstHalf = Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], Tensor]
+"""Takes `hidden, w13, w13_bias, counts, row_tokens`, and returns the `[rows, I]` activations."""
 
 
 class Steps(Protocol):
@@ -73,6 +73,11 @@ def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
     )
 
 
+def likeliest(estimates: dict[str, float]) -> list[tuple[str, float]]:
+    """The few of one GEMM's kernels that are worth pairing with the other's."""
+    return heapq.nsmallest(_KERNELS_PER_GEMM, estimates.items(), key=lambda item: item[1])
+
+
 def streaming_us(problem: LayerProblem, launches: int, elements: int) -> float:
     """The time for steps that only move `elements`, with `launches` kernels for each chunk."""
     bytes_per_us = cost.dram_bytes_per_us(problem.device) or _CPU_BYTES_PER_US
@@ -94,7 +99,7 @@ def sorted_layer(
     card = problem.device.handle.index if problem.device.is_cuda else None
     steps = steps or NativeSteps(chunk)
     sort, combine = steps.sort, steps.combine
-    activated_size, products_size = (chunk.rows, chunk.intermediate), (chunk.rows, chunk.hidden)
+    products_size = chunk.rows, chunk.hidden
     last = problem.tokens - chunk.tokens
     spans = [slice(at, at + chunk.tokens) for at in (*range(0, last, chunk.tokens), last)]
 
@@ -110,8 +115,7 @@ def sorted_layer(
         out: Tensor,
     ) -> None:
         counts, row_tokens, pair_rows = sort(ids, expert_map)
-        activated = hidden.new_empty(size=activated_size)
-        first(hidden, w13, w13_bias, counts, row_tokens, activated)
+        activated = first(hidden, w13, w13_bias, counts, row_tokens)
         products = hidden.new_empty(size=products_size)
         second(activated, w2, w2_bias, counts, products)
         combine(products, weights, pair_rows, out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,47 +35,52 @@ class NativeBackend(Backend):
         return None
 
     def prepare(self, problem: Problem, candidate: str) -> Kernel:
-        handle, index = problem.device.handle, problem.device.handle.index
-        with torch.cuda.device(index):
-            plan = self.plan(native_shape(problem), candidate)
-        launch, scratch_bytes = plan.launch, plan.scratch_bytes
+        handle, card = problem.device.handle, problem.device.handle.index
+        with torch.cuda.device(card):
+            launch = launcher(self.plan(native_shape(problem), candidate), card)
         uploads = bool(problem.counts and problem.counts.on_host) and not self.reads_host_counts
-        # The public spellings of these build Python objects that cost more than the launch.
         current_device = torch._C._cuda_getDevice
-        current_stream = torch._C._cuda_getCurrentRawStream
-        allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
-        free = torch._C._cuda_cudaCachingAllocator_raw_delete
 
         def run(
             x: Tensor, w: Tensor, bias: Tensor | None, counts: Tensor | None, out: Tensor
         ) -> None:
-            if current_device() != index:
-                with torch.cuda.device(index):
+            if current_device() != card:
+                with torch.cuda.device(card):
                     return run(x, w, bias, counts, out)
-            stream = current_stream(index)
             if uploads and counts is not None:
-                counts = _upload(counts, handle, stream)
-            scratch = allocate(scratch_bytes, stream) if scratch_bytes else 0
-            try:
-                launch(
-                    x.data_ptr(),
-                    w.data_ptr(),
-                    0 if bias is None else bias.data_ptr(),
-                    0 if counts is None else counts.data_ptr(),
-                    out.data_ptr(),
-                    scratch,
-                    index,
-                    stream,
-                )
-            finally:
-                if scratch:
-                    free(scratch)  # only later work on this stream can be given it
+                counts = _upload(counts, handle)
+            launch(x.data_ptr(), w.data_ptr(), address(bias), address(counts), out.data_ptr())
 
         return run
 
 
-def _upload(counts: Tensor, device: torch.device, stream: int) -> Tensor:
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def launcher(plan: Any, card: int) -> Callable[..., None]:
+    """Launches `plan` on addresses, with its own scratch. `card` must be the current device."""
+    native, scratch_bytes = plan.launch, plan.scratch_bytes
+    # The public spellings of these build Python objects that cost more than the launch.
+    current_stream = torch._C._cuda_getCurrentRawStream
+    allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
+    free = torch._C._cuda_cudaCachingAllocator_raw_delete
+
+    def launch(*addresses: int) -> None:
+        stream = current_stream(card)
+        scratch = allocate(scratch_bytes, stream) if scratch_bytes else 0
+        try:
+            native(card, stream, scratch, *addresses)
+        finally:
+            if scratch:
+                free(scratch)  # only later work on this stream can be given it
+
+    return launch
+
+
+def _upload(counts: Tensor, device: torch.device) -> Tensor:
     uploaded = torch.empty_like(counts, device=device)
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
     kernels().upload_counts(
         counts.data_ptr(), counts.numel(), uploaded.data_ptr(), device.index, stream
     )
