@@ -16,6 +16,7 @@ _FEATURE_OF_FOLDER = {
     "common": None,
     "hgemm": None,
     "moe": None,
+    "quant": None,
     "cublas": "cublas",
     "cutlass": "ampere",
     "gemv": "ampere",

@@ -40,10 +40,16 @@ Pointer from_address(uintptr_t address) {
 // A thread that has made no CUDA call yet has no context, even when its device is the right one.
 void bind_thread_to(int device) { check(cudaSetDevice(device), "selecting the device"); }
 
+Strides strides(Triple t) { return {t[0], t[1], t[2]}; }
+
+Quantization make_quantization(Format format, int group_size, Triple scales, DType scales_dtype) {
+  return {format, group_size, strides(scales), scales_dtype};
+}
+
 GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k, Triple x,
                      Triple w, Triple out, std::optional<Triple> bias, int alignment,
-                     Grouping grouping, bool counts_are_int64, int64_t counts_stride) {
-  const auto strides = [](Triple t) { return Strides{t[0], t[1], t[2]}; };
+                     Grouping grouping, bool counts_are_int64, int64_t counts_stride,
+                     Quantization x_quantization, Quantization w_quantization) {
   return {device,
           dtype,
           groups,
@@ -58,7 +64,9 @@ GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k
           alignment,
           grouping,
           counts_are_int64,
-          counts_stride};
+          counts_stride,
+          x_quantization,
+          w_quantization};
 }
 
 moe::ChoicesShape make_choices(int tokens, int top_k, int experts, Pair ids, Pair weights,
@@ -75,6 +83,9 @@ void launch(const Plan& plan, int device, uintptr_t stream, uintptr_t scratch, p
     return taken < addresses.size() ? from_address(addresses[taken++].cast<uintptr_t>()) : nullptr;
   };
   GemmOperands operands{next(), next(), next(), next(), next(), from_address(scratch)};
+  operands.x_scales = static_cast<const float*>(next());
+  operands.w_scales = next();
+  operands.out_scales = static_cast<float*>(next());
   operands.routing = {static_cast<const int*>(next()), next(), next(), next()};
 
   const py::gil_scoped_release unlocked;  // a launch blocks when the queue is full
@@ -95,7 +106,16 @@ void bind_common(py::module_& module) {
   py::enum_<DType>(module, "DType")
       .value("float16", DType::kFloat16)
       .value("bfloat16", DType::kBFloat16)
-      .value("float32", DType::kFloat32);
+      .value("float32", DType::kFloat32)
+      .value("int32", DType::kInt32);
+  py::enum_<Format>(module, "Format")
+      .value("fp8_block", Format::kFp8Block)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4)
+      .value("mxfp4", Format::kMxfp4);
+  py::class_<Quantization>(module, "Quantization")
+      .def(py::init<>())
+      .def(py::init(&make_quantization));
   py::enum_<Grouping>(module, "Grouping")
       .value("uniform", Grouping::kUniform)
       .value("counts", Grouping::kCounts)
@@ -103,7 +123,7 @@ void bind_common(py::module_& module) {
   py::class_<GemmShape>(module, "GemmShape")
       .def(py::init(&make_shape), "device"_a, "dtype"_a, "groups"_a, "rows"_a, "n"_a, "k"_a, "x"_a,
            "w"_a, "out"_a, "bias"_a, "alignment"_a, "grouping"_a, "counts_are_int64"_a,
-           "counts_stride"_a);
+           "counts_stride"_a, "x_quantization"_a, "w_quantization"_a);
 
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("scratch_bytes", &Plan::scratch_bytes)

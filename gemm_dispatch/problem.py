@@ -7,6 +7,7 @@ import math
 import platform
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -61,6 +62,26 @@ def _processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
+class Scaled(NamedTuple):
+    """A quantised operand, as kernels take it."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None
+
+
+Array = torch.Tensor | Scaled
+
+
+@dataclass(frozen=True)
+class Quantization:
+    format: str
+    group_size: int
+    """How many values along K share a scale; 0 for all."""
+    scales: Operand | None
+    """As `[group, block of rows, block of K]`. Only `int8` can go without, which stands for ones."""
+    scales_dtype: torch.dtype = torch.float32
+
+
 @dataclass(frozen=True)
 class Operand:
     """How a `[group, row, col]` array lies in memory. Strides are in elements."""
@@ -70,6 +91,8 @@ class Operand:
     col: int
     alignment: int = VECTOR_BYTES
     """The most bytes, up to 16, that divide its address and every stride but the unit one."""
+    quantization: Quantization | None = None
+    """With one, the elements are bytes."""
 
     @staticmethod
     def of(
@@ -88,6 +111,10 @@ class Operand:
     @property
     def strides(self) -> tuple[int, int, int]:
         return self.group, self.row, self.col
+
+    @property
+    def format(self) -> str | None:
+        return self.quantization.format if self.quantization else None
 
     @property
     def layout(self) -> str:
@@ -111,6 +138,7 @@ class Problem:
 
     `rows` is per group when batched, and in all when ragged; ragged `x` and `out` have a group
     stride of 0. Weights are always seen as `[group, n, k]`, so `[K, N]` storage is layout `col`.
+    `dtype` is that of `out`, the bias, and whichever of `x` and `w` is not quantised.
     """
 
     device: Device

@@ -19,7 +19,11 @@
 
 namespace gemm_dispatch {
 
-enum class DType { kFloat16, kBFloat16, kFloat32 };
+// kInt32 is only ever the result of int8 operands that have no scales.
+enum class DType { kFloat16, kBFloat16, kFloat32, kInt32 };
+
+// How x or w is stored: see quant/formats.h.
+enum class Format { kPlain, kFp8Block, kInt8, kInt4, kMxfp4 };
 
 // How rows are dealt to groups.
 enum class Grouping {
@@ -37,11 +41,19 @@ struct Strides {
   }
 };
 
+// A quantised operand's own strides count bytes. Its scales are [group, block of rows, block of k].
+struct Quantization {
+  Format format = Format::kPlain;
+  int group_size = 0;  // how many k share a scale; 0 for all
+  Strides scales = {};
+  DType scales_dtype = DType::kFloat32;  // mxfp4's are bytes, whatever this says
+};
+
 // What is known when a call is planned. `rows` and `n` are positive; `k` may be 0, and so may
 // `groups` when the rows are ragged.
 struct GemmShape {
   int device;
-  DType dtype;
+  DType dtype;  // of out, the bias, and whichever of x and w is plain
   int groups, rows, n, k;
   Strides x, w, out, bias;
   bool has_bias;
@@ -49,6 +61,7 @@ struct GemmShape {
   Grouping grouping;
   bool counts_are_int64;
   int64_t counts_stride;
+  Quantization x_quantization = {}, w_quantization = {};
 
   // How many matrices x and out each are.
   int batches() const { return grouping == Grouping::kUniform ? groups : 1; }
@@ -70,6 +83,9 @@ struct GemmOperands {
   const void* counts;
   void* out;
   void* scratch;
+  const float* x_scales = nullptr;  // int8 may leave either out, which stands for ones
+  const void* w_scales = nullptr;
+  float* out_scales = nullptr;  // for a layer's first GEMM that quantises its activations
   RoutingOperands routing = {};
 };
 

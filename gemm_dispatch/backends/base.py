@@ -11,13 +11,13 @@ from gemm_dispatch.backends import composed
 from gemm_dispatch.backends.layer import Steps
 from gemm_dispatch.backends.layer_steps import NativeSteps
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import Device, Problem
+from gemm_dispatch.problem import Array, Device, Problem
 
-Kernel = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor], None]
+Kernel = Callable[[Array, Array, Tensor | None, Tensor | None, Tensor], None]
 """Takes `x, w, bias, counts, out`, laid out as its problem says whatever their own shapes are."""
 
 LayerKernel = Callable[
-    [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor],
+    [Tensor, Array, Array, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor],
     None,
 ]
 """Takes `hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map, out`."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gemm_dispatch.backends import layer
 from gemm_dispatch.layer_problem import LayerProblem
+from gemm_dispatch.problem import Array
 
 if TYPE_CHECKING:
     from gemm_dispatch.backends.base import Backend, LayerKernel
@@ -45,14 +46,15 @@ def prepare(backend: Backend, problem: LayerProblem, candidate: str) -> LayerKer
     projected_size, activated_size = ((first_gemm.rows, n) for n in (first_gemm.n, second_gemm.k))
 
     def first(
-        hidden: Tensor, w13: Tensor, bias: Tensor | None, counts: Tensor, row_tokens: Tensor
-    ) -> Tensor:
+        hidden: Tensor, w13: Array, bias: Tensor | None, counts: Tensor, row_tokens: Tensor
+    ) -> Array:
         activated = hidden.new_empty(size=activated_size)
         if project:
             projected = hidden.new_empty(size=projected_size)
-            project(steps.gather(hidden, row_tokens), w13, bias, counts, projected)
+            x = steps.quantize(steps.gather(hidden, row_tokens), first_gemm.x.format)
+            project(x, w13, bias, counts, projected)
             steps.activate(projected, activated)
-        return activated
+        return steps.quantize(activated, second_gemm.x.format)
 
     return layer.sorted_layer(problem, first, backend.prepare(second_gemm, second_name), steps)
 

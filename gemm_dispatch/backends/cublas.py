@@ -8,7 +8,13 @@ import torch
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.extension import kernels, why_no_kernels
-from gemm_dispatch.backends.native import NativeBackend, native_shape, needs_dtype, needs_layout
+from gemm_dispatch.backends.native import (
+    NativeBackend,
+    native_shape,
+    needs_dtype,
+    needs_layout,
+    needs_plain_weights,
+)
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Problem
 
 _GEMM_EX = "gemm_ex"
@@ -31,6 +37,8 @@ class CublasBackend(NativeBackend):
         return kernels().why_no_cublas() or None
 
     def refusals(self, problem: Problem) -> list[str]:
+        if reasons := needs_plain_weights(problem):
+            return reasons
         has_bfloat16 = problem.device.capability > (7, 0)
         reasons = needs_dtype(
             problem, (*(HALF_DTYPES if has_bfloat16 else (torch.float16,)), torch.float32)

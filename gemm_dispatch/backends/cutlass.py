@@ -11,6 +11,7 @@ from gemm_dispatch.backends.native import (
     needs_countable_tiles,
     needs_dtype,
     needs_layout,
+    needs_plain_weights,
 )
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
 
@@ -35,6 +36,8 @@ class CutlassBackend(NativeBackend):
     min_capability = (8, 0)
 
     def refusals(self, problem: Problem) -> list[str]:
+        if reasons := needs_plain_weights(problem):
+            return reasons
         size = max(problem.rows, problem.n, problem.k)
         return [
             *needs_dtype(problem, HALF_DTYPES),

@@ -13,6 +13,7 @@ from gemm_dispatch.backends.native import (
     needs_countable_tiles,
     needs_dtype,
     needs_layout,
+    needs_plain_weights,
     needs_whole_vectors,
 )
 from gemm_dispatch.problem import HALF_DTYPES, Problem
@@ -42,6 +43,8 @@ class GemvBackend(NativeBackend):
     min_capability = (8, 0)
 
     def refusals(self, problem: Problem) -> list[str]:
+        if reasons := needs_plain_weights(problem):
+            return reasons
         return [
             *needs_dtype(problem, HALF_DTYPES),
             *needs_layout("x", problem.x),

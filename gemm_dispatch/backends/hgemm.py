@@ -8,7 +8,12 @@ import torch
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.extension import kernels
-from gemm_dispatch.backends.native import NativeBackend, needs_countable_tiles, needs_dtype
+from gemm_dispatch.backends.native import (
+    NativeBackend,
+    needs_countable_tiles,
+    needs_dtype,
+    needs_plain_weights,
+)
 from gemm_dispatch.problem import HALF_DTYPES, Problem
 
 # Rows, columns, and the FLOPs per µs that a multiprocessor reaches without tensor cores.
@@ -21,6 +26,8 @@ class HgemmBackend(NativeBackend):
     revision = 1
 
     def refusals(self, problem: Problem) -> list[str]:
+        if reasons := needs_plain_weights(problem):
+            return reasons
         reasons = needs_dtype(problem, (*HALF_DTYPES, torch.float32))
         return reasons + needs_countable_tiles(problem, 16, 64)
 

@@ -14,6 +14,7 @@ from gemm_dispatch.backends.native import (
     needs_countable_tiles,
     needs_dtype,
     needs_layout,
+    needs_plain_weights,
     needs_whole_vectors,
 )
 from gemm_dispatch.layer_problem import LayerProblem
@@ -32,6 +33,8 @@ class HopperBackend(NativeBackend):
         return super().missing(device)
 
     def refusals(self, problem: Problem) -> list[str]:
+        if reasons := needs_plain_weights(problem):
+            return reasons
         return [
             *needs_dtype(problem, HALF_DTYPES),
             *needs_layout("x", problem.x),

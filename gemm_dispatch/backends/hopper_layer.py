@@ -19,9 +19,9 @@ from gemm_dispatch.backends.base import Backend, LayerKernel
 from gemm_dispatch.backends.extension import kernels
 from gemm_dispatch.backends.hopper_model import Variant, estimate_us, in_turn_and_on_demand
 from gemm_dispatch.backends.layer_steps import native_choices
-from gemm_dispatch.backends.native import address, launcher, native_shape
+from gemm_dispatch.backends.native import address, gemm_addresses, launcher, native_shape
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import VECTOR_BYTES, Operand, Problem
+from gemm_dispatch.problem import VECTOR_BYTES, Array, Operand, Problem
 
 _GATHERING = {
     variant.name: variant
@@ -111,10 +111,10 @@ def _gathering_gemm(problem: LayerProblem, variant: Variant) -> layer.FirstHalf:
     launch, activated_size = launcher(plan, problem.device.handle.index), (second.rows, second.k)
 
     def run(
-        hidden: Tensor, w13: Tensor, bias: Tensor | None, counts: Tensor, row_tokens: Tensor
+        hidden: Tensor, w13: Array, bias: Tensor | None, counts: Tensor, row_tokens: Tensor
     ) -> Tensor:
         activated = hidden.new_empty(size=activated_size)
-        launch(*map(address, (hidden, w13, bias, counts, activated, row_tokens)))
+        launch(*gemm_addresses(hidden, w13, bias, counts, activated), row_tokens.data_ptr())
         return activated
 
     return run
@@ -143,7 +143,7 @@ def _direct_layer(problem: LayerProblem, up_cols: int, down_cols: int) -> LayerK
                 return run(*tensors)
         scratch = tensors[0].new_empty(size=activated_size)
         hidden, w13, w2, weights, ids, w13_bias, w2_bias, expert_map, out = map(address, tensors)
-        routing = 0, ids, weights, expert_map
+        routing = 0, 0, 0, 0, ids, weights, expert_map
         up(hidden, w13, w13_bias, 0, scratch.data_ptr(), *routing)
         down(scratch.data_ptr(), w2, w2_bias, 0, out, *routing)
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.layer_steps import NativeSteps
+from gemm_dispatch.formats import DECODE_TOKENS, activation_format, quantized_rows
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import Counts, Operand, Problem
+from gemm_dispatch.problem import Array, Counts, Operand, Problem
 
 if TYPE_CHECKING:
     from gemm_dispatch.backends.base import Kernel, LayerKernel
@@ -24,7 +25,7 @@ CHUNK_PAIRS = 2**17
 _CPU_BYTES_PER_US = 2e4
 _KERNELS_PER_GEMM = 2
 
-FirstHalf = Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], Tensor]
+FirstHalf = Callable[[Tensor, Array, Tensor | None, Tensor, Tensor], Array]
 """Takes `hidden, w13, w13_bias, counts, row_tokens`, and returns the `[rows, I]` activations."""
 
 
@@ -40,6 +41,9 @@ class Steps(Protocol):
     def gather(self, hidden: Tensor, row_tokens: Tensor) -> Tensor: ...
 
     def activate(self, projected: Tensor, activated: Tensor) -> None: ...
+
+    def quantize(self, rows: Tensor, format: str | None) -> Array:
+        """`rows` themselves if there is no format."""
 
     def combine(self, rows: Tensor, weights: Tensor, pair_rows: Tensor, out: Tensor) -> None:
         """Sums each token's weighted rows in fp32, in the order of its choices."""
@@ -64,7 +68,8 @@ def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
 
     def gemm(n: int, k: int, w: Operand, bias: Operand | None) -> Problem:
         sizes = problem.experts, rows, n, k
-        operands = scratch(k), w, scratch(n), bias
+        format = activation_format(w.format, is_decode=problem.tokens <= DECODE_TOKENS)
+        operands = quantized_rows(format, rows, k) if format else scratch(k), w, scratch(n), bias
         return Problem(problem.device, problem.dtype, *sizes, *operands, Counts())
 
     return (
@@ -105,8 +110,8 @@ def sorted_layer(
 
     def run_chunk(
         hidden: Tensor,
-        w13: Tensor,
-        w2: Tensor,
+        w13: Array,
+        w2: Array,
         weights: Tensor,
         ids: Tensor,
         w13_bias: Tensor | None,

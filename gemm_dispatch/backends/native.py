@@ -11,7 +11,16 @@ from torch import Tensor
 
 from gemm_dispatch.backends.base import Backend, Kernel
 from gemm_dispatch.backends.extension import kernels, why_no_kernels
-from gemm_dispatch.problem import VECTOR_BYTES, Counts, Device, Operand, Problem, dtype_name
+from gemm_dispatch.problem import (
+    VECTOR_BYTES,
+    Array,
+    Counts,
+    Device,
+    Operand,
+    Problem,
+    Scaled,
+    dtype_name,
+)
 
 
 class NativeBackend(Backend):
@@ -39,23 +48,34 @@ class NativeBackend(Backend):
         with torch.cuda.device(card):
             launch = launcher(self.plan(native_shape(problem), candidate), card)
         uploads = bool(problem.counts and problem.counts.on_host) and not self.reads_host_counts
-        current_device = torch._C._cuda_getDevice
+        current_device, is_plain = torch._C._cuda_getDevice, not problem.w.quantization
 
-        def run(
-            x: Tensor, w: Tensor, bias: Tensor | None, counts: Tensor | None, out: Tensor
-        ) -> None:
+        def run(x: Any, w: Any, bias: Tensor | None, counts: Tensor | None, out: Tensor) -> None:
             if current_device() != card:
                 with torch.cuda.device(card):
                     return run(x, w, bias, counts, out)
             if uploads and counts is not None:
                 counts = _upload(counts, handle)
-            launch(x.data_ptr(), w.data_ptr(), address(bias), address(counts), out.data_ptr())
+            if is_plain:
+                launch(x.data_ptr(), w.data_ptr(), address(bias), address(counts), out.data_ptr())
+            else:
+                launch(*gemm_addresses(x, w, bias, counts, out))
 
         return run
 
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def gemm_addresses(
+    x: Array, w: Array, bias: Tensor | None, counts: Tensor | None, out: Array
+) -> list[int]:
+    """What a plan takes before any routing."""
+    values, scales = zip(
+        *(a if isinstance(a, Scaled) else (a, None) for a in (x, w, out)), strict=True
+    )
+    return list(map(address, (*values[:2], bias, counts, values[2], *scales)))
 
 
 def launcher(plan: Any, card: int) -> Callable[..., None]:
@@ -105,7 +125,26 @@ def native_shape(problem: Problem) -> Any:
         grouping=getattr(kernels().Grouping, grouping),
         counts_are_int64=counts.dtype == torch.int64,
         counts_stride=counts.stride,
+        x_quantization=_native_quantization(problem.x),
+        w_quantization=_native_quantization(problem.w),
     )
+
+
+def _native_quantization(operand: Operand) -> Any:
+    module, quantization = kernels(), operand.quantization
+    if quantization is None:
+        return module.Quantization()
+    is_e8m0 = quantization.format == "mxfp4"
+    return module.Quantization(
+        getattr(module.Format, quantization.format),
+        quantization.group_size,
+        quantization.scales.strides if quantization.scales else (0, 0, 0),
+        getattr(module.DType, "float32" if is_e8m0 else dtype_name(quantization.scales_dtype)),
+    )
+
+
+def needs_plain_weights(problem: Problem) -> list[str]:
+    return [f"takes no {problem.w.format} weights"] if problem.w.format else []
 
 
 def needs_dtype(problem: Problem, dtypes: tuple[torch.dtype, ...]) -> list[str]:

@@ -1,0 +1,54 @@
+"""The quantised formats, and which calls quantise their activations."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from gemm_dispatch.problem import Operand, Quantization
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    bits: int
+    values_dtype: torch.dtype
+    block_rows: int
+    """How many rows of the weights share a scale. Each row of activations has its own."""
+    group_sizes: tuple[int, ...]
+    """How many values along K may share a scale, the default first; 0 for all."""
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("fp8_block", 8, torch.float8_e4m3fn, 128, (128,)),
+        Format("int8", 8, torch.int8, 1, (0,)),
+        Format("int4", 4, torch.uint8, 1, (128, 64, 32)),
+        Format("mxfp4", 4, torch.uint8, 1, (32,)),
+    )
+}
+
+# An `fp8_block` call this small would spend longer quantising its activations than it saves.
+DECODE_ROWS = 16
+DECODE_TOKENS = 4
+
+
+def activation_format(weights: str | None, *, is_decode: bool) -> str | None:
+    """What plain activations become before they meet weights in this format; None if they stay."""
+    return weights if weights == "int8" or (weights == "fp8_block" and not is_decode) else None
+
+
+def blocks(size: int, block: int) -> int:
+    """How many scales cover `size` values, `block` to each, or all to one if `block` is 0."""
+    return (size + block - 1) // block if block else 1
+
+
+def quantized_rows(format: str, rows: int, cols: int) -> Operand:
+    """How `[rows, cols]` activations lie once they are quantised: values and scales contiguous."""
+    (group_size,) = FORMATS[format].group_sizes
+    per_row = blocks(cols, group_size)
+    scales = Operand.of((1, rows, per_row), (0, per_row, 1), 0, torch.float32.itemsize)
+    values = Operand.of((1, rows, cols), (0, cols, 1), 0, 1)
+    return replace(values, quantization=Quantization(format, group_size, scales))

@@ -1,0 +1,1 @@
+"""Quantised tensors, and the torch ops that make and read them."""
