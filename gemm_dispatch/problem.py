@@ -78,7 +78,7 @@ class Quantization:
     group_size: int
     """How many values along K share a scale; 0 for all."""
     scales: Operand | None
-    """As `[group, block of rows, block of K]`. Only `int8` can go without, which stands for ones."""
+    """As `[group, block of rows, block of K]`. Only `int8` may have none, meaning ones."""
     scales_dtype: torch.dtype = torch.float32
 
 
