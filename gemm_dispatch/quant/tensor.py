@@ -1,0 +1,149 @@
+"""`QuantizedTensor`: values, their scales, and what they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.problem import dtype_name
+from gemm_dispatch.quant import checks, codec
+
+
+class QuantizedTensor:
+    """Weights `[..., N, K]` or activations `[..., T, K]` in a quantised format.
+
+    `quantize`, `quantize_activations` and `from_checkpoint` make one. The constructor checks
+    nothing, and takes `values` and `scales` as the kernels read them.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        values: Tensor,
+        scales: Tensor,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        group_size: int,
+        block_rows: int,
+    ) -> None:
+        self.format = format
+        self.values = values
+        self.scales = scales
+        self.dtype = dtype
+        """The float dtype that it stands for: a result's when it is `x`. Weights suit any."""
+        self.group_size = group_size
+        """How many values along K share a scale; 0 for all."""
+        self.block_rows = block_rows
+        """How many rows share a scale."""
+        # Other sizes are read off the values, so that they can be symbolic under torch.compile.
+        self._packed_k = shape[-1] if FORMATS[format].bits == 4 else None
+
+    @property
+    def shape(self) -> torch.Size:
+        if self._packed_k is None:
+            return self.values.shape
+        return torch.Size((*self.values.shape[:-1], self._packed_k))
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The plain tensor that it stands for, by default in its own `dtype`."""
+        dtype = self.dtype if dtype is None else dtype
+        checks.require_float_dtype(dtype)
+        blocking = self.shape[-1], self.group_size, self.block_rows
+        return codec.dequantize(self.format, self.values, self.scales, *blocking, dtype)
+
+    def to(
+        self,
+        device: torch.device | str | int | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> QuantizedTensor:
+        """As `Tensor.to`. A dtype changes `dtype` and casts `int4` scales, never the values."""
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        scales = self.scales
+        if dtype is not None:
+            checks.require_float_dtype(dtype)
+            if self.format == "int4":
+                scales = scales.to(torch.float32 if dtype == torch.float64 else dtype)
+        values = self.values.to(device=device, non_blocking=non_blocking)
+        # The host must wait for scales that it may have to lay out again.
+        non_blocking = non_blocking and not (values.is_cpu and self._packed_k is not None)
+        return self._with(values, scales.to(device=device, non_blocking=non_blocking), dtype)
+
+    def cuda(self, device: torch.device | str | int | None = None) -> QuantizedTensor:
+        return self._with(self.values.cuda(device), self.scales.cuda(device))
+
+    def cpu(self) -> QuantizedTensor:
+        return self.to("cpu")
+
+    def clone(self) -> QuantizedTensor:
+        return self._with(self.values.clone(), self.scales.clone())
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    def __getitem__(self, index: int | slice | list[int] | Tensor | None) -> QuantizedTensor:
+        """Some of the experts, or of a matrix's rows. `None` makes a matrix one expert."""
+        if isinstance(index, tuple) or (isinstance(index, Tensor) and index.dim() > 1):
+            raise IndexError("a QuantizedTensor is indexed along its first dimension only")
+        values = self.values[index]
+        if values.dim() < 2:
+            raise IndexError(f"indexing {self} must leave a matrix, got the index {index!r}")
+        if self.values.dim() == 2 and self.block_rows > 1 and index is not None:
+            raise IndexError(f"the rows of {self} share their scales, and cannot be indexed")
+        return self._with(values, self.scales[index])
+
+    def __repr__(self) -> str:
+        groups = f", group_size={self.group_size}" if self.format == "int4" else ""
+        return (
+            f"QuantizedTensor({self.format}, shape={list(self.shape)}{groups}, "
+            f"dtype={dtype_name(self.dtype)}, device={self.device})"
+        )
+
+    def _with(
+        self, values: Tensor, scales: Tensor, dtype: torch.dtype | None = None
+    ) -> QuantizedTensor:
+        if self._packed_k is not None:
+            scales = codec.as_nibble_scales(scales)
+        blocking = self.group_size, self.block_rows
+        return QuantizedTensor(
+            self.format, values, scales, self.shape, dtype or self.dtype, *blocking
+        )
+
+
+def _flatten(tensor: QuantizedTensor) -> tuple[list[Tensor], Any]:
+    context = tensor.format, tensor._packed_k, tensor.dtype, tensor.group_size, tensor.block_rows
+    return [tensor.values, tensor.scales], context
+
+
+def _flatten_with_keys(tensor: QuantizedTensor) -> tuple[list[tuple[Any, Tensor]], Any]:
+    leaves, context = _flatten(tensor)
+    return list(zip(map(pytree.GetAttrKey, ("values", "scales")), leaves, strict=True)), context
+
+
+def _unflatten(leaves: Iterable[Tensor], context: Any) -> QuantizedTensor:
+    (values, scales), (format, k, dtype, group_size, block_rows) = leaves, context
+    return QuantizedTensor(format, values, scales, (k,), dtype, group_size, block_rows)
+
+
+pytree.register_pytree_node(
+    QuantizedTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="gemm_dispatch.QuantizedTensor",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+torch.serialization.add_safe_globals([QuantizedTensor])
