@@ -12,6 +12,7 @@
 #include "hgemm/hgemm.h"
 #include "moe/route.h"
 #include "moe/steps.h"
+#include "quant/quantize.h"
 #ifdef GEMM_DISPATCH_WITH_CUBLAS
 #include "cublas/cublas_gemm.h"
 #endif
@@ -176,6 +177,7 @@ void bind_layer(py::module_& module) {
   bind_step(module, "plan_gather", &moe::plan_gather);
   bind_step(module, "plan_activate", &moe::plan_activate);
   bind_step(module, "plan_combine", &moe::plan_combine);
+  bind_step(module, "plan_quantize", &quant::plan_quantize);
   module.def("route", &moe::route, py::call_guard<py::gil_scoped_release>());
 }
 

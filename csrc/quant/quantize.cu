@@ -1,0 +1,206 @@
+// A span is the values that share a scale: a row in int8, up to 128 of one in fp8_block. A team of
+// threads takes each, and keeps it in registers between finding its scale and applying it.
+#include "quant/quantize.h"
+
+#include <cuda_fp8.h>
+
+#include "common/launch.cuh"
+#include "moe/pack.cuh"
+#include "quant/codes.h"
+#include "quant/formats.h"
+
+namespace gemm_dispatch::quant {
+namespace {
+
+// A team is a power of two of a warp's lanes, in a block of kThreads, or else a whole block.
+constexpr int kWarp = 32, kThreads = 256, kLargestTeam = 1024;
+
+struct Spans {
+  int count, length;  // a row's last may be shorter
+  Divisor per_row;
+};
+
+struct Params {
+  Spans spans;
+  Divisor team_size;
+  int teams_per_block, cols;
+  moe::TokenLayout layout;
+  const void* x;
+  uint8_t* values;
+  float* scales;
+};
+
+// Magnitudes are compared as integers, which puts a NaN above everything; fmax would drop it.
+template <class P>
+class LargestMagnitude {
+  using T = typename P::Element;
+
+ public:
+  __device__ __forceinline__ void include(const P& pack) {
+    uint32_t words[ceil_div(sizeof pack, sizeof(uint32_t))] = {};
+    memcpy(words, &pack, sizeof pack);
+    GD_UNROLL
+    for (const uint32_t word : words) {
+      bits_ = sizeof(T) == 2 ? __vmaxu2(bits_, word & 0x7fff7fff) : max(bits_, word & 0x7fffffff);
+    }
+  }
+
+  // Every thread of the block calls this.
+  __device__ __forceinline__ float of_team(int team_size) const {
+    uint32_t bits = sizeof(T) == 2 ? max(bits_ >> 16, bits_ & 0xffff) : bits_;
+    bits = of_lanes(bits, team_size);
+    if (team_size > kWarp) {
+      __shared__ uint32_t of_warps[kLargestTeam / kWarp];
+      const int lane = threadIdx.x % kWarp;
+      if (lane == 0) of_warps[threadIdx.x / kWarp] = bits;
+      __syncthreads();
+      bits = of_lanes(lane * kWarp < team_size ? of_warps[lane] : 0, kWarp);
+    }
+    T largest;
+    memcpy(static_cast<void*>(&largest), &bits, sizeof largest);
+    return to_float(largest);
+  }
+
+ private:
+  __device__ __forceinline__ static uint32_t of_lanes(uint32_t bits, int lanes) {
+#if __CUDA_ARCH__ >= 800
+    if (lanes >= kWarp) return __reduce_max_sync(~0u, bits);
+#endif
+    GD_UNROLL
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      if (distance < lanes) bits = max(bits, __shfl_xor_sync(~0u, bits, distance));
+    }
+    return bits;
+  }
+
+  uint32_t bits_ = 0;  // two running maxima if T has 16 bits
+};
+
+// Two bytes, the first one low.
+template <Format kFormat>
+__device__ __forceinline__ uint32_t encode(float first, float second) {
+  if constexpr (kFormat == Format::kInt8) {  // the scale keeps them within 127, and a NaN gives 0
+    return __byte_perm(__float2int_rn(first), __float2int_rn(second), 0x40);
+  } else {
+#if __CUDA_ARCH__ >= 890
+    return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
+#else  // where the toolkit's goes through double precision
+    return encode_e4m3(first) | encode_e4m3(second) << 8;
+#endif
+  }
+}
+
+template <Format kFormat, class P>
+__device__ __forceinline__ void store_encoded(const P& pack, float factor, uint8_t* values) {
+  const auto pair = [&](int i) { return encode<kFormat>(pack[i] * factor, pack[i + 1] * factor); };
+  const auto word = [&](int i) { return __byte_perm(pair(i), pair(i + 2), 0x5410); };
+  if constexpr (P::kSize == 8) {
+    *reinterpret_cast<uint2*>(values) = {word(0), word(4)};
+  } else if constexpr (P::kSize == 4) {
+    *reinterpret_cast<uint32_t*>(values) = word(0);
+  } else {
+    *values = uint8_t(encode<kFormat>(pack[0] * factor, 0));
+  }
+}
+
+// Each thread holds kHeld packs, a team's width apart.
+template <Format kFormat, class P, int kHeld>
+__global__ void __launch_bounds__(kLargestTeam) quantize_kernel(const Params p) {
+  const int team = int(threadIdx.x) / p.team_size, member = threadIdx.x - team * p.team_size;
+  const int span = blockIdx.x * p.teams_per_block + team;
+  const int row = span / p.spans.per_row, start = (span - row * p.spans.per_row) * p.spans.length;
+  const int length = span < p.spans.count ? min(p.spans.length, p.cols - start) : 0;
+  const int width = p.team_size * P::kSize, sweep = kHeld * width;
+  const int64_t step = P::kSize == 1 ? p.layout.col : 1;
+  const auto* x = static_cast<const typename P::Element*>(p.x) + row * p.layout.row + start * step;
+  uint8_t* values = p.values + int64_t(row) * p.cols + start;
+
+  P held[kHeld];
+  int at = member * P::kSize;
+  const auto load = [&] {
+    GD_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      held[i] = i * width < length - at ? P::load(x + at * step, i * width * step) : P{};
+    }
+  };
+  await_previous_kernel();
+
+  // A row too long to hold takes several sweeps: up it for the scale, then back down.
+  constexpr bool kAlwaysFits = kFormat == Format::kFp8Block;
+  LargestMagnitude<P> largest;
+  GD_KEEP_LOOP
+  for (;; at += sweep) {
+    load();
+    GD_UNROLL
+    for (const P& pack : held) largest.include(pack);
+    if (kAlwaysFits || length - at <= sweep) break;
+  }
+
+  const float scale = activation_scale(kFormat, largest.of_team(p.team_size));
+  const float factor = __frcp_rn(scale);
+  if (member == 0 && length > 0) p.scales[span] = scale;
+
+  GD_KEEP_LOOP
+  for (;;) {
+    GD_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (i * width < length - at) store_encoded<kFormat>(held[i], factor, values + at + i * width);
+    }
+    if (kAlwaysFits || (at -= sweep) < 0) break;
+    load();
+  }
+}
+
+int team_size_for(int wanted) {
+  if (wanted > kWarp) return lesser(ceil_div(wanted, kWarp) * kWarp, kLargestTeam);
+  int size = 1;
+  while (size < wanted) size *= 2;
+  return size;
+}
+
+template <Format kFormat, class P, int kHeld>
+Quantize plan_holding(Spans spans, int cols, moe::TokenLayout layout) {
+  const Divisor team_size(team_size_for(ceil_div(spans.length, kHeld * P::kSize)));
+  const int teams = team_size > kWarp ? 1 : kThreads / int(team_size);
+  const int blocks = ceil_div(spans.count, teams);
+  const Launch launch(reinterpret_cast<const void*>(quantize_kernel<kFormat, P, kHeld>),
+                      teams * team_size);
+  return [=](cudaStream_t stream, const void* x, uint8_t* values, float* scales) {
+    launch(blocks, stream, Params{spans, team_size, teams, cols, layout, x, values, scales});
+  };
+}
+
+template <Format kFormat>
+Quantize plan_format(DType dtype, int rows, int cols, moe::TokenLayout layout) {
+  const int length = kFormat == Format::kInt8 ? cols : lesser(cols, kFp8Block);
+  const int per_row = ceil_div(cols, length);
+  if (int64_t(rows) * per_row > INT32_MAX - kThreads) {
+    throw std::length_error("the activations would have more than 2^31 scales");
+  }
+  const Spans spans{rows * per_row, length, Divisor(per_row)};
+
+  return moe::with_pack(dtype, cols, layout, [&](auto pack) {
+    using P = decltype(pack);
+    constexpr bool kIsVector = P::kSize > 1;
+    if constexpr (kIsVector) {
+      // A small call waits on its threads' instructions rather than on memory, so it spreads out.
+      constexpr int kFewPacks = 1 << 16;
+      if (int64_t(rows) * cols / P::kSize <= kFewPacks && length / P::kSize <= kLargestTeam) {
+        return plan_holding<kFormat, P, 1>(spans, cols, layout);
+      }
+    }
+    // With any more, a team on 128 values would read less than a cache line at a time.
+    constexpr int kHeld = kIsVector && kFormat == Format::kFp8Block ? 2 : 4;
+    return plan_holding<kFormat, P, kHeld>(spans, cols, layout);
+  });
+}
+
+}  // namespace
+
+Quantize plan_quantize(Format format, DType dtype, int rows, int cols, moe::TokenLayout x) {
+  if (format == Format::kFp8Block) return plan_format<Format::kFp8Block>(dtype, rows, cols, x);
+  if (format == Format::kInt8) return plan_format<Format::kInt8>(dtype, rows, cols, x);
+  throw std::invalid_argument("activations are quantised only to fp8_block or int8");
+}
+
+}  // namespace gemm_dispatch::quant
