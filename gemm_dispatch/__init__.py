@@ -1,15 +1,21 @@
 """GEMMs for mixture-of-experts inference, each on the fastest correct kernel for its shape."""
 
 from gemm_dispatch.dispatch.steering import available_backends, get_backend, use_backend
-from gemm_dispatch.ops.dense import batched_gemm, gemm, linear
+from gemm_dispatch.ops.dense import batched_gemm, gemm
 from gemm_dispatch.ops.explain import explain
 from gemm_dispatch.ops.grouped import group_gemm
+from gemm_dispatch.ops.integer import int_matmul, int_scaled_matmul
 from gemm_dispatch.ops.layer import fused_moe
+from gemm_dispatch.ops.linear import linear
+from gemm_dispatch.ops.quantize import quantize_activations
 from gemm_dispatch.ops.route import route
+from gemm_dispatch.quant.tensor import QuantizedTensor
+from gemm_dispatch.quant.weights import quantize
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "QuantizedTensor",
     "available_backends",
     "batched_gemm",
     "explain",
@@ -17,7 +23,11 @@ __all__ = [
     "gemm",
     "get_backend",
     "group_gemm",
+    "int_matmul",
+    "int_scaled_matmul",
     "linear",
+    "quantize",
+    "quantize_activations",
     "route",
     "use_backend",
 ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from gemm_dispatch.formats import DECODE_TOKENS, activation_format
 from gemm_dispatch.problem import Device, Operand, Problem, dtype_name
 
 
@@ -92,10 +93,23 @@ class LayerProblem:
     def multiplies(self) -> bool:
         return 0 not in (self.rows, self.experts, self.hidden, self.intermediate)
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.w13.quantization or self.w2.quantization)
+
+    def input_format(self, weights: Operand) -> str | None:
+        """What the rows that meet `w13` or `w2` are quantised to; None if they stay plain."""
+        return activation_format(weights.format, is_decode=self.tokens <= DECODE_TOKENS)
+
     def __str__(self) -> str:
+        formats = "".join(
+            f", {w.quantization} {name} on {self.input_format(w) or 'unquantised'} activations"
+            for name, w in (("w13", self.w13), ("w2", self.w2))
+            if w.quantization
+        )
         return (
             f"{self.op} {dtype_name(self.dtype)} {self.activation.name} E={self.experts} "
-            f"T={self.tokens} top {self.top_k} H={self.hidden} I={self.intermediate}"
+            f"T={self.tokens} top {self.top_k} H={self.hidden} I={self.intermediate}{formats}"
         )
 
 

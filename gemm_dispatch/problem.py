@@ -81,6 +81,9 @@ class Quantization:
     """As `[group, block of rows, block of K]`. Only `int8` may have none, meaning ones."""
     scales_dtype: torch.dtype = torch.float32
 
+    def __str__(self) -> str:
+        return f"int4 (groups of {self.group_size})" if self.format == "int4" else self.format
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -166,13 +169,20 @@ class Problem:
         return min(self.x.alignment, self.w.alignment, self.out.alignment)
 
     @property
+    def is_quantized(self) -> bool:
+        return self.w.quantization is not None
+
+    @property
     def is_empty(self) -> bool:
         return self.total_rows == 0 or self.n == 0
 
     def __str__(self) -> str:
         groups = f"E={self.groups} T=" if self.counts else f"B={self.groups} M="
         stored = {"row": "[N, K]", "col": "[K, N]", "strided": "with no unit stride"}
+        weights = "weights"
+        if self.w.quantization:
+            weights = f"{self.x.format or 'unquantised'} activations, {self.w.quantization} weights"
         return (
             f"{self.op} {dtype_name(self.dtype)} {groups}{self.rows} N={self.n} K={self.k}, "
-            f"weights stored {stored[self.w.layout]}{', with bias' if self.bias else ''}"
+            f"{weights} stored {stored[self.w.layout]}{', with bias' if self.bias else ''}"
         )

@@ -25,9 +25,11 @@ def refusals(backend: Backend, problem: LayerProblem) -> list[str]:
 
 
 def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
-    firsts, seconds = (layer.likeliest(backend.candidates(g)) for g in layer.layer_gemms(problem))
+    gemms = layer.layer_gemms(problem)
+    firsts, seconds = (layer.likeliest(backend.candidates(gemm)) for gemm in gemms)
     moved = problem.rows * (2 * problem.hidden + problem.projected + problem.intermediate)
     steps_us = layer.sort_and_combine_us(problem) + layer.streaming_us(problem, 2, moved)
+    steps_us += sum(layer.quantizing_us(problem, gemm) for gemm in gemms)
     chunks = layer.chunk_count(problem)
     return {
         f"{PREFIX}{first}+{second}": steps_us + chunks * (first_us + second_us)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.layer_steps import NativeSteps
-from gemm_dispatch.formats import DECODE_TOKENS, activation_format, quantized_rows
+from gemm_dispatch.formats import quantized_rows
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import Array, Counts, Operand, Problem
 
@@ -68,7 +68,7 @@ def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
 
     def gemm(n: int, k: int, w: Operand, bias: Operand | None) -> Problem:
         sizes = problem.experts, rows, n, k
-        format = activation_format(w.format, is_decode=problem.tokens <= DECODE_TOKENS)
+        format = problem.input_format(w)
         operands = quantized_rows(format, rows, k) if format else scratch(k), w, scratch(n), bias
         return Problem(problem.device, problem.dtype, *sizes, *operands, Counts())
 
@@ -88,6 +88,14 @@ def streaming_us(problem: LayerProblem, launches: int, elements: int) -> float:
     bytes_per_us = cost.dram_bytes_per_us(problem.device) or _CPU_BYTES_PER_US
     moving_us = elements * problem.dtype.itemsize / bytes_per_us
     return chunk_count(problem) * launches * cost.LAUNCH_US + moving_us
+
+
+def quantizing_us(problem: LayerProblem, gemm: Problem) -> float:
+    """The time for all the chunks to quantise the input of one of `layer_gemms`, if they must."""
+    if not gemm.x.format:
+        return 0
+    elements = problem.rows * gemm.k
+    return streaming_us(problem, 1, elements + elements // problem.dtype.itemsize)
 
 
 def sort_and_combine_us(problem: LayerProblem) -> float:

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from gemm_dispatch.backends.extension import kernels
+from gemm_dispatch.backends.quantize import quantize_rows
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import VECTOR_BYTES, dtype_name
+from gemm_dispatch.problem import VECTOR_BYTES, Array, dtype_name
+from gemm_dispatch.quant import codec
 
 
 def native_choices(problem: LayerProblem) -> Any:
@@ -85,6 +87,9 @@ class NativeSteps:
     def activate(self, projected: Tensor, activated: Tensor) -> None:
         self._activate(self._stream(), projected.data_ptr(), activated.data_ptr())
 
+    def quantize(self, rows: Tensor, format: str | None) -> Array:
+        return quantize_rows(rows, format) if format else rows
+
     def combine(self, rows: Tensor, weights: Tensor, pair_rows: Tensor, out: Tensor) -> None:
         self._combine(
             self._stream(),
@@ -139,6 +144,9 @@ class TorchSteps:
 
     def activate(self, projected: Tensor, activated: Tensor) -> None:
         activated.copy_(self._activation(projected.to(self._wide)))
+
+    def quantize(self, rows: Tensor, format: str | None) -> Array:
+        return codec.quantize_rows(rows, format) if format else rows
 
     def combine(self, rows: Tensor, weights: Tensor, pair_rows: Tensor, out: Tensor) -> None:
         total = out.new_zeros(out.shape, dtype=self._wide)

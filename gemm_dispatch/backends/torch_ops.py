@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from gemm_dispatch.backends import torch_quantized
 from gemm_dispatch.backends.base import Backend, Kernel
 from gemm_dispatch.backends.layer_steps import TorchSteps
+from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import HALF_DTYPES, Device, Operand, Problem
+from gemm_dispatch.problem import HALF_DTYPES, Array, Device, Operand, Problem, Scaled
+from gemm_dispatch.quant.codec import packed_size
 
 _WIDENED_ELEMENTS = 1 << 20
 
@@ -56,6 +60,26 @@ def _view(tensor: Tensor, operand: Operand, groups: int, rows: int, cols: int) -
     return tensor.as_strided((groups, rows, cols), operand.strides)
 
 
+def _array_view(
+    array: Array, operand: Operand, groups: int, rows: int, k: int, block_rows: int = 1
+) -> Array:
+    if isinstance(array, Tensor):
+        return _view(array, operand, groups, rows, k)
+    quantization, scales = operand.quantization, array.scales
+    assert quantization is not None
+    if scales is not None and quantization.scales:
+        sizes = blocks(rows, block_rows), blocks(k, quantization.group_size)
+        scales = _view(scales, quantization.scales, groups, *sizes)
+    cols = packed_size(k) if FORMATS[quantization.format].bits == 4 else k
+    return Scaled(_view(array.values, operand, groups, rows, cols), scales)
+
+
+def _part(array: Array, *index: int | slice) -> Array:
+    if isinstance(array, Tensor):
+        return array[index]
+    return Scaled(array.values[index], None if array.scales is None else array.scales[index])
+
+
 def _without_autocast(device: Device) -> contextlib.AbstractContextManager[object]:
     if device.handle.type not in ("cpu", "cuda"):
         return contextlib.nullcontext()
@@ -78,6 +102,8 @@ class TorchBackend(Backend):
         # Bytes and FLOPs per µs of a laptop's processor; a GPU is taken as 100 of those.
         speed = 100 if problem.device.is_cuda else 1
         streaming, arithmetic = weights * problem.dtype.itemsize / 2e4 / speed, flops / 1e5 / speed
+        if problem.is_quantized:
+            return {"dequantized": 8 * streaming + arithmetic}
         if problem.dtype not in HALF_DTYPES:
             return {"direct": streaming + arithmetic, "swapped": 1.1 * (streaming + arithmetic)}
         widened = {"widened": 4 * streaming + arithmetic}
@@ -88,24 +114,30 @@ class TorchBackend(Backend):
         return {"direct": direct, "swapped": 1.1 * direct, **widened}
 
     def prepare(self, problem: Problem, candidate: str) -> Kernel:
-        multiply = _STRATEGIES[candidate]
+        multiply: Callable[..., None]
+        if problem.w.format:
+            multiply = functools.partial(torch_quantized.multiply, problem)
+            block_rows = FORMATS[problem.w.format].block_rows
+        else:
+            multiply, block_rows = _STRATEGIES[candidate], 1
         groups, rows, n, k = problem.groups, problem.rows, problem.n, problem.k
 
         def run(
-            x: Tensor, w: Tensor, bias: Tensor | None, counts: Tensor | None, out: Tensor
+            x: Array, w: Array, bias: Tensor | None, counts: Tensor | None, out: Tensor
         ) -> None:
             ranges = _row_ranges(problem, counts)
             with torch.no_grad(), _without_autocast(problem.device):
                 if problem.counts:
                     out[ranges[-1][1] if ranges else 0 :].zero_()
-                x, w = _view(x, problem.x, groups, rows, k), _view(w, problem.w, groups, n, k)
+                x = _array_view(x, problem.x, groups, rows, k)
+                w = _array_view(w, problem.w, groups, n, k, block_rows)
                 out = _view(out, problem.out, groups, rows, n)
                 if bias is not None and problem.bias:
                     bias = _view(bias, problem.bias, groups, 1, n)
                 for g, (start, end) in enumerate(ranges):
                     if end > start:
-                        group_bias = None if bias is None else bias[g]
-                        multiply(x[g, start:end], w[g], group_bias, out[g, start:end])
+                        own, group_bias = slice(start, end), None if bias is None else bias[g]
+                        multiply(_part(x, g, own), _part(w, g), group_bias, out[g, own])
 
         return run
 

@@ -8,6 +8,11 @@ from gemm_dispatch.backends import BACKENDS, Backend
 from gemm_dispatch.dispatch.resolver import Choice, candidates_of, refusals, resolve
 from gemm_dispatch.layer_problem import AnyProblem
 
+_SLOWER_PATHS = {
+    "hgemm": "the slower path, which dequantises each tile as it loads it",
+    "torch": "the slower path, which dequantises as it goes, at most an expert at a time",
+}
+
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
@@ -19,6 +24,7 @@ class Explanation:
     detail: str
     backends: dict[str, str]
     """Each backend's best kernel and time, or its reasons for refusing."""
+    note: str = ""
 
     @property
     def backend(self) -> str:
@@ -26,6 +32,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         lines = [self.problem, f"kernel: {self.kernel}", f"why:    {self.source} ({self.detail})"]
+        lines += [f"note:   {self.note}"] if self.note else []
         return "\n".join(lines + [f"  {name:<8}{text}" for name, text in self.backends.items()])
 
 
@@ -44,6 +51,7 @@ def explain_problem(problem: AnyProblem, forced: str | None) -> Explanation:
         source,
         detail,
         {name: _standing(backend, problem, choice) for name, backend in BACKENDS.items()},
+        _SLOWER_PATHS.get(choice.candidate.backend.name, "") if problem.is_quantized else "",
     )
 
 

@@ -7,17 +7,38 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.problem import dtype_name
+from gemm_dispatch.quant.codec import packed_size
+from gemm_dispatch.quant.tensor import QuantizedTensor
+
+AnyTensor = Tensor | QuantizedTensor
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+QUANTIZABLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_SCALES_DTYPES = {
+    "fp8_block": (torch.float32,),
+    "int8": (torch.float32,),
+    "int4": QUANTIZABLE_DTYPES,
+    "mxfp4": (torch.uint8,),
+}
 MAX_SIZE = 2**31 - 2**16
 """Kernels hold sizes in 32 bits, and round them up to whole tiles."""
 
 
-def require_tensors(required: dict[str, object], optional: dict[str, object]) -> None:
+def require_tensors(
+    required: dict[str, object], optional: dict[str, object], quantizable: Sequence[str] = ()
+) -> None:
     for name, value in (required | optional).items():
         if value is None and name in optional:
             continue
+        if isinstance(value, QuantizedTensor):
+            if name in quantizable:
+                continue
+            raise TypeError(
+                f"{name} must be a plain tensor, got a QuantizedTensor: only the weights of "
+                "group_gemm, linear and fused_moe, and the x of the first two, may be quantised"
+            )
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
         if value.layout != torch.strided or value.is_nested:
@@ -29,13 +50,18 @@ def require_backend_name(backend: object) -> None:
         raise TypeError(f"backend must be a name, got {type(backend).__name__}")
 
 
-def require_rank(name: str, tensor: Tensor, dims: Sequence[str]) -> None:
-    if tensor.dim() != len(dims):
+def require_rank(name: str, tensor: AnyTensor, dims: Sequence[str]) -> None:
+    if len(tensor.shape) != len(dims):
         raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(tensor.shape)}")
 
 
+def require_last_dimension(name: str, tensor: AnyTensor) -> None:
+    if len(tensor.shape) == 0:
+        raise ValueError(f"{name} must have shape [..., K], got []")
+
+
 def require_shape(
-    name: str, tensor: Tensor | None, dims: Sequence[str], sizes: Sequence[int]
+    name: str, tensor: AnyTensor | None, dims: Sequence[str], sizes: Sequence[int]
 ) -> None:
     if tensor is not None and tuple(tensor.shape) != tuple(sizes):
         raise ValueError(
@@ -43,21 +69,58 @@ def require_shape(
         )
 
 
-def require_alike(name: str, first: Tensor, **others: Tensor | None) -> None:
-    """All are floating point, with the dtype and device of `first`."""
-    if first.dtype not in FLOAT_DTYPES:
-        expected = ", ".join(map(dtype_name, FLOAT_DTYPES))
-        raise TypeError(f"{name} must have one of the dtypes {expected}, got {first.dtype}")
+def require_dtype(name: str, tensor: AnyTensor, dtypes: Sequence[torch.dtype]) -> None:
+    if tensor.dtype not in dtypes:
+        expected = ", ".join(map(dtype_name, dtypes))
+        raise TypeError(f"{name} must have one of the dtypes {expected}, got {tensor.dtype}")
+
+
+def require_quantizable(name: str, tensor: AnyTensor) -> None:
+    require_dtype(name, tensor, QUANTIZABLE_DTYPES)
+
+
+def require_alike(name: str, first: AnyTensor, **others: AnyTensor | None) -> None:
+    """All have the device of `first` and, unless they are quantised, its floating-point dtype."""
+    require_dtype(name, first, FLOAT_DTYPES)
     for other, tensor in others.items():
-        if tensor is not None and tensor.dtype != first.dtype:
+        if isinstance(tensor, Tensor) and tensor.dtype != first.dtype:
             raise TypeError(f"{other} must have {name}'s dtype {first.dtype}, got {tensor.dtype}")
+    require_same_device(name, first, **others)
+
+
+def require_same_device(name: str, first: AnyTensor, **others: AnyTensor | None) -> None:
+    for other, tensor in others.items():
         if tensor is not None and tensor.device != first.device:
             raise ValueError(
                 f"{other} must be on {name}'s device {first.device}, got {tensor.device}"
             )
 
 
-def require_small_sizes(**tensors: Tensor) -> None:
+def require_well_formed(**tensors: AnyTensor) -> None:
+    """A `QuantizedTensor`'s parts can be replaced, and kernels would read past the wrong ones."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, QuantizedTensor):
+            continue
+        format, (*lead, k) = FORMATS[tensor.format], tensor.shape
+        if tensor.group_size not in format.group_sizes:
+            raise ValueError(
+                f"{name}.group_size must be one of {format.group_sizes}, got {tensor.group_size}"
+            )
+        row_blocks = [*lead[:-1], *(blocks(rows, tensor.block_rows) for rows in lead[-1:])]
+        for part, shape, dtypes in (
+            ("values", [*lead, packed_size(k) if format.bits == 4 else k], (format.values_dtype,)),
+            ("scales", [*row_blocks, blocks(k, tensor.group_size)], _SCALES_DTYPES[format.name]),
+        ):
+            stored = getattr(tensor, part)
+            require_dtype(f"{name}.{part}", stored, dtypes)
+            require_same_device(name, tensor, **{f"{name}.{part}": stored})
+            if list(stored.shape) != shape:
+                raise ValueError(f"{name}.{part} must have shape {shape}, got {list(stored.shape)}")
+        if format.bits == 4 and tensor.values.numel() and tensor.values.stride(-1) != 1:
+            raise ValueError(f"{name}.values must have a unit stride in their last dimension")
+
+
+def require_small_sizes(**tensors: AnyTensor) -> None:
     for name, tensor in tensors.items():
         if max(tensor.shape) > MAX_SIZE:
             raise ValueError(
@@ -76,11 +139,14 @@ def require_distinct_elements(out: Tensor) -> None:
         reach += stride * (size - 1)
 
 
-def require_no_overlap(out: Tensor, **inputs: Tensor | None) -> None:
+def require_no_overlap(out: Tensor, **inputs: AnyTensor | None) -> None:
     storage = out.untyped_storage()
     start, size = storage.data_ptr(), storage.nbytes()
     for name, tensor in inputs.items():
         if tensor is None:
+            continue
+        if isinstance(tensor, QuantizedTensor):
+            require_no_overlap(out, **{name: tensor.values, f"{name}.scales": tensor.scales})
             continue
         other = tensor.untyped_storage()  # nearly always elsewhere, which is quick to see
         if -other.nbytes() < other.data_ptr() - start < size and _may_overlap(out, tensor):

@@ -1,13 +1,11 @@
-"""`batched_gemm`, `gemm` and `linear`: one strided-batched problem in three spellings."""
+"""`batched_gemm` and `gemm`: one strided-batched problem in two spellings."""
 
 from __future__ import annotations
-
-import math
 
 import torch
 from torch import Tensor
 
-from gemm_dispatch.dispatch.plans import Plan, cached_plan, make_plan
+from gemm_dispatch.dispatch.plans import cached_plan, make_plan
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.ops import checks
 from gemm_dispatch.ops.operands import operand, result_operand, signature
@@ -39,19 +37,6 @@ def gemm(
     return _call(a, b, bias, False, backend, out)
 
 
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str | None = None
-) -> Tensor:
-    """Computes `x[..., K] @ weight[N, K].T + bias[N]`, as `torch.nn.functional.linear` does."""
-    is_plain = x is not None and weight is not None and is_plain_call(x, weight, bias)
-    if is_plain and (plan := _linear_plan(x, weight, bias, backend)):
-        out = x.new_empty(size=plan.out_shape)
-        plan.kernel(x, weight, bias, None, out)
-        return out
-    result = _call(*_linear_as_gemm(x, weight, bias), False, backend, None)
-    return result.view((*x.shape[:-1], *weight.shape[:-1]))
-
-
 def batched_gemm_problem(
     a: Tensor, b: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Problem:
@@ -62,43 +47,6 @@ def gemm_problem(
     a: Tensor, b: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Problem:
     return _problem(a, b, bias, False, out)
-
-
-def linear_problem(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Problem:
-    return _problem(*_linear_as_gemm(x, weight, bias), False, None)
-
-
-def _linear_as_gemm(
-    x: Tensor, weight: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    checks.require_tensors({"x": x, "weight": weight}, {"bias": bias})
-    checks.require_alike("x", x, weight=weight, bias=bias)
-    if x.dim() == 0:
-        raise ValueError("x must have shape [..., K], got []")
-    if weight.dim() == 1:
-        weight = weight.unsqueeze(0)
-    checks.require_rank("weight", weight, "NK")
-    n, k = weight.shape[0], x.shape[-1]
-    checks.require_shape("weight", weight, "NK", (n, k))
-    if bias is not None and bias.shape != (n,) and bias.shape in ((), (1,), (1, 1), (1, n)):
-        bias = bias.reshape(-1).expand(n)
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), k), weight.t(), bias
-
-
-def _linear_plan(
-    x: Tensor, weight: Tensor, bias: Tensor | None, backend: str | None
-) -> Plan | None:
-    """A plan that reads the arguments where they lie, sparing a warm call the cost of views."""
-    checks.require_backend_name(backend)
-    backend = forced_backend(backend)
-    key = ("linear", signature(x), signature(weight), signature(bias), backend)
-    if plan := cached_plan(key):
-        return plan
-    a, b, bias = _linear_as_gemm(x, weight, bias)
-    if x.is_meta or a.data_ptr() != x.data_ptr():  # merging x's leading dimensions took a copy
-        return None
-    out_shape = (*x.shape[:-1], *weight.shape[:-1])
-    return make_plan(key, _problem(a, b, bias, False, None), out_shape, backend)
 
 
 def _call(

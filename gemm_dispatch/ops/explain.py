@@ -8,9 +8,11 @@ from typing import Any
 from gemm_dispatch.dispatch.explanation import Explanation, explain_problem
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.layer_problem import AnyProblem
-from gemm_dispatch.ops.dense import batched_gemm_problem, gemm_problem, linear_problem
+from gemm_dispatch.ops.dense import batched_gemm_problem, gemm_problem
 from gemm_dispatch.ops.grouped import group_gemm_problem
+from gemm_dispatch.ops.integer import int_matmul_problem, int_scaled_matmul_problem
 from gemm_dispatch.ops.layer import fused_moe_problem
+from gemm_dispatch.ops.linear import linear_problem
 
 PROBLEM_OF: dict[str, Callable[..., AnyProblem]] = {
     "group_gemm": group_gemm_problem,
@@ -18,6 +20,8 @@ PROBLEM_OF: dict[str, Callable[..., AnyProblem]] = {
     "gemm": gemm_problem,
     "linear": linear_problem,
     "fused_moe": fused_moe_problem,
+    "int_matmul": int_matmul_problem,
+    "int_scaled_matmul": int_scaled_matmul_problem,
 }
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from gemm_dispatch import settings
 from gemm_dispatch.dispatch.plans import cached_plan, make_plan
 from gemm_dispatch.dispatch.steering import forced_backend
-from gemm_dispatch.ops import checks
+from gemm_dispatch.ops import arrays, checks
+from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.counts import (
     CountsLike,
     as_counts,
@@ -19,13 +20,14 @@ from gemm_dispatch.ops.counts import (
     require_counts_type,
 )
 from gemm_dispatch.ops.operands import operand, result_operand, signature
-from gemm_dispatch.ops.registration import RegisteredOp, is_plain_call
+from gemm_dispatch.ops.registration import is_plain_call, plain_and_quantized_ops
 from gemm_dispatch.problem import Counts, Device, Problem
+from gemm_dispatch.quant.tensor import QuantizedTensor
 
 
 def group_gemm(
-    x: Tensor,
-    weights: Tensor,
+    x: Tensor | QuantizedTensor,
+    weights: Tensor | QuantizedTensor,
     expert_counts: CountsLike | None = None,
     output_dim: int | None = None,
     *,
@@ -37,8 +39,9 @@ def group_gemm(
     """Computes `x_e @ weights[e].T + bias[e]` for each expert's rows `x_e`.
 
     Args:
-        x: `[T, K]`: expert 0's rows, then expert 1's, with no padding.
-        weights: `[E, N, K]`, with any strides.
+        x: `[T, K]`: expert 0's rows, then expert 1's, with no padding. It may come from
+            `quantize_activations`, in the weights' format.
+        weights: `[E, N, K]`, with any strides, or quantised.
         expert_counts: `[E]` rows per expert: int32 or int64, on the device or the CPU, or a list.
         output_dim: must equal N, if given.
         offsets: `[E]` cumulative ends, instead of `expert_counts`.
@@ -54,12 +57,13 @@ def group_gemm(
         return _run(x, weights, counts, cumulative, output_dim, bias, backend, out)
     _require_types(x, weights, counts, cumulative, output_dim, bias, out)
     checks.require_backend_name(backend)
-    return _OP(x, weights, counts, cumulative, output_dim, bias, backend, out=out)
+    op = _QUANTIZED_OP if arrays.any_quantized(x, weights) else _PLAIN_OP
+    return op(x, weights, counts, cumulative, output_dim, bias, backend, out=out)
 
 
 def group_gemm_problem(
-    x: Tensor,
-    weights: Tensor,
+    x: AnyTensor,
+    weights: AnyTensor,
     expert_counts: CountsLike | None = None,
     output_dim: int | None = None,
     *,
@@ -82,14 +86,14 @@ def _require_types(
     out: object,
 ) -> None:
     required = {"x": x, "weights": weights, counts_name(cumulative): counts}
-    checks.require_tensors(required, {"bias": bias, "out": out})
+    checks.require_tensors(required, {"bias": bias, "out": out}, ("x", "weights"))
     if output_dim is not None and not isinstance(output_dim, (int, torch.SymInt, Integral)):
         raise TypeError(f"output_dim must be an int, got {type(output_dim).__name__}")
 
 
 def _result_shape(
-    x: Tensor,
-    weights: Tensor,
+    x: AnyTensor,
+    weights: AnyTensor,
     counts: Tensor,
     cumulative: bool,
     output_dim: int | None,
@@ -97,6 +101,7 @@ def _result_shape(
     backend: str | None,
     out: Tensor | None,
 ) -> tuple[int, int]:
+    arrays.require_pair("x", x, "weights", weights)
     checks.require_rank("x", x, "TK")
     checks.require_rank("weights", weights, "ENK")
     (rows, k), (experts, n, _) = x.shape, weights.shape
@@ -112,8 +117,8 @@ def _result_shape(
 
 
 def _problem(
-    x: Tensor,
-    weights: Tensor,
+    x: AnyTensor,
+    weights: AnyTensor,
     counts: Tensor,
     cumulative: bool,
     output_dim: int | None,
@@ -122,6 +127,7 @@ def _problem(
 ) -> Problem:
     _require_types(x, weights, counts, cumulative, output_dim, bias, out)
     rows, n = _result_shape(x, weights, counts, cumulative, output_dim, bias, None, out)
+    checks.require_well_formed(x=x, weights=weights)
     checks.require_small_sizes(x=x, weights=weights)
     return Problem(
         Device.of(x.device),
@@ -130,9 +136,9 @@ def _problem(
         rows=rows,
         n=n,
         k=x.shape[1],
-        x=operand(x, "rc"),
+        x=arrays.x_operand(x, weights),
         w=operand(weights, "grc"),
-        out=result_operand(out, (1, rows, n), x.element_size()),
+        out=result_operand(out, (1, rows, n), x.dtype.itemsize),
         bias=None if bias is None else operand(bias, "gc"),
         counts=Counts(True, cumulative, torch.int64)
         if counts.is_cpu
@@ -141,8 +147,8 @@ def _problem(
 
 
 def _run(
-    x: Tensor,
-    weights: Tensor,
+    x: AnyTensor,
+    weights: AnyTensor,
     counts: Tensor,
     cumulative: bool,
     output_dim: int | None,
@@ -170,12 +176,12 @@ def _run(
         checks.require_backend_name(backend)
         problem = _problem(x, weights, counts, cumulative, output_dim, bias, out)
         out_shape = problem.rows, problem.n
-        if x.is_meta:
-            return x.new_empty(out_shape) if out is None else out
+        if x.device.type == "meta":
+            return arrays.new_result(x, out_shape) if out is None else out
         plan = make_plan(key, problem, out_shape, backend)
 
     if out is None:
-        out = x.new_empty(size=plan.out_shape)  # torch parses the keyword faster
+        out = arrays.new_result(x, plan.out_shape)
     else:
         routing = {counts_name(cumulative): counts}
         checks.require_no_overlap(out, x=x, weights=weights, bias=bias, **routing)
@@ -186,13 +192,16 @@ def _run(
         counts = counts.long().contiguous()
     elif settings.checks_device_counts() and not torch.cuda.is_current_stream_capturing():
         require_counts_fit(counts, cumulative, x.shape[0])
-    plan.kernel(x, weights, bias, counts, out)
+    if type(weights) is QuantizedTensor:
+        plan.kernel(*arrays.kernel_operands(x, weights), bias, counts, out)
+    else:
+        plan.kernel(x, weights, bias, counts, out)
     return out
 
 
-_OP = RegisteredOp(
+_PLAIN_OP, _QUANTIZED_OP = plain_and_quantized_ops(
     "group_gemm",
-    "Tensor x, Tensor weights, Tensor counts, bool cumulative, SymInt? output_dim, "
+    "Array x, Array weights, Tensor counts, bool cumulative, SymInt? output_dim, "
     "Tensor? bias, str? backend",
     _run,
     _result_shape,

@@ -8,10 +8,12 @@ from torch import Tensor
 from gemm_dispatch.dispatch.plans import cached_plan, make_plan
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.layer_problem import ACTIVATIONS, Activation, Choices, LayerProblem
-from gemm_dispatch.ops import checks
+from gemm_dispatch.ops import arrays, checks
+from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.operands import operand, result_operand, signature
-from gemm_dispatch.ops.registration import RegisteredOp, is_plain_call
+from gemm_dispatch.ops.registration import is_plain_call, plain_and_quantized_ops
 from gemm_dispatch.problem import Device, dtype_name
+from gemm_dispatch.quant.tensor import QuantizedTensor
 
 _VLLM_SPELLINGS = {
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -24,8 +26,8 @@ _OPTIONAL = ("w13_bias", "w2_bias", "expert_map", "out")
 
 def fused_moe(
     hidden: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Tensor | QuantizedTensor,
+    w2: Tensor | QuantizedTensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
@@ -42,7 +44,7 @@ def fused_moe(
         hidden: `[T, H]`.
         w13: `[E, 2I, H]`, with any strides: gate rows, then up rows. `swiglu_oai` interleaves
             them, and `relu2` has no gate, so it takes `[E, I, H]`.
-        w2: `[E, H, I]`, with any strides.
+        w2: `[E, H, I]`, with any strides. It and `w13` may each be quantised, in any format.
         topk_weights: `[T, k]`, fp32 or `hidden`'s dtype.
         topk_ids: `[T, k]`, int32 or int64. An id outside `[0, E)` contributes nothing.
         activation: `silu`, `gelu`, `gelu_tanh`, `relu2` or `swiglu_oai`.
@@ -61,13 +63,14 @@ def fused_moe(
     _require_types(*inputs, out)
     _activation_named(activation)
     checks.require_backend_name(backend)
-    return _OP(*inputs, activation, backend, out=out)
+    op = _QUANTIZED_OP if arrays.any_quantized(w13, w2) else _PLAIN_OP
+    return op(*inputs, activation, backend, out=out)
 
 
 def fused_moe_problem(
     hidden: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: AnyTensor,
+    w2: AnyTensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
@@ -81,6 +84,7 @@ def fused_moe_problem(
     inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
     _require_types(*inputs, out)
     shape = _result_shape(*inputs, activation, None, out)
+    checks.require_well_formed(w13=w13, w2=w2)
     checks.require_small_sizes(hidden=hidden, w13=w13, w2=w2, topk_ids=topk_ids)
     mapping = (
         () if expert_map is None else (expert_map.dtype, len(expert_map), expert_map.stride(0))
@@ -122,7 +126,7 @@ def _activation_named(name: object) -> Activation:
 def _require_types(*tensors: object) -> None:
     required = {name: tensors[at] for at, name in enumerate(_REQUIRED)}
     optional = {name: tensors[len(_REQUIRED) + at] for at, name in enumerate(_OPTIONAL)}
-    checks.require_tensors(required, optional)
+    checks.require_tensors(required, optional, ("w13", "w2"))
 
 
 def _require_routing(
@@ -137,8 +141,8 @@ def _require_routing(
 
 def _result_shape(
     hidden: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: AnyTensor,
+    w2: AnyTensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
     w13_bias: Tensor | None,
@@ -150,6 +154,8 @@ def _result_shape(
 ) -> tuple[int, int]:
     width = _activation_named(activation).width
     rows_name = "I" if width == 1 else f"{width}I"
+    arrays.require_pair("hidden", hidden, "w13", w13)
+    arrays.require_pair("hidden", hidden, "w2", w2)
     checks.require_rank("hidden", hidden, "TH")
     checks.require_rank("w2", w2, "EHI")
     checks.require_rank("topk_ids", topk_ids, "Tk")
@@ -174,8 +180,8 @@ def _result_shape(
 
 def _run(
     hidden: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: AnyTensor,
+    w2: AnyTensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
     w13_bias: Tensor | None,
@@ -211,13 +217,16 @@ def _run(
     else:
         checks.require_no_overlap(out, **dict(zip(_REQUIRED + _OPTIONAL, inputs, strict=False)))
         torch.autograd.graph.increment_version(out)
-    plan.kernel(*inputs, out)
+    if type(w13) is QuantizedTensor or type(w2) is QuantizedTensor:
+        plan.kernel(hidden, arrays.as_array(w13), arrays.as_array(w2), *inputs[3:], out)
+    else:
+        plan.kernel(*inputs, out)
     return out
 
 
-_OP = RegisteredOp(
+_PLAIN_OP, _QUANTIZED_OP = plain_and_quantized_ops(
     "fused_moe",
-    "Tensor hidden, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tensor? w13_bias, "
+    "Tensor hidden, Array w13, Array w2, Tensor topk_weights, Tensor topk_ids, Tensor? w13_bias, "
     "Tensor? w2_bias, Tensor? expert_map, str activation, str? backend",
     _run,
     _result_shape,

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gemm_dispatch.ops.checks import require_distinct_elements, require_no_overlap
+from gemm_dispatch.ops.arrays import new_result
+from gemm_dispatch.ops.checks import AnyTensor, require_distinct_elements, require_no_overlap
+from gemm_dispatch.ops.schema import Schema
+from gemm_dispatch.quant.tensor import QuantizedTensor
 
 LIBRARY = torch.library.Library("gemm_dispatch", "DEF")
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -33,7 +36,10 @@ def is_plain_call(*tensors: object) -> bool:
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN or (records_gradients and tensor.requires_grad):  # type: ignore[attr-defined]
+        if type(tensor) in _PLAIN:
+            if records_gradients and tensor.requires_grad:  # type: ignore[attr-defined]
+                return False
+        elif type(tensor) is not QuantizedTensor or not is_plain_call(tensor.values, tensor.scales):
             return False
     return True
 
@@ -74,6 +80,25 @@ class InferenceOnly(torch.autograd.Function):
         raise RuntimeError(_NO_GRADIENTS)
 
 
+class ReturningOp:
+    """Registers `name`, which returns one tensor. `fake` checks the arguments and allocates it."""
+
+    def __init__(
+        self, name: str, arguments: str, body: Callable[..., Tensor], fake: Callable[..., Tensor]
+    ) -> None:
+        def with_autograd(*args: Any) -> Any:
+            return InferenceOnly.apply(self._op, *args)  # type: ignore[no-untyped-call, unused-ignore]
+
+        self.schema = schema = Schema(arguments)
+        self._op: Callable[..., Tensor] = define_op(
+            f"{name}({schema.text}) -> Tensor", schema.taking_flat(body), schema.taking_flat(fake)
+        )
+        LIBRARY.impl(name, with_autograd, "Autograd")
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self._op(*self.schema.flatten(args))
+
+
 class RegisteredOp:
     """Registers `name`, which returns its result, and `name_out`, which writes it.
 
@@ -94,31 +119,46 @@ class RegisteredOp:
         def check(*args: Any) -> None:
             result_shape(*args)
 
-        def with_autograd(*args: Any) -> Any:
-            return InferenceOnly.apply(self._returning, *args)  # type: ignore[no-untyped-call, unused-ignore]
-
-        self._names = [argument.split()[-1] for argument in arguments.split(",")]
         self._result_shape = result_shape
-        self._returning: Callable[..., Tensor] = define_op(
-            f"{name}({arguments}) -> Tensor",
+        self._returning = ReturningOp(
+            name,
+            arguments,
             lambda *args: body(*args, None),
-            lambda *args: args[0].new_empty(result_shape(*args, None)),
+            lambda *args: new_result(args[0], result_shape(*args, None)),
         )
-        self._writing = define_op(f"{name}_out({arguments}, Tensor(a!) out) -> ()", write, check)
-        LIBRARY.impl(name, with_autograd, "Autograd")
+        self._schema = schema = self._returning.schema
+        self._writing = define_op(
+            f"{name}_out({schema.text}, Tensor(a!) out) -> ()",
+            schema.taking_flat(write),
+            schema.taking_flat(check),
+        )
 
     def __call__(self, *args: Any, out: Tensor | None) -> Tensor:
         if out is None:
             return self._returning(*args)
-        needs_grad = any(isinstance(a, Tensor) and a.requires_grad for a in (*args, out))
+        flat = self._schema.flatten(args)
+        needs_grad = any(isinstance(a, Tensor) and a.requires_grad for a in (*flat, out))
         if (needs_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
             # The copy ties `out` to the node that refuses to differentiate.
             self._result_shape(*args, out)
             if not _is_compiling() and not _dispatch_modes():
                 require_distinct_elements(out)
-                inputs = zip(self._names, args, strict=True)
-                require_no_overlap(out, **{n: a for n, a in inputs if isinstance(a, Tensor)})
+                inputs = zip(self._schema.names, args, strict=True)
+                require_no_overlap(out, **{n: a for n, a in inputs if isinstance(a, AnyTensor)})
             out.copy_(self._returning(*args))
         else:
-            self._writing(*args, out)
+            self._writing(*flat, out)
         return out
+
+
+def plain_and_quantized_ops(
+    name: str,
+    arguments: str,
+    body: Callable[..., Tensor],
+    result_shape: Callable[..., tuple[int, ...]],
+) -> tuple[RegisteredOp, RegisteredOp]:
+    """`name`, whose `Array`s are just tensors, and `name_quantized`."""
+    return (
+        RegisteredOp(name, arguments.replace("Array ", "Tensor "), body, result_shape),
+        RegisteredOp(f"{name}_quantized", arguments, body, result_shape),
+    )

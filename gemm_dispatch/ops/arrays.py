@@ -1,0 +1,66 @@
+"""Operands that may be quantised: which pairs multiply, and the form that kernels take them in."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch.backends.quantize import quantize_rows
+from gemm_dispatch.formats import DECODE_ROWS, FORMATS, activation_format, quantized_rows
+from gemm_dispatch.ops.checks import AnyTensor, require_quantizable
+from gemm_dispatch.ops.operands import operand
+from gemm_dispatch.problem import Array, Operand, Scaled
+from gemm_dispatch.quant.tensor import QuantizedTensor
+
+
+def any_quantized(first: object, second: object) -> bool:
+    return isinstance(first, QuantizedTensor) or isinstance(second, QuantizedTensor)
+
+
+def require_pair(x_name: str, x: AnyTensor, w_name: str, w: AnyTensor) -> None:
+    """`x` is activations and `w` weights, in formats that multiply."""
+    if isinstance(w, QuantizedTensor):
+        require_quantizable(x_name, x)
+        if w.block_rows != FORMATS[w.format].block_rows:
+            raise TypeError(
+                f"{w_name} must come from quantize or from_checkpoint, got {w.format} activations"
+            )
+    if not isinstance(x, QuantizedTensor):
+        return
+    if x.block_rows != 1 or FORMATS[x.format].bits != 8:
+        raise TypeError(
+            f"{x_name} must be a tensor or come from quantize_activations, got {x.format} weights"
+        )
+    if not isinstance(w, QuantizedTensor) or w.format != x.format:
+        came = w.format if isinstance(w, QuantizedTensor) else f"a plain {w.dtype} tensor"
+        raise TypeError(f"{w_name} must have {x_name}'s format {x.format}, got {came}")
+
+
+def x_operand(x: AnyTensor, w: AnyTensor) -> Operand:
+    """How `[rows, K]` activations lie when a kernel gets them."""
+    format = _format_to_quantize_to(x, w)
+    return quantized_rows(format, *x.shape) if format else operand(x, "rc")
+
+
+def kernel_operands(x: AnyTensor, w: AnyTensor) -> tuple[Array, Array]:
+    """`[rows, K]` activations and their weights, the first quantised if the second needs that."""
+    if (format := _format_to_quantize_to(x, w)) and isinstance(x, Tensor):
+        return quantize_rows(x, format), as_array(w)
+    return as_array(x), as_array(w)
+
+
+def as_array(tensor: AnyTensor) -> Array:
+    return Scaled(tensor.values, tensor.scales) if isinstance(tensor, QuantizedTensor) else tensor
+
+
+def new_result(x: AnyTensor, shape: tuple[int, ...]) -> Tensor:
+    """With the device of `x`, and the dtype that it has or stands for."""
+    if isinstance(x, QuantizedTensor):
+        return torch.empty(size=shape, dtype=x.dtype, device=x.device)
+    return x.new_empty(size=shape)  # torch parses the keyword faster
+
+
+def _format_to_quantize_to(x: AnyTensor, w: AnyTensor) -> str | None:
+    if isinstance(x, QuantizedTensor) or not isinstance(w, QuantizedTensor):
+        return None
+    return activation_format(w.format, is_decode=x.shape[0] <= DECODE_ROWS)

@@ -1,0 +1,76 @@
+"""`quantize_activations`: once, for several GEMMs that share their input."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch.backends.quantize import quantize_rows
+from gemm_dispatch.formats import FORMATS, blocks
+from gemm_dispatch.ops import checks
+from gemm_dispatch.ops.registration import LIBRARY, InferenceOnly, define_op, is_plain_call
+from gemm_dispatch.quant.tensor import QuantizedTensor
+
+_GROUP_SIZES = {name: format.group_sizes[0] for name, format in FORMATS.items() if format.bits == 8}
+
+
+def quantize_activations(x: Tensor, format: str) -> QuantizedTensor:
+    """Quantises `x[..., K]` as the ops do, for `group_gemm` or `linear` to take as `x`.
+
+    Args:
+        x: fp16, bf16 or fp32, with any strides. The GEMM's result gets this dtype.
+        format: `fp8_block`, with a scale for each 128 of a row, or `int8`, with one for each row.
+    """
+    checks.require_tensors({"x": x}, {})
+    checks.require_quantizable("x", x)
+    checks.require_last_dimension("x", x)
+    if not isinstance(format, str) or format not in _GROUP_SIZES:
+        raise ValueError(f"format must be {' or '.join(_GROUP_SIZES)}, got {format!r}")
+    values, scales = _run(x, format) if is_plain_call(x) and not x.is_meta else _OP(x, format)
+    return QuantizedTensor(format, values, scales, x.shape, x.dtype, _GROUP_SIZES[format], 1)
+
+
+def _run(x: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    *lead, k = x.shape
+    rows = x if len(lead) == 1 else x.reshape(math.prod(lead), k)
+    checks.require_small_sizes(x=rows)
+    values, scales = quantize_rows(rows, format)
+    assert scales is not None
+    if rows is x:
+        return values, scales
+    return values.view(x.shape), scales.view(*lead, scales.shape[1])
+
+
+def _blank_result(x: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    per_row = blocks(x.shape[-1], _GROUP_SIZES[format])
+    return (
+        x.new_empty(x.shape, dtype=FORMATS[format].values_dtype),
+        x.new_empty((*x.shape[:-1], per_row), dtype=torch.float32),
+    )
+
+
+class _InferenceOnlyScales(InferenceOnly):
+    """The scales alone lead back to `x`, since integer values cannot."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        values, scales = InferenceOnly.forward(ctx, *args)
+        ctx.mark_non_differentiable(values)
+        return values, scales
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return InferenceOnly.backward(ctx, grads[1])
+
+
+_OP = define_op(
+    "quantize_activations(Tensor x, str format) -> (Tensor, Tensor)", _run, _blank_result
+)
+LIBRARY.impl(
+    "quantize_activations",
+    lambda *args: _InferenceOnlyScales.apply(_OP, *args),  # type: ignore[no-untyped-call, unused-ignore]
+    "Autograd",
+)
