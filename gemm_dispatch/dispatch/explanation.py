@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 from gemm_dispatch.backends import BACKENDS, Backend
 from gemm_dispatch.dispatch.resolver import Choice, candidates_of, refusals, resolve
 from gemm_dispatch.layer_problem import AnyProblem
@@ -42,7 +44,9 @@ def explain_problem(problem: AnyProblem, forced: str | None) -> Explanation:
     source, detail = "heuristic", "lowest estimate; no table entry applies"
     if match:
         nearness = "" if match.exact else ", the nearest bucket"
-        source, detail = match.source, f"{match.path}, tuned at {match.rows} rows{nearness}"
+        borrowed = problem.dtype == torch.float16 and "bfloat16" in match.key.split()
+        tuned = "tuned in bfloat16, which runs as fast," if borrowed else "tuned"
+        source, detail = match.source, f"{match.path}, {tuned} at {match.rows} rows{nearness}"
     if forced:
         source, detail = "forced", f"its kernel by {source}: {detail}"
     return Explanation(

@@ -30,6 +30,8 @@ class Match:
     """False when `rows` is a neighbour of the problem's own bucket."""
     timings: tuple[Timing, ...]
     """The kernel to use first, then its stand-ins."""
+    key: str
+    """What it is filed under, which may be the key of a like problem."""
 
 
 def matches(problem: AnyProblem) -> list[Match]:
@@ -42,7 +44,9 @@ def matches(problem: AnyProblem) -> list[Match]:
         return 0 if rows == own_bucket else max(rows / problem.rows, problem.rows / rows)
 
     found = [
-        Match(source, path, int(rows), int(rows) == own_bucket, Entry.from_json(stored).timings)
+        Match(
+            source, path, int(rows), int(rows) == own_bucket, Entry.from_json(stored).timings, key
+        )
         for source, path in table_paths(problem.device).items()
         for key in keys
         for rows, stored in load_table(path).get(key, {}).items()
