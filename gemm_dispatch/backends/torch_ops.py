@@ -114,12 +114,12 @@ class TorchBackend(Backend):
         return {"direct": direct, "swapped": 1.1 * direct, **widened}
 
     def prepare(self, problem: Problem, candidate: str) -> Kernel:
-        multiply: Callable[..., None]
-        if problem.w.format:
-            multiply = functools.partial(torch_quantized.multiply, problem)
-            block_rows = FORMATS[problem.w.format].block_rows
-        else:
-            multiply, block_rows = _STRATEGIES[candidate], 1
+        multiply: Callable[..., None] = (
+            functools.partial(torch_quantized.multiply, problem)
+            if problem.is_quantized
+            else _STRATEGIES[candidate]
+        )
+        block_rows = FORMATS[problem.w.format].block_rows if problem.w.format else 1
         groups, rows, n, k = problem.groups, problem.rows, problem.n, problem.k
 
         def run(

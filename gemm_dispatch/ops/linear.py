@@ -33,17 +33,16 @@ def linear(
     `weight` may be quantised, and then `x` may come from `quantize_activations`.
     """
     checks.require_backend_name(backend)
-    is_plain = x is not None and weight is not None and is_plain_call(x, weight, bias)
-    if isinstance(x, QuantizedTensor) or isinstance(weight, QuantizedTensor):
-        if is_plain:
+    if x is not None and weight is not None and is_plain_call(x, weight, bias):
+        if type(x) is QuantizedTensor or type(weight) is QuantizedTensor:
             return _run_quantized(x, weight, bias, backend)
-        _require_types(x, weight, bias)
-        return _QUANTIZED_OP(x, weight, bias, backend)
-    if is_plain and (plan := _plan_in_place(x, weight, bias, backend)):
-        out = x.new_empty(size=plan.out_shape)
-        plan.kernel(x, weight, bias, None, out)
-        return out
+        if plan := _plan_in_place(x, weight, bias, backend):
+            out = x.new_empty(size=plan.out_shape)
+            plan.kernel(x, weight, bias, None, out)
+            return out
     _require_types(x, weight, bias)
+    if isinstance(x, QuantizedTensor) or isinstance(weight, QuantizedTensor):
+        return _QUANTIZED_OP(x, weight, bias, backend)
     shape = _result_shape(x, weight, bias)
     b, bias = _as_matrix(weight).t(), _broadcast(bias, weight)
     return gemm(_as_matrix(x), b, bias=bias, backend=backend).view(shape)

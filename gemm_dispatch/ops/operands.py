@@ -17,8 +17,9 @@ def signature(tensor: AnyTensor | None) -> Hashable:
     if tensor is None:
         return None
     if type(tensor) is QuantizedTensor:
-        blocking = tensor.format, tensor.shape, tensor.dtype, tensor.group_size, tensor.block_rows
-        return blocking, signature(tensor.values), signature(tensor.scales)
+        meaning = tensor.format, tensor._packed_k, tensor.dtype  # `shape` is slow to build
+        blocking = tensor.group_size, tensor.block_rows
+        return meaning, blocking, signature(tensor.values), signature(tensor.scales)
     try:
         misalignment = tensor.data_ptr() % VECTOR_BYTES
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from torch.utils import _pytree as pytree
 
 from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.problem import dtype_name
-from gemm_dispatch.quant import checks, codec
+from gemm_dispatch.quant import checkpoint, checks, codec
 
 
+@final
 class QuantizedTensor:
     """Weights `[..., N, K]` or activations `[..., T, K]` in a quantised format.
 
@@ -42,6 +43,35 @@ class QuantizedTensor:
         """How many rows share a scale."""
         # Other sizes are read off the values, so that they can be symbolic under torch.compile.
         self._packed_k = shape[-1] if FORMATS[format].bits == 4 else None
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        format: str,
+        values: Tensor,
+        scales: Tensor,
+        *,
+        weight_shape: Tensor | Sequence[int] | None = None,
+        group_size: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> QuantizedTensor:
+        """Weights as they are published. 8-bit values are used in place; 4-bit ones are repacked.
+
+        - `"fp8_block"`: DeepSeek's and Qwen's `weight` and `weight_scale_inv`.
+        - `"int8"`: int8 `[..., N, K]`, with scales `[..., N]` or `[..., N, 1]`.
+        - `"int4"`: compressed-tensors' `weight_packed` and `weight_scale`. `weight_shape` is needed
+          if K is no multiple of 8, and `group_size` if the shapes leave it in doubt.
+        - `"mxfp4"`: gpt-oss's `*_blocks`, or those flattened to `[..., N, K / 2]`, and `*_scales`.
+
+        `dtype` is by default that of `int4`'s scales, and bf16 for the other formats.
+        """
+        values, scales, shape, size = checkpoint.read(
+            format, values, scales, weight_shape, group_size
+        )
+        if dtype is None:
+            dtype = scales.dtype if format == "int4" else torch.bfloat16
+        checks.require_float_dtype(dtype)
+        return cls(format, values, scales, shape, dtype, size, FORMATS[format].block_rows)
 
     @property
     def shape(self) -> torch.Size:
@@ -112,6 +142,13 @@ class QuantizedTensor:
             f"QuantizedTensor({self.format}, shape={list(self.shape)}{groups}, "
             f"dtype={dtype_name(self.dtype)}, device={self.device})"
         )
+
+    # torch cannot unpickle an fp8 tensor, so the values travel as bytes.
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"values": self.values.view(torch.uint8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, values=state["values"].view(FORMATS[state["format"]].values_dtype))
 
     def _with(
         self, values: Tensor, scales: Tensor, dtype: torch.dtype | None = None
