@@ -9,7 +9,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import gemm_dispatch.integrations.transformers  # noqa: F401
+from gemm_dispatch.integrations.transformers import quantize_experts
 
 
 def encode(tokenizer, prompt):
@@ -40,6 +40,11 @@ def main(argv=None):
         choices=["bfloat16", "float16", "float32"],
         help="by default, bfloat16 on a GPU and float32 on a CPU",
     )
+    parser.add_argument(
+        "--format",
+        choices=["fp8_block", "int8", "int4", "mxfp4"],
+        help="quantise the experts before gemm_dispatch's turn",
+    )
     options = parser.parse_args(argv)
     if options.tokens < 1:
         parser.error(f"--tokens must be at least 1, got {options.tokens}")
@@ -59,12 +64,15 @@ def main(argv=None):
     for name in ("stock", "gemm_dispatch"):
         if name != "stock":
             model.set_experts_implementation(name)
+            if options.format:
+                quantize_experts(model, options.format)
         tokens, rate = timed_generation(model, inputs, options.tokens)
         print(
             f"\n{name}: {rate:.1f} tokens/s\n{tokenizer.decode(tokens, skip_special_tokens=True)}"
         )
         rates.append(rate)
-    print(f"\nspeed-up {rates[1] / rates[0]:.2f}x ({dtype}, {device})")
+    experts = f" with {options.format} experts" if options.format else ""
+    print(f"\nspeed-up {rates[1] / rates[0]:.2f}x{experts} ({dtype}, {device})")
 
 
 if __name__ == "__main__":

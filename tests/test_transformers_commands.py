@@ -16,9 +16,9 @@ transformers = pytest.importorskip("transformers")
 
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
-from benchmarks import generate, real_routing  # noqa: E402
+from benchmarks import generate, perplexity, real_routing  # noqa: E402
 from benchmarks.record_routing import MODEL  # noqa: E402
-from gemm_dispatch.integrations import transformers as integration  # noqa: E402
+from gemm_dispatch.integrations.transformers import layer  # noqa: E402
 
 pytestmark = [pytest.mark.gpu] if torch.cuda.is_available() else []
 
@@ -26,20 +26,55 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "generate.py"
 SHORT_RUN = ["--tiny", "--layers", "2", "--length", "32", "--steps", "2", "--rounds", "2"]
 
 
-def run_example(folder, config):
+def save_model(folder, config):
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def run_example(folder, config, *more):
+    save_model(folder, config)
     options = ["--model", str(folder), "--prompt", "w3 w4", "--tokens", "5", "--dtype", "float32"]
-    runpy.run_path(str(EXAMPLE))["main"](options)
+    runpy.run_path(str(EXAMPLE))["main"]([*options, *more])
 
 
 def test_the_example_prints_the_same_text_twice(tmp_path, capsys):
     run_example(tmp_path, transformers.Qwen3MoeConfig(**generate.TINY, num_hidden_layers=1))
     texts = dict(re.findall(r"(\w+): [\d.]+ tokens/s\n(w.*)", capsys.readouterr().out))
     assert texts["stock"] == texts["gemm_dispatch"]
+
+
+def test_the_example_quantises(tmp_path, capsys, monkeypatch):
+    formats, fused_moe = set(), layer.fused_moe
+
+    def spy(hidden, w13, *args, **kwargs):
+        formats.add(w13.format)
+        return fused_moe(hidden, w13, *args, **kwargs)
+
+    monkeypatch.setattr(layer, "fused_moe", spy)
+    config = transformers.Qwen3MoeConfig(**generate.TINY, num_hidden_layers=1)
+    run_example(tmp_path, config, "--format", "mxfp4")
+    assert formats == {"mxfp4"} and "with mxfp4 experts" in capsys.readouterr().out
+
+
+def test_the_perplexity_benchmark_agrees_with_the_model_s_loss(tmp_path, capsys):
+    config = transformers.Qwen3MoeConfig(
+        **generate.TINY, num_hidden_layers=1, initializer_range=0.1
+    )
+    save_model(tmp_path, config)
+    (tmp_path / "book.txt").write_text(" ".join(f"w{i}" for i in range(32)))
+    options = ["--passages", "1", "--length", "16", "--formats", "int8", "int4"]
+    perplexity.main([str(tmp_path / "book.txt"), "--model", str(tmp_path), *options])
+    rows = re.findall(r"\| (\w+) \| \d+ \| ([\d.]+) \| ([\d.]+) \|", capsys.readouterr().out)
+    labels, perplexities, divergences = zip(*rows, strict=True)
+
+    passage = torch.arange(16, 32)[None]
+    loss = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(passage, labels=passage).loss
+    assert labels == ("plain", "int8", "int4")
+    assert float(perplexities[0]) == pytest.approx(loss.exp().item(), rel=1e-3)
+    assert 0 == float(divergences[0]) <= float(divergences[1]) < float(divergences[2])
 
 
 def test_the_example_refuses_a_dense_model(tmp_path, capsys):
@@ -57,8 +92,8 @@ def test_the_generate_benchmark_times_both_phases(capsys):
 
 
 def test_the_generate_benchmark_refuses_wrong_logits(monkeypatch):
-    right = integration.fused_moe
-    monkeypatch.setattr(integration, "fused_moe", lambda *a, **k: right(*a, **k) / 2)
+    right = layer.fused_moe
+    monkeypatch.setattr(layer, "fused_moe", lambda *a, **k: right(*a, **k) / 2)
     with pytest.raises(SystemExit, match="logits differ"):
         generate.main(SHORT_RUN)
 

@@ -1,4 +1,4 @@
-"""Importing this registers `experts_implementation="gemm_dispatch"` with transformers."""
+"""Computes what an experts module does, fused where its gate and activation are known."""
 
 from __future__ import annotations
 
@@ -6,21 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import activations
+from transformers.integrations.finegrained_fp8 import FP8Experts
+from transformers.integrations.moe import _default_apply_gate
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from gemm_dispatch.ops.grouped import group_gemm
 from gemm_dispatch.ops.layer import fused_moe
+from gemm_dispatch.quant.tensor import QuantizedTensor
 
-try:
-    from transformers import activations
-    from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
-    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
-except ImportError as error:
-    raise ImportError(
-        f"{__name__} needs transformers 5.17 or newer, which the `transformers` extra installs: "
-        f"{error}"
-    ) from error
+IMPLEMENTATION = "gemm_dispatch"
 
-__all__: list[str] = []
+Weights = Tensor | QuantizedTensor
 
 # By exact type, since a subclass may compute anything.
 _GATED_ACTIVATIONS: dict[type, str] = {
@@ -32,17 +29,26 @@ _GATED_ACTIVATIONS: dict[type, str] = {
     activations.FastGELUActivation: "gelu_tanh",
     activations.AccurateGELUActivation: "gelu_tanh",
 }
+_FP8_GATE = FP8Experts._apply_gate
+# All that it reads. Releases keep adding clamps and caps, each of which is off while unset.
+_FP8_GATE_OPTIONS = _FP8_GATE.__code__.co_names
 _GPT_OSS_GATE = GptOssExperts._apply_gate
 _GPT_OSS_ALPHA, _GPT_OSS_LIMIT = 1.702, 7.0
 
 
-def _experts_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+def projection_names(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def run_experts(
+    experts: Any,
+    w13: Weights,
+    w2: Weights,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
 ) -> Tensor:
-    # Nothing is kept between calls: sharding and offloading swap a module's weights around each.
-    w13, w2 = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
-    if experts.is_transposed:
-        w13, w2 = w13.mT, w2.mT
+    """What `experts` computes, given its weights as `[E, N, K]`."""
     w13_bias = w2_bias = None
     if experts.has_bias:
         w13_bias = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
@@ -71,7 +77,14 @@ def _fused_activation(experts: Any) -> str | None:
         return _GATED_ACTIVATIONS.get(type(experts.act_fn))
     if gate is _GPT_OSS_GATE and (experts.alpha, experts.limit) == (_GPT_OSS_ALPHA, _GPT_OSS_LIMIT):
         return "swiglu_oai"
+    if gate is _FP8_GATE and not _has_fp8_gate_options(experts):
+        return _GATED_ACTIVATIONS.get(type(experts.act_fn))
     return None
+
+
+def _has_fp8_gate_options(experts: Any) -> bool:
+    options = map(experts.__dict__.get, _FP8_GATE_OPTIONS)
+    return any(option is not None and option is not False for option in options)
 
 
 def _has_post_norm(experts: Any) -> bool:
@@ -94,8 +107,8 @@ def _activate(experts: Any, projected: Tensor) -> Any:
 def _unfused_moe(
     experts: Any,
     hidden: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Weights,
+    w2: Weights,
     topk_weights: Tensor,
     topk_ids: Tensor,
     w13_bias: Tensor | None,
@@ -115,6 +128,3 @@ def _unfused_moe(
     by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(*topk_ids.shape, w2.shape[1])
     weights = topk_weights.to(torch.promote_types(topk_weights.dtype, torch.float32))
     return (by_token * weights[..., None]).masked_fill_(is_absent[..., None], 0).sum(dim=1)
-
-
-ExpertsInterface.register("gemm_dispatch", _experts_forward)

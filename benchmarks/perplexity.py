@@ -1,0 +1,87 @@
+"""Measures what quantising its experts costs a real model, in each format, on a text."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.record_routing import MODEL
+from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.integrations.transformers import quantize_experts
+
+# By label: the format and the group size.
+CHOICES: dict[str, tuple[str, int | None]] = {name: (name, None) for name in FORMATS}
+CHOICES["int4/32"] = ("int4", 32)
+
+
+def log_probabilities(model: Any, passages: Tensor) -> Tensor:
+    """`[passages, length - 1, vocabulary]`: what the model expects after each token."""
+    with torch.inference_mode():
+        logits: Tensor = model(passages.to(model.device), use_cache=False).logits
+        return logits[:, :-1].log_softmax(dim=-1, dtype=torch.float32).cpu()
+
+
+def figures(ours: Tensor, plain: Tensor, passages: Tensor) -> str:
+    perplexity = ours.gather(-1, passages[:, 1:, None]).double().mean().neg().exp()
+    divergence = torch.cat(
+        [(p.exp() * (p - q)).sum(dim=-1) for p, q in zip(plain, ours, strict=True)]
+    ).mean()
+    agreement = (ours.argmax(dim=-1) == plain.argmax(dim=-1)).double().mean()
+    return f"{perplexity:.2f} | {divergence:.4f} | {agreement:.1%}"
+
+
+def experts_bytes(model: Any) -> int:
+    layers = [module for module in model.modules() if hasattr(module, "_apply_gate")]
+    return sum(tensor.nbytes for layer in layers for tensor in layer.state_dict().values())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="a plain-text book")
+    parser.add_argument("--model", default=MODEL, help="Hub name or folder")
+    parser.add_argument("--formats", nargs="+", choices=CHOICES, default=list(CHOICES))
+    parser.add_argument("--passages", type=int, default=4, help="spread evenly over the text")
+    parser.add_argument("--length", type=int, default=1024, help="tokens in each passage")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args(argv)
+    count, length = options.passages, options.length
+    if count < 1 or length < 2:
+        parser.error(f"needs at least 1 passage of 2 tokens, got {count} of {length}")
+
+    try:
+        text = " ".join(options.text.read_text(encoding="utf-8").split())
+        book = torch.tensor(AutoTokenizer.from_pretrained(options.model)(text).input_ids)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if len(book) < (count + 1) * length:
+        parser.error(f"the text needs {(count + 1) * length} tokens, and has {len(book)}")
+    passages = book.unfold(0, length, len(book) // (count + 1))[1 : count + 1]  # past the preface
+
+    def measure(label: str) -> tuple[Tensor, int]:
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=options.dtype, experts_implementation="gemm_dispatch"
+        )
+        model.to(options.device)
+        if label != "plain":
+            format, group_size = CHOICES[label]
+            quantize_experts(model, format, group_size=group_size)
+        return log_probabilities(model, passages), experts_bytes(model)
+
+    print(f"{options.model}, {count} x {length} tokens, {options.dtype}, {options.device}\n")
+    print("| Experts | Size, MB | Perplexity | KL from plain, nats | Same likeliest token |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    plain = measure("plain")
+    for label in ("plain", *options.formats):
+        ours, size = plain if label == "plain" else measure(label)
+        print(f"| {label} | {size / 1e6:.0f} | {figures(ours, plain[0], passages)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
