@@ -9,7 +9,8 @@ from pathlib import Path
 
 from gemm_dispatch import settings
 from gemm_dispatch.dispatch.table import file_stem, user_folder
-from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey, bucket, key_of
+from gemm_dispatch.dispatch.table_key import SCHEMES, AnyKey, Key, LayerKey, bucket, key_of
+from gemm_dispatch.formats import DECODE_ROWS, activation_format
 from gemm_dispatch.layer_problem import ACTIVATIONS, AnyProblem
 from gemm_dispatch.problem import Device
 
@@ -26,7 +27,7 @@ def record_miss(problem: AnyProblem) -> None:
     if not settings.records_misses():
         return
     path, key = misses_path(problem.device), key_of(problem)
-    if path in _unwritable or not _is_sound(key):
+    if path in _unwritable or not _is_sound(key, problem.rows):
         return
     try:
         if path not in _logged:
@@ -73,33 +74,56 @@ def _parse(line: bytes) -> tuple[AnyKey, int] | None:
         key = LayerKey(**fields) if op == LayerKey.op else Key(op, **fields)
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
-    return (key, rows) if _is_size(rows) and _is_sound(key) else None
+    return (key, rows) if _is_size(rows) and _is_sound(key, rows) else None
 
 
-def _is_sound(key: AnyKey) -> bool:
+def _is_sound(key: AnyKey, rows: int) -> bool:
     """Whether the tuner can make operands for it."""
-    itemsizes = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+    itemsizes = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4}
     return (
         key.dtype in list(itemsizes)
         and all(layout in ("row", "col", "strided") for layout in key.layouts.values())
+        and all(_is_sound_scheme(key, operand) for operand in key.schemes)
         and type(key.alignment) is int
-        and key.alignment in (2, 4, 8, 16)
-        and key.alignment >= itemsizes[key.dtype]
-        and (_is_sound_layer(key) if isinstance(key, LayerKey) else _is_sound_gemm(key))
+        and key.alignment in (1, 2, 4, 8, 16)
+        and (key.alignment >= itemsizes[key.dtype] or any(key.schemes.values()))
+        and (_is_sound_layer(key) if isinstance(key, LayerKey) else _is_sound_gemm(key, rows))
     )
 
 
-def _is_sound_gemm(key: Key) -> bool:
+def _is_sound_scheme(key: AnyKey, operand: str) -> bool:
+    scheme = key.schemes[operand]
+    return scheme == "" or (
+        scheme in list(SCHEMES)
+        and key.dtype != "float64"
+        and (SCHEMES[scheme][0].bits == 8 or key.layouts[operand] == "row")
+    )
+
+
+def _is_sound_gemm(key: Key, rows: int) -> bool:
     return (
         key.op in ("group_gemm", "batched_gemm")
         and all(map(_is_size, (key.groups, key.n, key.k)))
         and type(key.bias) is type(key.host_counts) is bool
+        and _some_op_has_formats(key, rows)
     )
+
+
+def _some_op_has_formats(key: Key, rows: int) -> bool:
+    if key.dtype == "int32":
+        is_lone = (key.op, key.groups, key.bias) == ("batched_gemm", 1, False)
+        return is_lone and key.x_scheme == key.w_scheme == "int8"
+    if not key.w_scheme:
+        return not key.x_scheme
+    # The caller may have quantised `x` already, however few its rows are.
+    x_formats = (activation_format(key.w_scheme, is_decode=d) for d in (rows <= DECODE_ROWS, False))
+    return (key.x_scheme or None) in x_formats and (key.is_ragged or key.groups == 1)
 
 
 def _is_sound_layer(key: LayerKey) -> bool:
     return (
-        key.gating in [activation.gating for activation in ACTIVATIONS.values()]
+        key.dtype != "int32"
+        and key.gating in [activation.gating for activation in ACTIVATIONS.values()]
         and all(map(_is_size, (key.experts, key.top_k, key.hidden, key.intermediate)))
         and _is_size(key.map_size, least=0)
         and type(key.w13_bias) is type(key.w2_bias) is bool

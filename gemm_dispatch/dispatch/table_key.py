@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+import torch
+
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
-from gemm_dispatch.problem import VECTOR_BYTES, Problem, dtype_name
+from gemm_dispatch.problem import VECTOR_BYTES, Operand, Problem, dtype_name
+
+
+def scheme_name(format: str, group_size: int) -> str:
+    """A format and its group size. Smaller groups have more scales to read, and so cost more."""
+    return format if group_size == FORMATS[format].group_sizes[0] else f"{format}-g{group_size}"
+
+
+SCHEMES = {
+    scheme_name(format.name, group_size): (format, group_size)
+    for format in FORMATS.values()
+    for group_size in format.group_sizes
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,9 @@ class Key:
     bias: bool = False
     host_counts: bool = False
     """Whether a GPU's counts come from the host, which admits other kernels."""
+    x_scheme: str = ""
+    """One of `SCHEMES`, or empty for a plain operand."""
+    w_scheme: str = ""
 
     @staticmethod
     def of(problem: Problem) -> Key:
@@ -39,11 +58,17 @@ class Key:
             problem.alignment,
             bias=problem.bias is not None,
             host_counts=bool(problem.counts and problem.counts.on_host and problem.device.is_cuda),
+            x_scheme=_scheme_of(problem.x),
+            w_scheme=_scheme_of(problem.w),
         )
 
     @property
     def layouts(self) -> dict[str, str]:
         return {"x": self.x_layout, "w": self.w_layout, "out": self.out_layout}
+
+    @property
+    def schemes(self) -> dict[str, str]:
+        return {"x": self.x_scheme, "w": self.w_scheme}
 
     @property
     def is_ragged(self) -> bool:
@@ -52,7 +77,7 @@ class Key:
     def __str__(self) -> str:
         """Its spelling in tables. Defaults are left out, so a new field keeps old keys valid."""
         words = [self.op, self.dtype, f"E={self.groups}", f"N={self.n}", f"K={self.k}"]
-        words += _unusual_memory(self)
+        words += _unusual_operands(self)
         if self.bias:
             words.append("bias")
         if self.host_counts:
@@ -80,6 +105,8 @@ class LayerKey:
     w2_bias: bool = False
     map_size: int = 0
     """The experts of all ranks, of which these are a share; 0 without an expert map."""
+    w13_scheme: str = ""
+    w2_scheme: str = ""
 
     op = LayerProblem.op
 
@@ -101,6 +128,8 @@ class LayerKey:
             w13_bias=problem.w13_bias is not None,
             w2_bias=problem.w2_bias is not None,
             map_size=problem.choices.map_size,
+            w13_scheme=_scheme_of(problem.w13),
+            w2_scheme=_scheme_of(problem.w2),
         )
 
     @property
@@ -108,12 +137,17 @@ class LayerKey:
         weights = {"w13": self.w13_layout, "w2": self.w2_layout}
         return {"x": self.x_layout, **weights, "out": self.out_layout}
 
+    @property
+    def schemes(self) -> dict[str, str]:
+        """Those of the activations follow from these and the number of tokens."""
+        return {"w13": self.w13_scheme, "w2": self.w2_scheme}
+
     def __str__(self) -> str:
         words = [self.op, self.dtype, f"E={self.experts}", f"top={self.top_k}"]
         words += [f"H={self.hidden}", f"I={self.intermediate}"]
         if self.gating != "halves":
             words.append(f"gating={self.gating}")
-        words += _unusual_memory(self)
+        words += _unusual_operands(self)
         words += [name for name in ("w13_bias", "w2_bias") if getattr(self, name)]
         if self.map_size:
             words.append(f"map={self.map_size}")
@@ -121,14 +155,30 @@ class LayerKey:
 
 
 AnyKey = Key | LayerKey
+_Key = TypeVar("_Key", Key, LayerKey)
 
 
 def key_of(problem: AnyProblem) -> AnyKey:
     return LayerKey.of(problem) if isinstance(problem, LayerProblem) else Key.of(problem)
 
 
-def _unusual_memory(key: AnyKey) -> list[str]:
-    words = [f"{name}={layout}" for name, layout in key.layouts.items() if layout != "row"]
+def unquantized(key: _Key) -> _Key:
+    """The key of the same shapes in plain tensors. `int_matmul`'s are bfloat16."""
+    dtype = "bfloat16" if key.dtype == "int32" else key.dtype
+    key = replace(key, dtype=dtype, alignment=max(key.alignment, getattr(torch, dtype).itemsize))
+    if isinstance(key, Key):
+        return replace(key, x_scheme="", w_scheme="")
+    return replace(key, w13_scheme="", w2_scheme="")
+
+
+def _scheme_of(operand: Operand) -> str:
+    quantization = operand.quantization
+    return scheme_name(quantization.format, quantization.group_size) if quantization else ""
+
+
+def _unusual_operands(key: AnyKey) -> list[str]:
+    words = [f"{name}:{scheme}" for name, scheme in key.schemes.items() if scheme]
+    words += [f"{name}={layout}" for name, layout in key.layouts.items() if layout != "row"]
     return words if key.alignment == VECTOR_BYTES else [*words, f"align={key.alignment}"]
 
 
