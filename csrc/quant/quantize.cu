@@ -76,6 +76,22 @@ class LargestMagnitude {
   uint32_t bits_ = 0;  // two running maxima if T has 16 bits
 };
 
+// `pack[i]`, by way of whole words. Otherwise each half of a held word takes a register of its own.
+template <class P>
+__device__ __forceinline__ float element(const P& pack, int i) {
+  if constexpr (P::kSize == 8) {
+    const uint32_t words[] = {pack.bits.x, pack.bits.y, pack.bits.z, pack.bits.w};
+    const uint32_t word = words[i / 2];
+    if constexpr (std::is_same_v<typename P::Element, __half>) {
+      return to_float(__ushort_as_half(word >> i % 2 * 16));
+    } else {
+      return float_with_bits(i % 2 ? word & 0xffff0000 : word << 16);
+    }
+  } else {
+    return pack[i];
+  }
+}
+
 // Two bytes, the first one low.
 template <Format kFormat>
 __device__ __forceinline__ uint32_t encode(float first, float second) {
@@ -92,7 +108,9 @@ __device__ __forceinline__ uint32_t encode(float first, float second) {
 
 template <Format kFormat, class P>
 __device__ __forceinline__ void store_encoded(const P& pack, float factor, uint8_t* values) {
-  const auto pair = [&](int i) { return encode<kFormat>(pack[i] * factor, pack[i + 1] * factor); };
+  const auto pair = [&](int i) {
+    return encode<kFormat>(element(pack, i) * factor, element(pack, i + 1) * factor);
+  };
   const auto word = [&](int i) { return __byte_perm(pair(i), pair(i + 2), 0x5410); };
   if constexpr (P::kSize == 8) {
     *reinterpret_cast<uint2*>(values) = {word(0), word(4)};
@@ -103,52 +121,51 @@ __device__ __forceinline__ void store_encoded(const P& pack, float factor, uint8
   }
 }
 
-// Each thread holds kHeld packs, a team's width apart.
-template <Format kFormat, class P, int kHeld>
+// Each thread holds kHeld packs, a team's width apart. Unless the span fits in those, the rest
+// is read twice.
+template <Format kFormat, class P, int kHeld, bool kFits>
 __global__ void __launch_bounds__(kLargestTeam) quantize_kernel(const Params p) {
   const int team = int(threadIdx.x) / p.team_size, member = threadIdx.x - team * p.team_size;
   const int span = blockIdx.x * p.teams_per_block + team;
   const int row = span / p.spans.per_row, start = (span - row * p.spans.per_row) * p.spans.length;
-  const int length = span < p.spans.count ? min(p.spans.length, p.cols - start) : 0;
-  const int width = p.team_size * P::kSize, sweep = kHeld * width;
+  const int first = start + member * P::kSize;
+  const int left = span < p.spans.count ? min(p.spans.length, p.cols - start) - (first - start) : 0;
   const int64_t step = P::kSize == 1 ? p.layout.col : 1;
-  const auto* x = static_cast<const typename P::Element*>(p.x) + row * p.layout.row + start * step;
-  uint8_t* values = p.values + int64_t(row) * p.cols + start;
-
-  P held[kHeld];
-  int at = member * P::kSize;
-  const auto load = [&] {
-    GD_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      held[i] = i * width < length - at ? P::load(x + at * step, i * width * step) : P{};
+  const auto* x = static_cast<const typename P::Element*>(p.x) + row * p.layout.row + first * step;
+  uint8_t* values = p.values + int64_t(row) * p.cols + first;
+  const int width = p.team_size * P::kSize;
+  const auto for_each_unheld = [&](auto visit) {
+    if constexpr (!kFits) {
+      GD_KEEP_LOOP
+      for (int64_t at = kHeld * width; at < left; at += width) visit(P::load(x, at * step), at);
     }
   };
+  // The branch also keeps the arithmetic above from being scheduled after the wait.
+  if (__all_sync(~0u, left <= 0) && p.team_size <= kWarp) return;
   await_previous_kernel();
 
-  // A row too long to hold takes several sweeps: up it for the scale, then back down.
-  constexpr bool kAlwaysFits = kFormat == Format::kFp8Block;
-  LargestMagnitude<P> largest;
-  GD_KEEP_LOOP
-  for (;; at += sweep) {
-    load();
-    GD_UNROLL
-    for (const P& pack : held) largest.include(pack);
-    if (kAlwaysFits || length - at <= sweep) break;
+  P held[kHeld] = {};
+  GD_UNROLL
+  for (int i = 0; i < kHeld; ++i) {
+    if (i * width < left) held[i] = P::load(x, i * width * step);
   }
+  LargestMagnitude<P> largest;
+  GD_UNROLL
+  for (const P& pack : held) largest.include(pack);
+  for_each_unheld([&](const P& pack, int64_t) { largest.include(pack); });
 
   const float scale = activation_scale(kFormat, largest.of_team(p.team_size));
   const float factor = __frcp_rn(scale);
-  if (member == 0 && length > 0) p.scales[span] = scale;
+  if (member == 0 && left > 0) p.scales[span] = scale;
 
-  GD_KEEP_LOOP
-  for (;;) {
-    GD_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      if (i * width < length - at) store_encoded<kFormat>(held[i], factor, values + at + i * width);
-    }
-    if (kAlwaysFits || (at -= sweep) < 0) break;
-    load();
+  const auto store = [&](const P& pack, int64_t at) {
+    store_encoded<kFormat>(pack, factor, values + at);
+  };
+  GD_UNROLL
+  for (int i = 0; i < kHeld; ++i) {
+    if (i * width < left) store(held[i], i * width);
   }
+  for_each_unheld(store);
 }
 
 int team_size_for(int wanted) {
@@ -158,12 +175,12 @@ int team_size_for(int wanted) {
   return size;
 }
 
-template <Format kFormat, class P, int kHeld>
+template <Format kFormat, class P, int kHeld, bool kFits = true>
 Quantize plan_holding(Spans spans, int cols, moe::TokenLayout layout) {
   const Divisor team_size(team_size_for(ceil_div(spans.length, kHeld * P::kSize)));
   const int teams = team_size > kWarp ? 1 : kThreads / int(team_size);
   const int blocks = ceil_div(spans.count, teams);
-  const Launch launch(reinterpret_cast<const void*>(quantize_kernel<kFormat, P, kHeld>),
+  const Launch launch(reinterpret_cast<const void*>(quantize_kernel<kFormat, P, kHeld, kFits>),
                       teams * team_size);
   return [=](cudaStream_t stream, const void* x, uint8_t* values, float* scales) {
     launch(blocks, stream, Params{spans, team_size, teams, cols, layout, x, values, scales});
@@ -191,6 +208,10 @@ Quantize plan_format(DType dtype, int rows, int cols, moe::TokenLayout layout) {
     }
     // With any more, a team on 128 values would read less than a cache line at a time.
     constexpr int kHeld = kIsVector && kFormat == Format::kFp8Block ? 2 : 4;
+    if constexpr (kFormat == Format::kInt8) {
+      const bool fits = length <= kLargestTeam * kHeld * P::kSize;
+      if (!fits) return plan_holding<kFormat, P, kHeld, false>(spans, cols, layout);
+    }
     return plan_holding<kFormat, P, kHeld>(spans, cols, layout);
   });
 }
