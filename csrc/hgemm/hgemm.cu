@@ -5,13 +5,13 @@
 namespace gemm_dispatch::hgemm {
 namespace {
 
-template <class T, class Tile>
+template <class T, class Tile, Loading kX, Loading kW>
 class TiledPlan final : public Plan {
  public:
   explicit TiledPlan(const GemmShape& shape) : shape_(shape) {
     int per_multiprocessor = 0;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, hgemm_kernel<T, Tile>,
-                                                        Tile::kThreads, 0),
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+              &per_multiprocessor, hgemm_kernel<T, Tile, kX, kW>, Tile::kThreads, 0),
           "sizing the hgemm grid");
     const int resident =
         per_multiprocessor * device_attribute(cudaDevAttrMultiProcessorCount, shape.device);
@@ -21,7 +21,7 @@ class TiledPlan final : public Plan {
   }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
-    hgemm_kernel<T, Tile><<<blocks_, Tile::kThreads, 0, stream>>>(shape_, operands);
+    hgemm_kernel<T, Tile, kX, kW><<<blocks_, Tile::kThreads, 0, stream>>>(shape_, operands);
     check(cudaGetLastError(), "launching hgemm");
   }
 
@@ -30,11 +30,27 @@ class TiledPlan final : public Plan {
   int blocks_;
 };
 
+template <class Tile, Loading kX, Loading kW>
+std::unique_ptr<Plan> plan_loading(const GemmShape& shape) {
+  const auto plan_with = [&](auto element) -> std::unique_ptr<Plan> {
+    return std::make_unique<TiledPlan<decltype(element), Tile, kX, kW>>(shape);
+  };
+  if (shape.dtype == DType::kFloat16) return plan_with(__half{});
+  if (shape.dtype == DType::kBFloat16) return plan_with(__nv_bfloat16{});
+  if (shape.dtype == DType::kFloat32) return plan_with(float{});
+  if constexpr (kX == Loading::kInt8) return plan_with(int{});
+  throw std::invalid_argument("only int8 operands have an int32 result");
+}
+
 template <class Tile>
 std::unique_ptr<Plan> plan_tiled(const GemmShape& shape) {
-  if (shape.dtype == DType::kFloat16) return std::make_unique<TiledPlan<__half, Tile>>(shape);
-  if (shape.dtype == DType::kFloat32) return std::make_unique<TiledPlan<float, Tile>>(shape);
-  return std::make_unique<TiledPlan<__nv_bfloat16, Tile>>(shape);
+  constexpr Loading kPlain = Loading::kPlain, kDecoded = Loading::kDecoded, kInt8 = Loading::kInt8;
+  const Format x = shape.x_quantization.format, w = shape.w_quantization.format;
+  if (x == Format::kPlain && w == x) return plan_loading<Tile, kPlain, kPlain>(shape);
+  if (x == Format::kPlain && w != Format::kInt8) return plan_loading<Tile, kPlain, kDecoded>(shape);
+  if (x == Format::kFp8Block && w == x) return plan_loading<Tile, kDecoded, kDecoded>(shape);
+  if (x == Format::kInt8 && w == x) return plan_loading<Tile, kInt8, kInt8>(shape);
+  throw std::invalid_argument("hgemm does not multiply this pair of formats");
 }
 
 }  // namespace

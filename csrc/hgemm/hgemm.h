@@ -1,4 +1,4 @@
-// The portable fallback: any dtype, shape, stride and alignment, on plain fp32 arithmetic.
+// The portable fallback: any format, dtype, shape, stride and alignment, without tensor cores.
 #pragma once
 
 #include "common/plan.h"

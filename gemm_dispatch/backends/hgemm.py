@@ -1,4 +1,4 @@
-"""The `hgemm` backend: the portable kernel that takes every shape, stride and alignment."""
+"""The `hgemm` backend: the portable kernel that takes every format, shape, stride and alignment."""
 
 from __future__ import annotations
 
@@ -8,17 +8,13 @@ import torch
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.extension import kernels
-from gemm_dispatch.backends.native import (
-    NativeBackend,
-    needs_countable_tiles,
-    needs_dtype,
-    needs_plain_weights,
-)
+from gemm_dispatch.backends.native import NativeBackend, needs_countable_tiles, needs_dtype
 from gemm_dispatch.problem import HALF_DTYPES, Problem
 
 # Rows, columns, and the FLOPs per µs that a multiprocessor reaches without tensor cores.
 _TILES = {"16x64": (16, 64, 1.0e5), "128x128": (128, 128, 2.4e5)}
 _US_PER_K = 0.02  # a block waits for each slice of K in turn
+_INT8_SPEEDUP = 2  # four products to an instruction, which issues at half the rate
 
 
 class HgemmBackend(NativeBackend):
@@ -26,9 +22,8 @@ class HgemmBackend(NativeBackend):
     revision = 1
 
     def refusals(self, problem: Problem) -> list[str]:
-        if reasons := needs_plain_weights(problem):
-            return reasons
-        reasons = needs_dtype(problem, (*HALF_DTYPES, torch.float32))
+        exact = (torch.int32,) if problem.w.format == "int8" else ()
+        reasons = needs_dtype(problem, (*HALF_DTYPES, torch.float32, *exact))
         return reasons + needs_countable_tiles(problem, 16, 64)
 
     def candidates(self, problem: Problem) -> dict[str, float]:
@@ -42,5 +37,7 @@ def _estimate_us(problem: Problem, rows: int, cols: int, flops_per_us: float) ->
     tiles = cost.row_tiles(problem, rows) * -(-problem.n // cols)
     waves = max(tiles / problem.device.multiprocessors, 1)
     arithmetic_us = waves * 2 * rows * cols * problem.k / flops_per_us
+    if problem.w.format == "int8":
+        arithmetic_us /= _INT8_SPEEDUP
     busy_us = max(arithmetic_us, 2 * cost.memory_us(problem))
     return 2 * cost.LAUNCH_US + busy_us + _US_PER_K * problem.k

@@ -1,0 +1,105 @@
+// Every code of the narrow formats against its definition, and the order of nibbles in a pack.
+#include "quant/formats.h"
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <initializer_list>
+
+#include "quant/codes.h"
+
+using namespace gemm_dispatch;
+using namespace gemm_dispatch::quant;
+
+namespace {
+
+void require(bool holds, const char* what, double argument) {
+  if (holds) return;
+  std::printf("%s is wrong at %.9g\n", what, argument);
+  std::exit(1);
+}
+
+// Tells the zeros apart, and takes any NaN for any other.
+bool same(double a, double b) {
+  return std::isnan(a) ? std::isnan(b) : a == b && std::signbit(a) == std::signbit(b);
+}
+
+double e4m3(int code) {
+  const int exponent = code / 8 % 16, mantissa = code % 8;
+  if (exponent == 15 && mantissa == 7) return NAN;
+  const double magnitude =
+      exponent == 0 ? std::ldexp(mantissa / 8.0, -6) : std::ldexp(1 + mantissa / 8.0, exponent - 7);
+  return code < 128 ? magnitude : -magnitude;
+}
+
+void check_decoding() {
+  for (int code = 0; code < 256; ++code) {
+    require(same(decode_e4m3(code), e4m3(code)), "decode_e4m3", code);
+    const double power = code == 0 ? 0 : code == 255 ? INFINITY : std::ldexp(1.0, code - 127);
+    require(same(decode_e8m0(code), power), "decode_e8m0", code);
+  }
+  const double e2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  for (int code = 0; code < 16; ++code) {
+    require(same(decode_e2m1(code), code < 8 ? e2m1[code] : -e2m1[code - 8]), "decode_e2m1", code);
+    require(decode_int4(code) + 8 == code, "decode_int4", code);
+  }
+}
+
+void check_encodes(float magnitude, uint32_t code) {
+  require(encode_e4m3(magnitude) == code, "encode_e4m3", magnitude);
+  require(encode_e4m3(-magnitude) == code + 128, "encode_e4m3", -magnitude);
+}
+
+void check_encoding() {
+  constexpr uint32_t kLargest = 0x7e;
+  for (uint32_t code = 0; code < kLargest; ++code) {
+    const float halfway = (e4m3(code) + e4m3(code + 1)) / 2;
+    check_encodes(e4m3(code), code);
+    check_encodes(std::nextafter(halfway, 0.f), code);
+    check_encodes(halfway, code + code % 2);
+    check_encodes(std::nextafter(halfway, INFINITY), code + 1);
+  }
+  for (const float large : {448.f, 464.f, 480.f, 3e38f, INFINITY}) check_encodes(large, kLargest);
+  check_encodes(1e-45f, 0);
+  require(std::isnan(e4m3(encode_e4m3(NAN))), "encode_e4m3", NAN);
+}
+
+void check_nibble_order() {
+  for (int k = 0; k < 3 * kPack; ++k) {
+    uint8_t row[3 * kPackBytes] = {};
+    row[nibble_of(k) / 2] = 0xf << nibble_of(k) % 2 * 4;
+    for (int word_index = 0; word_index < 3 * 4; ++word_index) {
+      uint32_t word;
+      memcpy(&word, row + 4 * word_index, sizeof word);
+      for (int j = 0; j < 4; ++j) {
+        const int first = word_index / 4 * kPack + 8 * j + 2 * (word_index % 4);
+        const uint32_t expected = k == first ? 0xf : k == first + 1 ? 0xf0000 : 0;
+        require((word >> 4 * j & 0x000f000f) == expected, "nibble_of", k);
+      }
+    }
+    // hgemm finds four in a row from the first.
+    require(nibble_of(k) == nibble_of(k - k % 4) + 4 * (k % 4), "a run of nibbles", k);
+  }
+}
+
+void check_scales() {
+  for (const Format format : {Format::kFp8Block, Format::kInt8}) {
+    const float limit = format == Format::kInt8 ? 127 : 448;
+    for (float largest = 1e-30f; largest < 3e38f; largest *= 1.01f) {
+      const float top = largest * (1 / activation_scale(format, largest));
+      require(std::abs(top - limit) < 1e-3f, "activation_scale", largest);
+    }
+    require(std::isnormal(1 / activation_scale(format, 0)), "activation_scale", 0);
+    require(std::isnan(activation_scale(format, NAN)), "activation_scale", NAN);
+    require(std::isinf(activation_scale(format, INFINITY)), "activation_scale", INFINITY);
+  }
+}
+
+}  // namespace
+
+int main() {
+  check_decoding();
+  check_encoding();
+  check_nibble_order();
+  check_scales();
+}
