@@ -15,6 +15,7 @@ from torch.torch_version import TorchVersion
 from gemm_dispatch.backends.layer import layer_gemms
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Problem
+from gemm_dispatch.tune.arrays import plain
 from gemm_dispatch.tune.layer_workload import AnyOperands, LayerOperands
 from gemm_dispatch.tune.plain_layer import activate, sort_choices
 from gemm_dispatch.tune.workload import Operands
@@ -48,7 +49,7 @@ def _has_grouped_kernel(problem: Problem) -> bool:
 
 
 def _gemm_call(problem: Problem, operands: Operands) -> Callable[[], Tensor]:
-    x, w, bias, counts, _ = operands
+    x, w, bias, counts = plain(operands.x), plain(operands.w), operands.bias, operands.counts
     if counts is None:
         if problem.groups == 1:
             row = None if bias is None else bias[0]
@@ -104,8 +105,8 @@ def _layer(call: LayerOperands, is_grouped: bool) -> Tensor:
         product = torch._grouped_mm(x, w.mT, ends)
         return product if bias is None else product.add_(bias[row_experts.clamp(max=experts - 1)])
 
-    rows = activate(gemm(call.x[order // top_k], call.w13, call.w13_bias), call.activation.gating)
-    rows = gemm(rows, call.w2, call.w2_bias)
+    rows = gemm(call.x[order // top_k], plain(call.w13), call.w13_bias)
+    rows = gemm(activate(rows, call.activation.gating), plain(call.w2), call.w2_bias)
     if call.expert_map is not None:
         rows.masked_fill_((row_experts == experts)[:, None], 0)
     terms = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, -1)

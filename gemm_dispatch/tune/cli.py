@@ -6,10 +6,11 @@ import argparse
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gemm_dispatch.dispatch.misses import misses_path, read_misses
 from gemm_dispatch.dispatch.table_file import TableError
-from gemm_dispatch.dispatch.table_key import bucket
+from gemm_dispatch.dispatch.table_key import SCHEMES, bucket
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.jobs import Job, default_models, default_tokens, in_order, model_jobs
 from gemm_dispatch.tune.model_config import find_model
@@ -21,6 +22,7 @@ from gemm_dispatch.tune.store import Store
 _DEFAULT_SET_SECONDS = 120
 _MAX_COUNT = 1 << 24
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_PLAIN = "none"
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
@@ -65,6 +67,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help=f"or {', '.join(_DTYPES)} (default: bfloat16)",
     )
     parser.add_argument(
+        "--format",
+        nargs="+",
+        action="extend",
+        type=str.lower,
+        choices=[*SCHEMES, _PLAIN],
+        metavar="NAME",
+        help="of the weights: %(choices)s (default: as the model's config says, else none)",
+    )
+    parser.add_argument(
         "--tokens",
         nargs="+",
         action="extend",
@@ -74,8 +85,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--force", action="store_true", help="tune finished entries again")
 
     args = parser.parse_args(argv)
-    if (args.show or args.from_misses) and (args.tp or args.ep or args.dtype or args.tokens):
-        parser.error("--tp, --ep, --dtype and --tokens do not apply to --show or --from-misses")
+    describes_models = args.tp or args.ep or args.dtype or args.format or args.tokens
+    if (args.show or args.from_misses) and describes_models:
+        parser.error(
+            "--tp, --ep, --dtype, --format and --tokens do not apply to --show or --from-misses"
+        )
     try:
         args.tokens = [_count(text) for texts in args.tokens or () for text in texts]
     except argparse.ArgumentTypeError as error:
@@ -96,11 +110,12 @@ def _model_jobs(args: argparse.Namespace, device: Device) -> list[Job]:
     given = args.model or default_models(device)
     names = [name for word in given for name in (PRESETS if word == "all" else [word])]
     tokens, dtype = args.tokens or default_tokens(device), args.dtype or "bfloat16"
-    return [
-        job
-        for name in names
-        for job in model_jobs(find_model(name), tokens, dtype, args.tp or 1, args.ep or 1)
-    ]
+    models = list(map(find_model, names))
+    if args.format:
+        schemes = ["" if name == _PLAIN else name for name in args.format]
+        models = [replace(model, scheme=scheme) for model in models for scheme in schemes]
+    ranks = args.tp or 1, args.ep or 1
+    return [job for model in models for job in model_jobs(model, tokens, dtype, *ranks)]
 
 
 def _missed_jobs(device: Device) -> list[Job]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey, bucket
+from gemm_dispatch.dispatch.table_key import SCHEMES, AnyKey, Key, LayerKey, bucket
+from gemm_dispatch.formats import DECODE_ROWS, activation_format
 from gemm_dispatch.problem import VECTOR_BYTES, Device
 from gemm_dispatch.tune.presets import Model
 
@@ -43,25 +44,45 @@ def model_jobs(
         )
     if model.experts % ep:
         raise ValueError(f"--ep {ep} does not divide {model.name}'s {model.experts} expert(s)")
-    op = "group_gemm" if model.experts > 1 else "batched_gemm"
-    itemsize = getattr(torch, dtype).itemsize
     shard = replace(model, intermediate=model.intermediate // tp)
     jobs = []
     for n, k in shard.projections.values():
-        alignment = math.gcd(VECTOR_BYTES, n * itemsize, k * itemsize)
-        key = Key(op, dtype, model.experts // ep, n, k, alignment=alignment, bias=model.bias)
-        top_k = max(model.top_k // ep, 1)
-        jobs += [Job(key, math.ceil(count * model.top_k / ep), top_k) for count in tokens]
+        for rows in (math.ceil(count * model.top_k / ep) for count in tokens):
+            key = _gemm_key(shard, dtype, ep, rows, n, k)
+            jobs.append(Job(key, rows, max(model.top_k // ep, 1)))
     if model.experts > 1:
         layer = _layer_key(shard, dtype, ep)
         jobs += [Job(layer, count * model.top_k, model.top_k) for count in tokens]
     return jobs
 
 
+def _gemm_key(model: Model, dtype: str, ep: int, rows: int, n: int, k: int) -> Key:
+    itemsize = getattr(torch, dtype).itemsize
+    return Key(
+        "group_gemm" if model.experts > 1 else "batched_gemm",
+        dtype,
+        model.experts // ep,
+        n,
+        k,
+        alignment=math.gcd(n * itemsize, k * itemsize, _row_alignment(model, dtype, k)),
+        bias=model.bias,
+        x_scheme=activation_format(model.scheme, is_decode=rows <= DECODE_ROWS) or "",
+        w_scheme=model.scheme,
+    )
+
+
+def _row_alignment(model: Model, dtype: str, size: int) -> int:
+    """That of weights with `size` values to a row. 4-bit rows are whole vectors."""
+    if not model.scheme:
+        return math.gcd(VECTOR_BYTES, size * getattr(torch, dtype).itemsize)
+    return math.gcd(VECTOR_BYTES, size) if SCHEMES[model.scheme][0].bits == 8 else VECTOR_BYTES
+
+
 def _layer_key(model: Model, dtype: str, ep: int) -> LayerKey:
     up, hidden = model.projections["w13"]
-    layout, bias = "col" if model.transposed else "row", model.bias or model.layer_bias
-    pitches = (up, hidden) if model.transposed else (hidden, model.intermediate)
+    transposed = model.transposed and not model.scheme  # `quantize` stores `[N, K]`
+    layout, bias = "col" if transposed else "row", model.bias or model.layer_bias
+    pitches = (up, hidden) if transposed else (hidden, model.intermediate)
     itemsize = getattr(torch, dtype).itemsize
     return LayerKey(
         dtype,
@@ -72,10 +93,12 @@ def _layer_key(model: Model, dtype: str, ep: int) -> LayerKey:
         "interleaved" if model.interleaved else "halves" if model.gated else "none",
         w13_layout=layout,
         w2_layout=layout,
-        alignment=math.gcd(VECTOR_BYTES, *(pitch * itemsize for pitch in pitches)),
+        alignment=math.gcd(hidden * itemsize, *(_row_alignment(model, dtype, p) for p in pitches)),
         w13_bias=bias,
         w2_bias=bias,
         map_size=model.experts if ep > 1 else 0,
+        w13_scheme=model.scheme,
+        w2_scheme=model.scheme,
     )
 
 

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gemm_dispatch.dispatch.table_key import AnyKey, LayerKey
+from gemm_dispatch.dispatch.table_key import AnyKey, LayerKey, unquantized
 from gemm_dispatch.layer_problem import ACTIVATIONS, Activation, LayerProblem
+from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.layer import fused_moe_problem
+from gemm_dispatch.problem import Array
+from gemm_dispatch.tune.arrays import for_kernels
 from gemm_dispatch.tune.routing import lopsided_ids, sample_ids
 from gemm_dispatch.tune.workload import Operands, Supply, Workload
 
 
 @dataclass(frozen=True)
 class LayerOperands:
-    """One call. It unpacks to its tensors, in the order that layer kernels take them."""
+    """One call. It unpacks to its tensors, as layer kernels take them."""
 
     x: Tensor
-    w13: Tensor
-    w2: Tensor
+    w13: AnyTensor
+    w2: AnyTensor
     topk_weights: Tensor
     topk_ids: Tensor
     w13_bias: Tensor | None
@@ -30,8 +34,9 @@ class LayerOperands:
     out: Tensor
     activation: Activation
 
-    def __iter__(self) -> Iterator[Tensor | None]:
-        yield from (self.x, self.w13, self.w2, self.topk_weights, self.topk_ids)
+    def __iter__(self) -> Iterator[Array | None]:
+        yield from (self.x, for_kernels(self.w13), for_kernels(self.w2))
+        yield from (self.topk_weights, self.topk_ids)
         yield from (self.w13_bias, self.w2_bias, self.expert_map, self.out)
 
     def problem(self) -> LayerProblem:
@@ -66,23 +71,28 @@ class LayerWorkload(Supply):
         self._activation = next(a for a in ACTIVATIONS.values() if a.gating == key.gating)
         experts, hidden, inner = key.experts, key.hidden, key.intermediate
         up = self._activation.width * inner
-        super().__init__(key, (up + inner) * hidden, device, seed)
+        super().__init__(key, device, seed)
         self.key = key
         self._weights = [
             (
-                self._random((experts, up, hidden), key.w13_layout, std=hidden**-0.5),
-                self._random((experts, hidden, inner), key.w2_layout, std=inner**-0.5),
+                self._random.weights((experts, up, hidden), key.w13_layout, key.w13_scheme),
+                self._random.weights((experts, hidden, inner), key.w2_layout, key.w2_scheme),
             )
             for _ in range(self._copies(experts, routed=True))
         ]
         self._biases = (
-            self._random((experts, up), "row", std=0.5) if key.w13_bias else None,
-            self._random((experts, hidden), "row", std=0.5) if key.w2_bias else None,
+            self._random.normal((experts, up), "row", std=0.5) if key.w13_bias else None,
+            self._random.normal((experts, hidden), "row", std=0.5) if key.w2_bias else None,
         )
         self._all_experts = key.map_size or experts
         ids = torch.arange(key.map_size, dtype=torch.int32, device=device)
         self._expert_map = ids.where(ids < experts, -1) if key.map_size else None
         self._per_token: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+
+    @functools.cached_property
+    def unquantized(self) -> LayerWorkload:
+        """A second workload, of the same shapes in plain tensors."""
+        return LayerWorkload(unquantized(self.key), self.device)
 
     def calls(
         self, rows: int, routing: str = "uniform", seed: int = 0, at_least: int = 1
@@ -125,12 +135,12 @@ class LayerWorkload(Supply):
     def _per_token_of(self, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
         if tokens not in self._per_token:
             self._per_token.clear()
-            key = self.key
-            logits = torch.randn(tokens, key.top_k, generator=self._generator, device=self.device)
+            key, generator = self.key, self._random.generator
+            logits = torch.randn(tokens, key.top_k, generator=generator, device=self.device)
             self._per_token[tokens] = (
-                self._random((tokens, key.hidden), key.x_layout),
+                self._random.normal((tokens, key.hidden), key.x_layout),
                 logits.softmax(1),
-                self._random((tokens, key.hidden), key.out_layout),
+                self._random.normal((tokens, key.hidden), key.out_layout),
             )
         return self._per_token[tokens]
 

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from gemm_dispatch.dispatch.table_key import SCHEMES, scheme_name
 from gemm_dispatch.tune.presets import PRESETS, Model
 
 # Each family's name for a size; where a config has several, the first wins.
@@ -52,9 +53,11 @@ def find_model(name: str) -> Model:
 
 
 def model_from_config(name: str, config: dict[str, Any]) -> Model:
+    scheme = _scheme(config)
     for section in _TEXT_SECTIONS:
         if isinstance(config.get(section), dict):
             config = config[section]
+            scheme = _scheme(config) or scheme
     if isinstance(config.get("ffn_config"), dict):
         config = config["ffn_config"] | {k: v for k, v in config.items() if v is not None}
     family = config.get("model_type")
@@ -67,14 +70,41 @@ def model_from_config(name: str, config: dict[str, Any]) -> Model:
             {"n_inner": 4 * hidden} if "n_embd" in config and not config.get("n_inner") else {}
         )
         intermediate = _size(config | defaults, _INTERMEDIATE, "intermediate size")
-        return Model(name, 1, 1, hidden, intermediate, gated, bias)
+        return Model(name, 1, 1, hidden, intermediate, gated, bias, scheme=scheme)
     experts = _size(config, _EXPERTS, "number of experts")
     top_k = _size(config, _TOP_K, "number of experts per token")
     if top_k > experts:
         raise ValueError(f"a token cannot pick {top_k} of {experts} experts")
     intermediate = _size(config, _EXPERT_INTERMEDIATE, "expert's intermediate size")
     sizes, is_gpt_oss = (experts, top_k, hidden, intermediate), family == "gpt_oss"
-    return Model(name, *sizes, gated, bias, interleaved=is_gpt_oss, transposed=is_gpt_oss)
+    return Model(
+        name, *sizes, gated, bias, interleaved=is_gpt_oss, transposed=is_gpt_oss, scheme=scheme
+    )
+
+
+def _scheme(config: dict[str, Any]) -> str:
+    """Empty for any other method too: such weights are dequantised before they come here."""
+    match config.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [128, 128]}:
+            return "fp8_block"
+        case {"quant_method": "mxfp4"}:
+            return "mxfp4"
+        case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
+            return next(filter(None, map(_compressed_scheme, groups.values())), "")
+    return ""
+
+
+def _compressed_scheme(group: object) -> str:
+    match group:
+        case {"weights": {"symmetric": False}}:
+            return ""
+        case {"weights": {"type": "float", "num_bits": 8, "block_structure": [128, 128]}}:
+            return "fp8_block"
+        case {"weights": {"type": "int", "num_bits": 8, "strategy": "channel"}}:
+            return "int8"
+        case {"weights": {"type": "int", "num_bits": 4, "group_size": int(size)}}:
+            return name if (name := scheme_name("int4", size)) in SCHEMES else ""
+    return ""
 
 
 def _has_experts(config: dict[str, Any]) -> bool:

@@ -20,6 +20,8 @@ class Model:
     interleaved: bool = False
     transposed: bool = False
     layer_bias: bool = False
+    scheme: str = ""
+    """How its weights are quantised, if they are."""
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:

@@ -47,7 +47,10 @@ def tune(
     if not kernels:
         return None
 
-    times, finalists = _race(kernels, heuristic, problem, suites)
+    # Torch has no op for most formats, so it is timed on what they replace.
+    is_quantized = any(workload.key.schemes.values())
+    torch_suites = _suites(workload.unquantized, rows, top_k) if is_quantized else suites
+    times, finalists = _race(kernels, heuristic, problem, suites, torch_suites)
     torch_us = statistics.geometric_mean(times.pop(_TORCH))
     winners = challengers({name: times[name] for name in finalists}, heuristic)
     if winners and heuristic in kernels and _can_be_lopsided(problem):
@@ -134,14 +137,16 @@ def _race(
     heuristic: str,
     problem: AnyProblem,
     suites: Sequence[Sequence[AnyOperands]],
+    torch_suites: Sequence[Sequence[AnyOperands]],
 ) -> tuple[dict[str, list[float]], list[str]]:
     """Times every kernel once, then torch and the finalists properly; also names the finalists."""
     routings = range(len(suites))
     contestants: dict[tuple[str, int], Sequence[Call]] = {
         (name, r): _calls(kernels[name], suites[r]) for name in kernels for r in routings
     }
-    contestants |= {(_TORCH, r): torch_calls(problem, suites[r]) for r in routings}
-    eager = [(name, r) for name, r in contestants if _runs_eagerly(name, problem)]
+    problems = dict.fromkeys(kernels, problem) | {_TORCH: torch_suites[0][0].problem()}
+    contestants |= {(_TORCH, r): torch_calls(problems[_TORCH], torch_suites[r]) for r in routings}
+    eager = [(name, r) for name, r in contestants if _runs_eagerly(name, problems[name])]
     race = Race(contestants, problem.device.handle, eager=eager)
 
     rough = {name: [race.first_look[name, r] for r in routings] for name in kernels}

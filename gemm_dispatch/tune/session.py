@@ -15,12 +15,13 @@ from tqdm import tqdm
 
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.table_file import Entry
-from gemm_dispatch.dispatch.table_key import LayerKey
+from gemm_dispatch.dispatch.table_key import AnyKey, LayerKey, unquantized
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.jobs import Job
 from gemm_dispatch.tune.layer_workload import AnyWorkload, workload_for
 from gemm_dispatch.tune.search import tune
 from gemm_dispatch.tune.store import Store
+from gemm_dispatch.tune.workload import group_bytes
 
 
 class Session:
@@ -83,16 +84,18 @@ class Session:
         if self._device.is_cuda:
             return
         key = job.key
+        plain_key: AnyKey
         if isinstance(key, LayerKey):
-            weights = 3 * key.experts * key.hidden * key.intermediate
+            groups, plain_key = key.experts, unquantized(key)
             elements = 6 * job.rows * (key.hidden + key.intermediate)  # the reference's wide rows
         else:
-            weights = key.groups * key.n * key.k
+            groups, plain_key = key.groups, unquantized(key)
             rows = job.rows if key.is_ragged else key.groups * job.rows
             elements = rows * (key.k + 5 * key.n)  # the output, and two bounds for each routing
-        if self._workload is None:
-            elements += weights
-        if elements * getattr(torch, key.dtype).itemsize > 0.8 * _free_host_bytes():
+        needed = elements * getattr(torch, key.dtype).itemsize
+        if self._workload is None:  # torch is timed on plain weights
+            needed += groups * sum(map(group_bytes, {key, plain_key}))
+        if needed > 0.8 * _free_host_bytes():
             raise MemoryError
 
 

@@ -2,50 +2,78 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gemm_dispatch.dispatch.table_key import AnyKey, Key
+from gemm_dispatch.dispatch.table_key import SCHEMES, AnyKey, Key, unquantized
+from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.dense import batched_gemm_problem
 from gemm_dispatch.ops.grouped import group_gemm_problem
-from gemm_dispatch.problem import VECTOR_BYTES, Problem
+from gemm_dispatch.ops.integer import int_matmul_problem, int_scaled_matmul_problem
+from gemm_dispatch.ops.linear import linear_problem
+from gemm_dispatch.problem import Array, Problem
+from gemm_dispatch.quant.tensor import QuantizedTensor
+from gemm_dispatch.tune.arrays import RandomArrays, for_kernels
 from gemm_dispatch.tune.routing import lopsided_counts, sample_counts
 
 _MAX_CALLS = 64
 _ASSUMED_CACHE_BYTES = 32 << 20
-_RANDOM_PERIOD = 4_194_301  # prime, so no tile or stride lines up with it
 
 
-class Operands(NamedTuple):
-    """One call's tensors, in the order that kernels take them.
+@dataclass(frozen=True)
+class Operands:
+    """One call. It unpacks to its tensors, in the order and the form that kernels take them.
 
     `w` is `[E, N, K]`. `x` and `out` are `[T, .]` when there are `counts`, else `[E, M, .]`.
+    A plain int8 `w` is `int_matmul`'s, or `int_scaled_matmul`'s if `x` has scales.
     """
 
-    x: Tensor
-    w: Tensor
+    x: AnyTensor
+    w: AnyTensor
     bias: Tensor | None
     counts: Tensor | None
     out: Tensor
 
+    def __iter__(self) -> Iterator[Array | None]:
+        yield from (for_kernels(self.x), for_kernels(self.w), self.bias, self.counts, self.out)
+
     def problem(self) -> Problem:
-        if self.counts is None:
-            return batched_gemm_problem(self.x, self.w.mT, bias=self.bias, out=self.out)
-        return group_gemm_problem(self.x, self.w, self.counts, bias=self.bias, out=self.out)
+        x, w, bias = self.x, self.w, self.bias
+        if self.counts is not None:
+            return group_gemm_problem(x, w, self.counts, bias=bias, out=self.out)
+        if isinstance(w, QuantizedTensor):
+            return linear_problem(x[0], w[0], None if bias is None else bias[0])
+        if isinstance(x, QuantizedTensor):
+            return int_scaled_matmul_problem(x.values[0], w[0].T, x.scales[0].to(x.dtype))
+        if w.dtype == torch.int8:
+            return int_matmul_problem(x[0], w[0].T)
+        return batched_gemm_problem(x, w.mT, bias=bias, out=self.out)
+
+
+def group_bytes(key: AnyKey) -> float:
+    """The size of one expert's weights, less their scales."""
+
+    def itemsize(scheme: str) -> float:
+        return SCHEMES[scheme][0].bits / 8 if scheme else getattr(torch, key.dtype).itemsize
+
+    if isinstance(key, Key):
+        return key.n * key.k * itemsize(key.w_scheme)
+    w13 = itemsize(key.w13_scheme) * (1 if key.gating == "none" else 2)
+    return key.hidden * key.intermediate * (w13 + itemsize(key.w2_scheme))
 
 
 class Supply:
     """Random arrays for a key, and how many it takes for weights to come from memory."""
 
-    def __init__(self, key: AnyKey, group_elements: int, device: torch.device, seed: int) -> None:
+    def __init__(self, key: AnyKey, device: torch.device, seed: int) -> None:
         self.device = device
-        self._dtype: torch.dtype = getattr(torch, key.dtype)
-        self._alignment = key.alignment
-        self._generator = torch.Generator(device).manual_seed(seed)
-        self._group_bytes = group_elements * self._dtype.itemsize
+        self._random = RandomArrays(getattr(torch, key.dtype), key.alignment, device, seed)
+        self._group_bytes = group_bytes(key)
         self._bytes_per_lap = 4 * _cache_bytes(device)
 
     def _copies(self, groups: int, *, routed: bool) -> int:
@@ -57,39 +85,24 @@ class Supply:
         bytes_read = max(groups_read, 1) * self._group_bytes
         return min(math.ceil(self._bytes_per_lap / bytes_read), _MAX_CALLS)
 
-    def _random(self, shape: tuple[int, ...], layout: str, std: float = 1.0) -> Tensor:
-        """Normal values, in the key's alignment class and with its last two dims in `layout`."""
-        *groups, rows, cols = shape
-        itemsize, alignment = self._dtype.itemsize, self._alignment
-        unit = alignment // itemsize
-        outer, inner = (cols, rows) if layout == "col" else (rows, cols)
-        step = 2 * unit if layout == "strided" else 1
-        pitch = -(-inner * step // unit) * unit
-        if layout != "row":
-            pitch = max(pitch, 2 * unit)  # a pitch of 1 would make it a row layout
-        strides = (outer * pitch, *((step, pitch) if layout == "col" else (pitch, step)))
-        offset = alignment % VECTOR_BYTES // itemsize
-
-        # Repeating one block is far quicker than drawing gigabytes.
-        size = offset + math.prod(groups) * outer * pitch
-        block = torch.empty(min(size, _RANDOM_PERIOD), device=self.device)
-        block = block.normal_(std=std, generator=self._generator).to(self._dtype)
-        storage = block.repeat(-(-size // len(block)))
-        return storage.as_strided(shape, strides[-len(shape) :], offset)
-
 
 class Workload(Supply):
     """One key's weights, kept for every number of rows. Each product has a variance of 1."""
 
     def __init__(self, key: Key, device: torch.device, seed: int = 0) -> None:
-        super().__init__(key, key.n * key.k, device, seed)
+        super().__init__(key, device, seed)
         self.key = key
         self.weights = [
-            self._random((key.groups, key.n, key.k), key.w_layout, std=key.k**-0.5)
+            self._random.weights((key.groups, key.n, key.k), key.w_layout, key.w_scheme)
             for _ in range(self._copies(key.groups, routed=key.is_ragged))
         ]
-        self.bias = self._random((key.groups, key.n), "row") if key.bias else None
-        self._activations: dict[int, tuple[Tensor, Tensor]] = {}
+        self.bias = self._random.normal((key.groups, key.n), "row") if key.bias else None
+        self._activations: dict[int, tuple[AnyTensor, Tensor]] = {}
+
+    @functools.cached_property
+    def unquantized(self) -> Workload:
+        """A second workload, of the same shapes in plain tensors."""
+        return Workload(unquantized(self.key), self.device)
 
     def calls(
         self, rows: int, routing: str = "uniform", top_k: int = 1, seed: int = 0
@@ -130,13 +143,17 @@ class Workload(Supply):
             for i in range(max(calls, len(counts)))
         ]
 
-    def _activations_of(self, rows: int) -> tuple[Tensor, Tensor]:
+    def _activations_of(self, rows: int) -> tuple[AnyTensor, Tensor]:
         if rows not in self._activations:
             self._activations.clear()
             key = self.key
             lead = (rows,) if key.is_ragged else (key.groups, rows)
-            x = self._random((*lead, key.k), key.x_layout)
-            self._activations[rows] = x, self._random((*lead, key.n), key.out_layout)
+            x = self._random.activations((*lead, key.k), key.x_layout, key.x_scheme)
+            if key.w_scheme and not key.is_ragged:  # these ops allocate their own results
+                out = torch.empty(*lead, key.n, dtype=getattr(torch, key.dtype), device=self.device)
+            else:
+                out = self._random.normal((*lead, key.n), key.out_layout)
+            self._activations[rows] = x, out
         return self._activations[rows]
 
 
