@@ -9,12 +9,12 @@ from torch import Tensor
 
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.problem import dtype_name
+from gemm_dispatch.quant.checks import FLOAT_DTYPES
 from gemm_dispatch.quant.codec import packed_size
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
 AnyTensor = Tensor | QuantizedTensor
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 QUANTIZABLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SCALES_DTYPES = {
     "fp8_block": (torch.float32,),
