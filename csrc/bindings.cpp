@@ -196,6 +196,8 @@ PYBIND11_MODULE(_kernels, module) {
 #ifdef GEMM_DISPATCH_WITH_AMPERE
   module.def("plan_cutlass", on_shape_device(&cutlass_grouped::plan));
   module.def("plan_gemv", on_shape_device(&gemv::plan));
+  module.def("plan_gemv_pairs", on_shape_device(&gemv::plan_pairs));
+  module.def("plan_gemv_weighted_sum", on_shape_device(&gemv::plan_weighted_sum));
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER
   module.def("plan_hopper", on_shape_device(&hopper::plan));

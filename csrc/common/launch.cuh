@@ -6,12 +6,24 @@
 namespace gemm_dispatch {
 
 // The previous kernel may still be writing any operand, weights included, so a kernel must touch
-// none before this. The next kernel is let in afterwards, so that at most two ever overlap.
-__device__ __forceinline__ void await_previous_kernel() {
+// none before this.
+__device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel starts once every block has called this or left. Call it only after the wait, so
+// that at most two kernels ever overlap.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+__device__ __forceinline__ void await_previous_kernel() {
+  wait_for_previous_kernel();
+  admit_next_kernel();
 }
 
 // A launch configuration for a kernel that calls await_previous_kernel().

@@ -7,7 +7,8 @@
 #include "common/launch.cuh"
 #include "common/shuffle_scan.cuh"
 #include "gemv/gemv.h"
-#include "gemv/strips.cuh"
+#include "gemv/results.cuh"
+#include "gemv/strip_for.cuh"
 
 namespace gemm_dispatch::gemv {
 namespace {
@@ -23,17 +24,19 @@ struct Params {
 };
 
 template <class Strip>
-__global__ void __launch_bounds__(kThreads, Strip::kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, Strip::kResidentWarps / kWarps)
     gemv_kernel(const __grid_constant__ Params params) {
-  using T = typename Strip::Element;
+  using Sum = typename Strip::Sum;
+  constexpr int kRows = Strip::kRows;
   __shared__ RowTiles<kRows> row_tiles;
   __shared__ ShuffleScan scan;
-  __shared__ float partial[kWarps][kRows][Strip::kCols];
+  __shared__ Sum partial[kWarps][kRows][Strip::kCols];
 
   const GemmShape& shape = params.shape;
   const Groups& groups = params.groups;
   const int warp = threadIdx.x / 32;
   const int strip_col = warp / params.k_split * Strip::kCols, turn = warp % params.k_split;
+  const int stride = params.k_split * Strip::kStep;
 
   await_previous_kernel();
   row_tiles.build(groups, scan);
@@ -45,41 +48,31 @@ __global__ void __launch_bounds__(kThreads, Strip::kResidentBlocks)
     const Group group = row_tiles.find(groups, row_tile);
     const int skipped = (row_tile - group.first_tile) * kRows;
     const int first_row = group.first_row + skipped, rows = lesser(group.rows - skipped, kRows);
-    const bool is_tail = group.index == shape.groups;
 
     // Stream this warp's share of the weights.
-    const StripInputs<T> inputs{
-        static_cast<const T*>(params.operands.x) + shape.x.at(group.index, first_row, 0),
-        static_cast<const T*>(params.operands.w) +
-            shape.w.at(group.index, first_col + strip_col, 0),
-        shape.x.row,
-        shape.w.col == 1 ? shape.w.row : shape.w.col,
-        rows,
-        shape.n - first_col - strip_col,
-        is_tail ? 0 : shape.k};
-    Strip strip;
+    auto strip = strip_at<Strip>(shape, params.operands, {group.index, first_row, rows},
+                                 first_col + strip_col);
+    const int depth = group.index == shape.groups ? 0 : shape.k;
     GD_KEEP_LOOP
-    for (int k = turn * Strip::kStep; k < inputs.k; k += params.k_split * Strip::kStep) {
-      strip.accumulate(inputs, k);
+    for (int k = turn * Strip::kStep; k < depth; k += stride) {
+      strip.accumulate(strip.fetch(k, k + stride), k);
     }
 
     // Add the warps' sums in a fixed order.
     __syncthreads();
     strip.write(partial[warp]);
     __syncthreads();
-    static_assert(kWarps == kRows, "a warp finishes one row");
-    const int cols = warp < rows ? lesser(params.tile_cols, shape.n - first_col) : 0;
-    for (int c = threadIdx.x % 32; c < cols; c += 32) {
-      float total = 0;
-      for (int i = 0; i < params.k_split; ++i) {
-        total += partial[c / Strip::kCols * params.k_split + i][warp][c % Strip::kCols];
+    const int cols = lesser(params.tile_cols, shape.n - first_col);
+    GD_KEEP_LOOP
+    for (int row = warp; row < rows; row += kWarps) {
+      GD_KEEP_LOOP
+      for (int c = threadIdx.x % 32; c < cols; c += 32) {
+        Sum total = 0;
+        for (int i = 0; i < params.k_split; ++i) {
+          total += partial[c / Strip::kCols * params.k_split + i][row][c % Strip::kCols];
+        }
+        Results(shape, params.operands).write({group.index, first_row + row, first_col + c}, total);
       }
-      if (shape.has_bias && !is_tail) {
-        const T* bias = static_cast<const T*>(params.operands.bias);
-        total += to_float(bias[shape.bias.at(group.index, 0, first_col + c)]);
-      }
-      T* out = static_cast<T*>(params.operands.out);
-      out[shape.out.at(group.index, first_row + warp, first_col + c)] = round_to<T>(total);
     }
   }
 }
@@ -95,7 +88,7 @@ class GemvPlan final : public Plan {
                 k_split,
                 tile_cols(k_split),
                 Divisor(ceil_div(shape.n, tile_cols(k_split)))} {
-    const int64_t tiles = Groups::of(shape, nullptr).max_tiles(kRows) * params_.col_tiles;
+    const int64_t tiles = Groups::of(shape, nullptr).max_tiles(Strip::kRows) * params_.col_tiles;
     blocks_ = int(lesser<int64_t>(tiles, launch_.resident_clusters(shape.device)));
   }
 
@@ -114,20 +107,15 @@ class GemvPlan final : public Plan {
   int blocks_;
 };
 
-template <class T>
-std::unique_ptr<Plan> plan_for(const GemmShape& shape, int k_split) {
-  if (shape.w.col == 1) return std::make_unique<GemvPlan<RowMajorStrip<T>>>(shape, k_split);
-  return std::make_unique<GemvPlan<ColumnMajorStrip<T>>>(shape, k_split);
-}
-
 }  // namespace
 
-std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split) {
+std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split, int tile_rows) {
   if (k_split < 1 || kWarps % k_split != 0) {
     throw std::invalid_argument("gemv cannot split K " + std::to_string(k_split) + " ways");
   }
-  return shape.dtype == DType::kFloat16 ? plan_for<__half>(shape, k_split)
-                                        : plan_for<__nv_bfloat16>(shape, k_split);
+  return with_strip(shape, tile_rows, [&](auto kind) -> std::unique_ptr<Plan> {
+    return std::make_unique<GemvPlan<typename decltype(kind)::Type>>(shape, k_split);
+  });
 }
 
 }  // namespace gemm_dispatch::gemv

@@ -2,10 +2,21 @@
 #pragma once
 
 #include "common/plan.h"
+#include "moe/activation.h"
+#include "moe/choices.h"
 
 namespace gemm_dispatch::gemv {
 
-// `k_split` warps, 1, 2, 4 or 8, share each strip of output columns.
-std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split);
+// `k_split` warps, 1, 2, 4 or 8, share each strip of output columns. A tile has 8 rows, or in int8
+// may have 32.
+std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split, int tile_rows);
+
+// A decode step's two GEMMs, with no sort, for a plain x and weights stored [N, K]. Their x and out
+// are [token, choice, column], with a choice stride of 0 for the layer's input and output. Up to 16
+// warps split K. The second must be launched straight after the first: see pairs.cu.
+std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
+                                 moe::ChoicesShape choices, int k_split, bool admits_late);
+std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,
+                                        int k_split);
 
 }  // namespace gemm_dispatch::gemv

@@ -1,147 +1,215 @@
-// A strip is one warp's share of the output: up to 8 rows by a few columns. Its weights go from
+// A strip is one warp's share of the output: a few rows by a few columns. Its weights go from
 // memory straight into mma.sync's 16-row operand, and its rows of x into the 8-wide one.
 //
 // An mma does not care in which order it meets k, as long as both operands agree. So a lane takes
-// whatever 8 consecutive k one 16-byte load brings, and nothing passes through shared memory.
+// whatever consecutive k one 16-byte load brings, and nothing passes through shared memory.
+//
+// A strip walks K in steps of kStep. A step has two halves, so that a kernel can wait between them:
+//
+//   const auto weights = strip.fetch(k, next_k);  // starts loading the weights and their scales
+//   strip.accumulate(weights, k);                 // loads x, and multiplies
 #pragma once
 
-#include <type_traits>
-
-#include "common/device.cuh"
+#include "gemv/instructions.cuh"
 
 namespace gemm_dispatch::gemv {
 
-constexpr int kRows = 8;
-constexpr int kVector = 8;  // elements in a load
-
-struct Vector {
-  uint32_t pair[4];
+// The rows of x that a strip multiplies.
+struct Rows {
+  int group, first, count;
 };
 
-// Weights are read once, so they stay out of L1, which is left to x.
-__device__ __forceinline__ Vector stream_in(const void* address, bool in_bounds) {
-  Vector v{};
-  if (in_bounds) {
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.pair[0]), "=r"(v.pair[1]), "=r"(v.pair[2]), "=r"(v.pair[3])
-                 : "l"(address));
-  }
-  return v;
-}
-
-__device__ __forceinline__ Vector load(const void* address, bool in_bounds) {
-  Vector v{};
-  if (in_bounds) {
-    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.pair[0]), "=r"(v.pair[1]), "=r"(v.pair[2]), "=r"(v.pair[3])
-                 : "l"(address));
-  }
-  return v;
-}
-
-template <class T>
-__device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&w)[4], const uint32_t* x) {
-#define GD_MMA(type)                                                             \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
-               ".f32 "                                                           \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
-               : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[0]), "r"(x[1]))
-  if constexpr (std::is_same_v<T, __half>) {
-    GD_MMA("f16");
-  } else {
-    GD_MMA("bf16");
-  }
-#undef GD_MMA
-}
-
-// mma.sync deals rows and columns to a warp's 8 quads, and k to the 4 lanes of a quad.
-__device__ __forceinline__ int quad() { return threadIdx.x % 32 / 4; }
-__device__ __forceinline__ int lane_in_quad() { return threadIdx.x % 4; }
-
-template <class T>
-struct StripInputs {
-  const T* x;  // the strip's first row
-  const T* w;  // its first column
-  int64_t x_stride, w_stride;
-  int rows, cols, k;  // `cols` may exceed the strip's width, or be negative
+// One of the output's columns. With a negative group, or past N, it is zeros and is never read.
+struct Column {
+  int group, index;
 };
 
-// Weights stored [N, K]. A quad reads 64 consecutive bytes of columns `quad` and `quad + 8`.
-template <class T>
-struct RowMajorStrip {
-  using Element = T;
-  static constexpr int kCols = 16, kLoads = 4, kStep = kLoads * 4 * kVector;
-  static constexpr int kResidentBlocks = 3;
+// What the strips for weights stored [N, K] share. A quad has two columns, a low and a high one,
+// which may lie anywhere, and a load brings it 64 consecutive bytes of one.
+template <class XElement, int kWeightBits, int kLoadsPerStep, int kHeight = 8>
+class RowMajorStrip {
+ protected:
+  static constexpr int kLoads = kLoadsPerStep, kRowTiles = kHeight / 8;
+  static constexpr int kLaneDepth = 8 * sizeof(Vector) / kWeightBits, kLoadDepth = 4 * kLaneDepth;
+  static constexpr int kXDepth = sizeof(Vector) / sizeof(XElement), kXLoads = kLaneDepth / kXDepth;
 
-  float sum[4] = {};
+ public:
+  using X = XElement;
+  using Sum = std::conditional_t<std::is_same_v<X, int8_t>, int, float>;
+  static constexpr int kRows = kHeight, kCols = 16, kStep = kLoads * kLoadDepth;
 
-  __device__ __forceinline__ void accumulate(const StripInputs<T>& in, int first_k) {
-    const int k = first_k + lane_in_quad() * kVector;
-    const T* x_at = in.x + quad() * in.x_stride + k;
-    const T* w_at = in.w + quad() * in.w_stride + k;
-    Vector low[kLoads], high[kLoads], x[kLoads];
+  __device__ __forceinline__ RowMajorStrip(const GemmShape& shape, const GemmOperands& operands,
+                                           Rows rows, Column low, Column high)
+      : shape_(shape), row_count_(rows.count) {
+    using W = std::conditional_t<kWeightBits == 16, uint16_t, uint8_t>;
+    x_ = kept(static_cast<const X*>(operands.x) + shape.x.at(rows.group, rows.first + quad(), 0) +
+              lane_in_quad() * kLaneDepth);
     GD_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
-      const int ahead = i * 4 * kVector;
-      const bool in_k = k + ahead < in.k;
-      low[i] = stream_in(w_at + ahead, in_k && quad() < in.cols);
-      high[i] = stream_in(w_at + 8 * in.w_stride + ahead, in_k && quad() + 8 < in.cols);
-      x[i] = load(x_at + ahead, in_k && quad() < in.rows);
+    for (int side = 0; side < 2; ++side) {
+      const Column column = side == 0 ? low : high;
+      const W* start =
+          static_cast<const W*>(operands.w) + shape.w.at(column.group, column.index, 0);
+      w_[side] = kept(reinterpret_cast<const Vector*>(start) + lane_in_quad());
+      exists_[side] = column.group >= 0 && column.index < shape.n;
     }
+  }
+
+  // The first lane of a quad has its low and high columns' sums for rows 0 and 1.
+  __device__ __forceinline__ Sum low_sum(int row) const { return sum_[0][row]; }
+  __device__ __forceinline__ Sum high_sum(int row) const { return sum_[0][2 + row]; }
+
+  __device__ __forceinline__ void write(Sum (&strip)[kRows][kCols]) const {
+    GD_UNROLL
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      GD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        strip[8 * tile + 2 * lane_in_quad() + i % 2][quad() + i / 2 * 8] = sum_[tile][i];
+      }
+    }
+  }
+
+ protected:
+  struct Values {
+    Vector at[kLoads][2];  // low, high
+  };
+  struct Inputs {
+    Vector at[kLoads][kXLoads];
+  };
+
+  // Whether the k this far into the lane's share of a step exists.
+  __device__ __forceinline__ bool in_k(int first_k, int ahead) const {
+    return ahead < shape_.k - first_k - lane_in_quad() * kLaneDepth;
+  }
+
+  __device__ __forceinline__ bool has_row(int row_tile) const {
+    return 8 * row_tile + quad() < row_count_;
+  }
+
+  __device__ __forceinline__ Values fetch_values(int first_k, int next_k) const {
+    Values values;
     GD_UNROLL
     for (int i = 0; i < kLoads; ++i) {
+      GD_UNROLL
+      for (int side = 0; side < 2; ++side) {
+        values.at[i][side] = stream_in(w_[side] + unsigned(first_k) / kLaneDepth + 4 * i,
+                                       exists_[side] && in_k(first_k, i * kLoadDepth));
+      }
+    }
+    // A step of two loads keeps too few bytes in flight, so L2 starts on the next: a lane takes
+    // one 32-byte sector of each column.
+    if constexpr (kLoads == 2) {
+      GD_UNROLL
+      for (int side = 0; side < 2; ++side) {
+        prefetch_to_l2(w_[side] + unsigned(next_k) / kLaneDepth + lane_in_quad(),
+                       exists_[side] && in_k(next_k, lane_in_quad() * kLaneDepth));
+      }
+    }
+    return values;
+  }
+
+  __device__ __forceinline__ Inputs fetch_inputs(int first_k, int row_tile = 0) const {
+    const X* start = x_ + 8 * row_tile * shape_.x.row + first_k;
+    Inputs inputs;
+    GD_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      GD_UNROLL
+      for (int j = 0; j < kXLoads; ++j) {
+        const int ahead = i * kLoadDepth + j * kXDepth;
+        inputs.at[i][j] = load(start + ahead, has_row(row_tile) && in_k(first_k, ahead));
+      }
+    }
+    return inputs;
+  }
+
+  const GemmShape& shape_;
+  bool exists_[2];
+  Sum sum_[kRowTiles][4] = {};
+
+ private:
+  int row_count_;
+  const X* x_;
+  const Vector* w_[2];
+};
+
+// x and weights of one type that tensor cores take as it is: __half, __nv_bfloat16 or int8_t.
+template <class T, int kLoads = 4, int kRows = 8>
+class PlainStrip : public RowMajorStrip<T, 8 * sizeof(T), kLoads, kRows> {
+  using Base = RowMajorStrip<T, 8 * sizeof(T), kLoads, kRows>;
+
+ public:
+  using Base::Base;
+  using Weights = typename Base::Values;
+  static constexpr int kResidentWarps = kRows > 8 ? 16 : 24;
+
+  __device__ __forceinline__ Weights fetch(int first_k, int next_k) const {
+    return this->fetch_values(first_k, next_k);
+  }
+
+  __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
+    typename Base::Inputs x[Base::kRowTiles];
+    GD_UNROLL
+    for (int tile = 0; tile < Base::kRowTiles; ++tile) x[tile] = this->fetch_inputs(first_k, tile);
+    GD_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const uint32_t *low = weights.at[i][0].word, *high = weights.at[i][1].word;
       GD_UNROLL
       for (int p = 0; p < 4; p += 2) {
-        mma<T>(sum, {low[i].pair[p], high[i].pair[p], low[i].pair[p + 1], high[i].pair[p + 1]},
-               x[i].pair + p);
+        GD_UNROLL
+        for (int tile = 0; tile < Base::kRowTiles; ++tile) {
+          mma<T>(this->sum_[tile], {low[p], high[p], low[p + 1], high[p + 1]},
+                 x[tile].at[i][0].word + p);
+        }
       }
     }
-  }
-
-  __device__ __forceinline__ void write(float (&strip)[kRows][kCols]) const {
-    GD_UNROLL
-    for (int i = 0; i < 4; ++i) strip[2 * lane_in_quad() + i % 2][quad() + i / 2 * 8] = sum[i];
   }
 };
 
-// Weights stored [K, N]. A lane reads 8 x 8 patches, and transposes them in registers.
+// 16-bit weights stored [K, N]. A lane reads 8 x 8 patches, and transposes them in registers.
 template <class T>
-struct ColumnMajorStrip {
-  using Element = T;
-  static constexpr int kCols = 8 * kVector, kPatches = 2, kStep = kPatches * 4 * kVector;
-  static constexpr int kResidentBlocks = 2;
+class ColumnMajorStrip {
+  static constexpr int kSide = 8, kPatches = 2;
 
-  float sum[4][4] = {};  // by pair of columns
+ public:
+  using Sum = float;
+  static constexpr int kRows = 8, kCols = 8 * kSide, kStep = kPatches * 4 * kSide;
+  static constexpr int kResidentWarps = 16;
 
-  __device__ __forceinline__ void accumulate(const StripInputs<T>& in, int first_k) {
-    Vector w[kPatches][kVector], x[kPatches];
+  struct Weights {
+    Vector at[kPatches][kSide];
+  };
+
+  __device__ __forceinline__ ColumnMajorStrip(const GemmShape& shape, const GemmOperands& operands,
+                                              Rows rows, int first_col)
+      : shape_(shape),
+        x_(static_cast<const T*>(operands.x) + shape.x.at(rows.group, rows.first + quad(), 0)),
+        w_(static_cast<const T*>(operands.w) + shape.w.at(rows.group, first_col, 0) +
+           quad() * kSide),
+        has_row_(quad() < rows.count),
+        has_cols_(quad() * kSide < shape.n - first_col) {}
+
+  __device__ __forceinline__ Weights fetch(int first_k, int) const {
+    Weights weights;
     GD_UNROLL
     for (int patch = 0; patch < kPatches; ++patch) {
-      const int k = first_k + (patch * 4 + lane_in_quad()) * kVector, col = quad() * kVector;
-      const T* w_at = in.w + k * in.w_stride + col;
+      const int k = k_of(first_k, patch);
+      const T* w_at = w_ + k * shape_.w.col;
       GD_UNROLL
-      for (int i = 0; i < kVector; ++i, w_at += in.w_stride) {
-        w[patch][i] = stream_in(w_at, k < in.k && col < in.cols);
+      for (int i = 0; i < kSide; ++i, w_at += shape_.w.col) {
+        weights.at[patch][i] = stream_in(w_at, k < shape_.k && has_cols_);
       }
-      x[patch] = load(in.x + quad() * in.x_stride + k, k < in.k && quad() < in.rows);
     }
-    GD_UNROLL
-    for (int patch = 0; patch < kPatches; ++patch) multiply(w[patch], x[patch]);
+    return weights;
   }
 
-  __device__ __forceinline__ void multiply(const Vector (&w)[kVector], const Vector& x) {
+  __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
+    Vector x[kPatches];
     GD_UNROLL
-    for (int i = 0; i < kVector; i += 4) {
-      GD_UNROLL
-      for (int p = 0; p < 4; ++p) {
-        const auto even = [&](int j) {
-          return __byte_perm(w[j].pair[p], w[j + 1].pair[p], 0x5410);
-        };
-        const auto odd = [&](int j) { return __byte_perm(w[j].pair[p], w[j + 1].pair[p], 0x7632); };
-        mma<T>(sum[p], {even(i), odd(i), even(i + 2), odd(i + 2)}, x.pair + i / 2);
-      }
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const int k = k_of(first_k, patch);
+      x[patch] = load(x_ + k, k < shape_.k && has_row_);
     }
+    GD_UNROLL
+    for (int patch = 0; patch < kPatches; ++patch) multiply(weights.at[patch], x[patch]);
   }
 
   __device__ __forceinline__ void write(float (&strip)[kRows][kCols]) const {
@@ -149,10 +217,46 @@ struct ColumnMajorStrip {
     for (int p = 0; p < 4; ++p) {
       GD_UNROLL
       for (int i = 0; i < 4; ++i) {
-        strip[2 * lane_in_quad() + i % 2][quad() * kVector + 2 * p + i / 2] = sum[p][i];
+        strip[2 * lane_in_quad() + i % 2][quad() * kSide + 2 * p + i / 2] = sum_[p][i];
       }
     }
   }
+
+ private:
+  __device__ __forceinline__ static int k_of(int first_k, int patch) {
+    return first_k + (patch * 4 + lane_in_quad()) * kSide;
+  }
+
+  __device__ __forceinline__ void multiply(const Vector (&w)[kSide], const Vector& x) {
+    GD_UNROLL
+    for (int i = 0; i < kSide; i += 4) {
+      GD_UNROLL
+      for (int p = 0; p < 4; ++p) {
+        const auto even = [&](int j) {
+          return __byte_perm(w[j].word[p], w[j + 1].word[p], 0x5410);
+        };
+        const auto odd = [&](int j) { return __byte_perm(w[j].word[p], w[j + 1].word[p], 0x7632); };
+        mma<T>(sum_[p], {even(i), odd(i), even(i + 2), odd(i + 2)}, x.word + i / 2);
+      }
+    }
+  }
+
+  const GemmShape& shape_;
+  const T *x_, *w_;
+  bool has_row_, has_cols_;
+  float sum_[4][4] = {};  // by pair of columns
 };
+
+// The strip of consecutive columns of the rows' own group.
+template <class Strip>
+__device__ __forceinline__ Strip strip_at(const GemmShape& shape, const GemmOperands& operands,
+                                          Rows rows, int first_col) {
+  if constexpr (std::is_constructible_v<Strip, GemmShape, GemmOperands, Rows, int>) {
+    return {shape, operands, rows, first_col};
+  } else {
+    const int low = first_col + quad();
+    return {shape, operands, rows, {rows.group, low}, {rows.group, low + 8}};
+  }
+}
 
 }  // namespace gemm_dispatch::gemv

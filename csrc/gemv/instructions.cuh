@@ -1,0 +1,81 @@
+// The PTX that strips are made of.
+#pragma once
+
+#include <type_traits>
+
+#include "common/device.cuh"
+
+namespace gemm_dispatch::gemv {
+
+struct Vector {
+  uint32_t word[4];
+};
+
+// Loads are volatile, which keeps them all ahead of a step's arithmetic. Out of bounds they give 0.
+
+// Weights are read once, so they stay out of L1, which is left to x.
+__device__ __forceinline__ Vector stream_in(const void* address, bool in_bounds) {
+  Vector v{};
+  if (in_bounds) {
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+                 : "l"(address));
+  }
+  return v;
+}
+
+__device__ __forceinline__ Vector load(const void* address, bool in_bounds) {
+  Vector v{};
+  if (in_bounds) {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+                 : "l"(address));
+  }
+  return v;
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address, bool in_bounds) {
+  if (in_bounds) asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+template <class Scalar>
+__device__ __forceinline__ uint32_t load_bits(const Scalar* address, bool in_bounds) {
+  uint32_t bits = 0;
+  if (in_bounds) {
+    asm volatile("ld.global.u%2 %0, [%1];" : "=r"(bits) : "l"(address), "n"(8 * sizeof(Scalar)));
+  }
+  return bits;
+}
+
+// Hides where an address came from. Otherwise the compiler works it out afresh at every step, which
+// takes more registers than keeping it.
+template <class T>
+__device__ __forceinline__ const T* kept(const T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
+// mma.sync deals rows and columns to a warp's 8 quads, and k to the 4 lanes of a quad.
+__device__ __forceinline__ int quad() { return threadIdx.x % 32 / 4; }
+__device__ __forceinline__ int lane_in_quad() { return threadIdx.x % 4; }
+
+// `w` is a word of column `quad`, one of column `quad + 8`, and the next word of each. `x` is the
+// same two words of row `quad`.
+template <class T, class Sum>
+__device__ __forceinline__ void mma(Sum (&sum)[4], const uint32_t (&w)[4], const uint32_t* x) {
+#define GD_MMA(kind, in_out)                                                      \
+  asm volatile("mma.sync.aligned." kind                                           \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : in_out(sum[0]), in_out(sum[1]), in_out(sum[2]), in_out(sum[3])   \
+               : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[0]), "r"(x[1]))
+  if constexpr (std::is_same_v<T, int8_t>) {
+    GD_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    GD_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else {
+    GD_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  }
+#undef GD_MMA
+}
+
+}  // namespace gemm_dispatch::gemv

@@ -1,0 +1,217 @@
+// A decode step in two launches, straight from the router's ids. Every choice of every token
+// streams its own weights, so nothing is sorted, and two tokens that share an expert read it twice.
+//
+// The first kernel admits the second only after its own wait, and writes nothing but activations.
+// So the second may read the routing and its first weights before it waits, and memory stays busy
+// while the first drains.
+#include "common/launch.cuh"
+#include "gemv/gemv.h"
+#include "gemv/strip_for.cuh"
+
+namespace gemm_dispatch::gemv {
+namespace {
+
+constexpr int kMostWarps = 16;
+constexpr int kQuads = 8;
+
+struct Params {
+  GemmShape shape;
+  GemmOperands operands;
+  moe::Choices choices;
+  Divisor k_split, col_tiles;
+};
+
+// Through a shuffle the compiler knows that lanes agree, and keeps what follows in uniform
+// registers.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// Left as it was loaded: converting it would wait for it.
+template <class T>
+__device__ __forceinline__ T fetch_bias(const Params& params, Column column) {
+  const GemmShape& shape = params.shape;
+  const T* at =
+      static_cast<const T*>(params.operands.bias) + shape.bias.at(column.group, 0, column.index);
+  const bool exists = shape.has_bias && column.group >= 0 && column.index < shape.n;
+  return quant::bit_cast<T>(uint16_t(load_bits(at, exists)));
+}
+
+struct ActivationParams : Params {
+  Divisor top_k;
+  moe::Gate gate;
+  bool is_gated;
+  int low_step, high_offset;  // output i's columns are i * low_step, and that plus high_offset
+  int admitting_k;            // the second kernel is let in once every block is this far along K
+};
+
+// A block is one strip of one pair: 8 gates and their ups, or 16 columns that have no gate. Its
+// warps take turns along K.
+template <class Strip>
+__global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
+    activation_kernel(const __grid_constant__ ActivationParams params) {
+  using T = typename Strip::X;
+  __shared__ float2 partial[kMostWarps][kQuads];
+
+  const GemmShape& shape = params.shape;
+  const int warp = warp_index(), stride = params.k_split * Strip::kStep;
+  const int pair = int(blockIdx.x) / params.col_tiles, tile = blockIdx.x - pair * params.col_tiles;
+  const int token = pair / params.top_k, slot = pair - token * params.top_k;
+  const int output = tile * (params.is_gated ? kQuads : 2 * kQuads) + quad();
+
+  wait_for_previous_kernel();
+  const int expert = params.choices.expert(token, slot);
+  const Column low{expert, output * params.low_step}, high{expert, low.index + params.high_offset};
+  const T low_bias = fetch_bias<T>(params, low), high_bias = fetch_bias<T>(params, high);
+
+  Strip strip(shape, params.operands, {token, slot, 1}, low, high);
+  const int depth = expert < 0 ? 0 : shape.k;
+  GD_KEEP_LOOP
+  for (int k = warp * Strip::kStep; k < depth; k += stride) {
+    if (k >= params.admitting_k) admit_next_kernel();
+    strip.accumulate(strip.fetch(k, k + stride), k);
+  }
+  admit_next_kernel();
+
+  if (lane_in_quad() == 0) partial[warp][quad()] = {strip.low_sum(0), strip.high_sum(0)};
+  __syncthreads();
+  if (warp != 0 || lane_in_quad() != 0) return;
+  float low_total = to_float(low_bias), high_total = to_float(high_bias);
+  for (int i = 0; i < params.k_split; ++i) {
+    low_total += partial[i][quad()].x;
+    high_total += partial[i][quad()].y;
+  }
+  T* out = static_cast<T*>(params.operands.out) + shape.out.at(token, slot, output);
+  if (params.is_gated) {
+    *out = round_to<T>(params.gate(low_total, high_total));
+  } else {
+    *out = round_to<T>(moe::relu_squared(low_total));
+    if (high.index < shape.n)
+      out[kQuads * shape.out.col] = round_to<T>(moe::relu_squared(high_total));
+  }
+}
+
+struct SumParams : Params {
+  int slots_at_once;
+};
+
+// A block is 8 columns of one token, so that even one token has blocks for every multiprocessor.
+// A strip takes two choices: its low columns and row 0 are one's, its high columns and row 1 the
+// other's. `k_split` warps share it.
+template <class Strip>
+__global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
+    weighted_sum_kernel(const __grid_constant__ SumParams params) {
+  using T = typename Strip::X;
+  __shared__ float partial[kMostWarps][kQuads];
+
+  const GemmShape& shape = params.shape;
+  const int top_k = params.choices.shape.top_k;
+  const int warp = warp_index(), stride = params.k_split * Strip::kStep;
+  const int team = warp / params.k_split, turn = warp - team * params.k_split;
+  const int token = int(blockIdx.x) / params.col_tiles;
+  const int col = (blockIdx.x - token * params.col_tiles) * kQuads + quad();
+  const int side = threadIdx.x % 2;  // which of the two choices this lane weighs
+
+  float total = 0;
+  GD_KEEP_LOOP
+  for (int slot = 2 * team; slot < top_k; slot += params.slots_at_once) {
+    const int expert = slot + side < top_k ? params.choices.expert(token, slot + side) : -1;
+    const Column low{__shfl_sync(~0u, expert, 0), col}, high{__shfl_sync(~0u, expert, 1), col};
+    Strip strip(shape, params.operands, {token, slot, lesser(top_k - slot, 2)}, low, high);
+    int k = turn * Strip::kStep;
+    auto weights = strip.fetch(k, k + stride);
+    const T bias = fetch_bias<T>(params, {turn == 0 ? expert : -1, col});
+    const float weight = expert < 0 ? 0 : params.choices.weight(token, slot + side);
+
+    await_previous_kernel();
+    if (low.group < 0 && high.group < 0) continue;
+    GD_KEEP_LOOP
+    for (;;) {
+      strip.accumulate(weights, k);
+      k += stride;
+      if (k >= shape.k) break;
+      weights = strip.fetch(k, k + stride);
+    }
+    const float high_sum = __shfl_sync(~0u, strip.high_sum(1), 0, 4);
+    if (expert >= 0) total += weight * ((side ? high_sum : strip.low_sum(0)) + to_float(bias));
+  }
+
+  total += __shfl_xor_sync(~0u, total, 1);
+  if (lane_in_quad() == 0) partial[warp][quad()] = total;
+  __syncthreads();
+  if (warp != 0 || lane_in_quad() != 0) return;
+  for (int i = 1; i < blockDim.x / 32; ++i) total += partial[i][quad()];
+  static_cast<T*>(params.operands.out)[shape.out.at(token, 0, col)] = round_to<T>(total);
+}
+
+template <class KernelParams>
+class PairPlan final : public Plan {
+ public:
+  PairPlan(void (*kernel)(KernelParams), int blocks, int warps, const KernelParams& params)
+      : launch_(reinterpret_cast<const void*>(kernel), 32 * warps),
+        params_(params),
+        blocks_(blocks) {
+    // Two kernels share a multiprocessor only if they agree on how much of L1 is shared memory.
+    constexpr int kSharedPercent = 14;
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                               cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent),
+          "dividing L1");
+  }
+
+  void launch(const GemmOperands& operands, cudaStream_t stream) const override {
+    const RoutingOperands& routing = operands.routing;
+    KernelParams params = params_;
+    params.operands = operands;
+    params.choices = {params.choices.shape, routing.ids, routing.weights, routing.map};
+    launch_(blocks_, stream, params);
+  }
+
+ private:
+  Launch launch_;
+  KernelParams params_;
+  int blocks_;
+};
+
+Params params_of(const GemmShape& shape, moe::ChoicesShape choices, int k_split, int tile_cols) {
+  if (k_split < 1 || k_split > kMostWarps) {
+    throw std::invalid_argument("gemv cannot split K " + std::to_string(k_split) + " ways");
+  }
+  return {shape, {}, {choices}, Divisor(k_split), Divisor(ceil_div(shape.n, tile_cols))};
+}
+
+}  // namespace
+
+std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
+                                 moe::ChoicesShape choices, int k_split, bool admits_late) {
+  const bool is_gated = activation != moe::Activation::kRelu2;
+  const bool is_interleaved = activation == moe::Activation::kSwigluOai;
+  return with_row_major_strip(shape, [&](auto kind) -> std::unique_ptr<Plan> {
+    using Strip = typename decltype(kind)::Type;
+    const ActivationParams params{params_of(shape, choices, k_split, Strip::kCols),
+                                  Divisor(choices.top_k),
+                                  moe::Gate(activation),
+                                  is_gated,
+                                  is_interleaved ? 2 : 1,
+                                  is_interleaved ? 1
+                                  : is_gated     ? shape.n / 2
+                                                 : kQuads,
+                                  admits_late ? shape.k - k_split * Strip::kStep : 0};
+    const int blocks = choices.tokens * choices.top_k * params.col_tiles;
+    return std::make_unique<PairPlan<ActivationParams>>(activation_kernel<Strip>, blocks, k_split,
+                                                        params);
+  });
+}
+
+std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,
+                                        int k_split) {
+  const Params common = params_of(shape, choices, k_split, kQuads);
+  // Every team has choices, and so every warp waits.
+  const int strips = ceil_div(choices.top_k, 2), rounds = ceil_div(strips, kMostWarps / k_split);
+  const int teams = ceil_div(strips, rounds);
+  return with_row_major_strip(shape, [&](auto kind) -> std::unique_ptr<Plan> {
+    using Strip = typename decltype(kind)::Type;
+    return std::make_unique<PairPlan<SumParams>>(weighted_sum_kernel<Strip>,
+                                                 choices.tokens * common.col_tiles, teams * k_split,
+                                                 SumParams{common, 2 * teams});
+  });
+}
+
+}  // namespace gemm_dispatch::gemv

@@ -1,0 +1,59 @@
+// Finds the strip for a shape's formats. `use` is called with a Kind<Strip>, and makes the plan.
+#pragma once
+
+#include "common/plan.h"
+#include "gemv/fp8_strip.cuh"
+#include "gemv/nibble_strip.cuh"
+#include "gemv/strips.cuh"
+
+namespace gemm_dispatch::gemv {
+
+template <class T>
+struct Kind {
+  using Type = T;
+};
+
+template <class Use>
+std::unique_ptr<Plan> with_16_bit_type(DType dtype, Use use) {
+  if (dtype == DType::kFloat16) return use(Kind<__half>{});
+  if (dtype == DType::kBFloat16) return use(Kind<__nv_bfloat16>{});
+  throw std::invalid_argument("gemv takes a plain x only in float16 or bfloat16");
+}
+
+// For a plain x, and weights stored [N, K].
+template <class Use>
+std::unique_ptr<Plan> with_row_major_strip(const GemmShape& shape, Use use) {
+  return with_16_bit_type(shape.dtype, [&](auto element) -> std::unique_ptr<Plan> {
+    using T = typename decltype(element)::Type;
+    switch (shape.w_quantization.format) {
+      case Format::kPlain:
+        return use(Kind<PlainStrip<T>>{});
+      case Format::kFp8Block:
+        return use(Kind<Fp8Strip<T>>{});
+      case Format::kInt4:
+        return use(Kind<NibbleStrip<T, Format::kInt4>>{});
+      case Format::kMxfp4:
+        return use(Kind<NibbleStrip<T, Format::kMxfp4>>{});
+      default:
+        throw std::invalid_argument("gemv takes int8 weights only with an int8 x");
+    }
+  });
+}
+
+// For any pair of formats. Only int8 has a strip of more than 8 rows.
+template <class Use>
+std::unique_ptr<Plan> with_strip(const GemmShape& shape, int rows, Use use) {
+  const Format x = shape.x_quantization.format;
+  if (x == Format::kInt8 && rows == 32) return use(Kind<PlainStrip<int8_t, 2, 32>>{});
+  if (rows != 8) {
+    throw std::invalid_argument("gemv has no tile of " + std::to_string(rows) + " rows for this x");
+  }
+  if (x == Format::kInt8) return use(Kind<PlainStrip<int8_t>>{});
+  if (x == Format::kFp8Block) return use(Kind<Fp8Strip<E4m3>>{});
+  if (shape.w.col == 1) return with_row_major_strip(shape, use);
+  return with_16_bit_type(shape.dtype, [&](auto element) {
+    return use(Kind<ColumnMajorStrip<typename decltype(element)::Type>>{});
+  });
+}
+
+}  // namespace gemm_dispatch::gemv
