@@ -94,6 +94,9 @@ def require_same_device(name: str, first: AnyTensor, **others: AnyTensor | None)
             raise ValueError(
                 f"{other} must be on {name}'s device {first.device}, got {tensor.device}"
             )
+    for other, tensor in ((name, first), *others.items()):
+        if isinstance(tensor, QuantizedTensor):
+            require_same_device(other, tensor.values, **{f"{other}.scales": tensor.scales})
 
 
 def require_well_formed(**tensors: AnyTensor) -> None:
@@ -113,7 +116,6 @@ def require_well_formed(**tensors: AnyTensor) -> None:
         ):
             stored = getattr(tensor, part)
             require_dtype(f"{name}.{part}", stored, dtypes)
-            require_same_device(name, tensor, **{f"{name}.{part}": stored})
             if list(stored.shape) != shape:
                 raise ValueError(f"{name}.{part} must have shape {shape}, got {list(stored.shape)}")
         if format.bits == 4 and tensor.values.numel() and tensor.values.stride(-1) != 1:
