@@ -9,7 +9,17 @@ the rest happens on the CPU, because the sanitizer is slow to load torch's own k
 
 import pytest
 import torch
-from harness import choose, every_kernel, make_case, make_layer, poison
+from harness import (
+    FORMATS,
+    choose,
+    every_kernel,
+    int_case,
+    make_case,
+    make_layer,
+    poison,
+    quantized,
+    quantized_layer,
+)
 
 CPU = torch.device("cpu")
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -33,6 +43,24 @@ LAYERS = {
 }
 
 
+def quantized_case(format, *sizes, **options):
+    return lambda: quantized(make_case("group_gemm", CPU, *sizes, **options), format)
+
+
+def quantized_layer_case(format, *sizes, **options):
+    return lambda: quantized_layer(make_layer(CPU, *sizes, **options), format)
+
+
+for f in FORMATS:
+    CASES[f"{f}-decode"] = quantized_case(f, [0, 1, 9], 72, 1056, BF16, bias="row")
+    CASES[f"{f}-prefill"] = quantized_case(f, [270, 0, 3], 264, 160, FP16, tail=5)
+    CASES[f"{f}-odd"] = quantized_case(f, [5, 0, 33], 63, 65, BF16, bias="row", tail=1)
+    LAYERS[f"{f}-decode"] = quantized_layer_case(f, choose(3, 4, 7) - 1, 5, 288, 96, bias="row")
+    LAYERS[f"{f}-prefill"] = quantized_layer_case(
+        f, choose(150, 3, 5, skew=2) - 1, 4, 96, 160, FP16
+    )
+
+
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_stay_inside_their_tensors(cuda, name):
@@ -48,6 +76,17 @@ def test_kernels_stay_inside_their_tensors(cuda, name):
     for kernel in every_kernel(case.problem(out=out), without=["torch"]):
         with kernel:
             host.check(case(out=out.copy_(blank)).cpu())
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("scales", [None, FP16])
+@pytest.mark.parametrize("sizes", [(1, 72, 1040), (270, 264, 144), (5, 63, 65)], ids=str)
+def test_integer_kernels_stay_inside_their_tensors(cuda, sizes, scales):
+    host = int_case(CPU, *sizes, scales, col_scales=scales)
+    case = host.map(lambda tensor: tensor.to(cuda))
+    for kernel in every_kernel(case.problem(), without=["torch"]):
+        with kernel:
+            host.check(case().cpu())
 
 
 @pytest.mark.sanitizer

@@ -4,10 +4,12 @@ from harness.cases import DTYPES, HALVES, OPS, Case, make_case, ones_case, skewe
 from harness.kernels import check_every_kernel, every_kernel
 from harness.layers import choose, make_layer
 from harness.memory import Guarded, poison, poisoned_allocations
+from harness.quantized import FORMATS, int_case, quantized, quantized_layer
 from harness.streams import capture, hold_stream
 
 __all__ = [
     "DTYPES",
+    "FORMATS",
     "HALVES",
     "OPS",
     "Case",
@@ -17,10 +19,13 @@ __all__ = [
     "choose",
     "every_kernel",
     "hold_stream",
+    "int_case",
     "make_case",
     "make_layer",
     "ones_case",
     "poison",
     "poisoned_allocations",
+    "quantized",
+    "quantized_layer",
     "skewed",
 ]

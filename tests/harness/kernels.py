@@ -14,6 +14,8 @@ from gemm_dispatch.dispatch.resolver import Candidate, Choice, candidates_of, re
 from gemm_dispatch.layer_problem import LayerProblem
 from harness.memory import poisoned_allocations
 
+ALLOCATING_OPS = ("linear", "int_matmul", "int_scaled_matmul")
+
 selection = re.compile("")
 trials = collections.Counter()
 failures = collections.Counter()
@@ -94,7 +96,7 @@ def _trial(candidate, device, errors):
                 torch.cuda.synchronize(device.handle)  # so that a fault is blamed on its kernel
     except Exception as error:
         failures[tally] += 1
-        errors[candidate.kernel] = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+        errors[candidate.kernel] = textwrap.shorten(f"{type(error).__name__}: {error}", 500)
 
 
 def check_every_kernel(case, *, out="row", expected=None, without=()):
@@ -103,7 +105,7 @@ def check_every_kernel(case, *, out="row", expected=None, without=()):
     `out` is the layout of a guarded output; None, like `linear`, has the op allocate its own.
     """
     __tracebackhide__ = True
-    guarded = case.new_out(out) if out and case.op != "linear" else None
+    guarded = case.new_out(out) if out and case.op not in ALLOCATING_OPS else None
     kwargs = {"out": guarded.tensor} if guarded else {}
     for kernel in every_kernel(case.problem(**kwargs), without=without):
         with kernel:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from harness import formats
 from harness.reference import describe_errors
 
 FITTED_GELU_ERROR = 1e-5
@@ -55,6 +56,10 @@ class LayerReference:
     random walk. Each is at most its bound and has at most a third of that bound's square as
     variance, so 4 times the bounds' root sum of squares is 7 standard deviations. All else is
     added at its worst. A token with no valid choice must be exactly zero.
+
+    Quantising the activations is one more such error, of half a step: which way a value rounds
+    cannot be foretold, as its scale depends on the errors before it. That widens the interval, so
+    a row's errors must also have no larger a root mean square than such a walk can.
     """
 
     def __init__(self, case):
@@ -67,12 +72,18 @@ class LayerReference:
         token = pairs // max(top_k, 1)
         weight = case.weights.detach().double().flatten()[pairs, None]
 
-        x, w2 = case.hidden.detach().double()[token], case.w2.detach().double()
-        projected, error = self._linear(x, case.w13.detach().double(), case.w13_bias)
+        is_decode = tokens <= formats.DECODE_TOKENS
+        formats_in = [formats.input_format(w, is_decode) for w in (case.w13, case.w2)]
+        w13, w2 = (formats.exact(w, self._dtype) for w in (case.w13, case.w2))
+        x = formats.exact(formats.as_input(case.hidden, formats_in[0]), self._dtype)[token]
+        projected, error = self._linear(x, w13, case.w13_bias, formats_in[0])
         activated, squared_error = self._activate(projected, error, case.activation)
+        if formats_in[1]:
+            largest = activated.abs() + 2 * squared_error.sqrt()
+            squared_error += formats.half_steps(largest, formats_in[1]) ** 2
         # A kernel may weight the activations before it rounds them, and so make them subnormal.
         squared_error += (self._rounding(0) / weight.abs().clamp(min=1e-100)) ** 2
-        products, error = self._linear(activated, w2, case.w2_bias)
+        products, error = self._linear(activated, w2, case.w2_bias, formats_in[1])
         error += 4 * self._multiply(squared_error, w2**2).sqrt()
         error += (top_k + 1) * self._eps * products.abs()
 
@@ -81,6 +92,9 @@ class LayerReference:
 
         self.exact, error = combine(weight * products), combine(weight.abs() * error)
         self._low, self._high = ((self.exact + e).to(self._dtype) for e in (-error, error))
+        # With the last two roundings also counted 4 times.
+        walk = error + 7 * self._rounding(combine((weight * products).abs()))
+        self._walk = walk if formats_in[1] else None
 
     def _multiply(self, x, w):
         if len(w) > 64 or len(x) == 0:  # tests with many experts have small ones
@@ -92,12 +106,14 @@ class LayerReference:
         info = torch.finfo(self._dtype)
         return info.eps / 2 * (magnitude + info.smallest_normal)
 
-    def _linear(self, x, w, bias):
+    def _linear(self, x, w, bias, x_format):
         """The product, and its error from accumulating and rounding."""
         bias = x.new_zeros(()) if bias is None else bias.detach().double()[self._experts]
         product = self._multiply(x, w) + bias
         magnitude = self._multiply(x.abs(), w.abs()) + bias.abs()
         slack = (2 * math.sqrt(x.shape[1]) + 4) * self._eps * magnitude
+        if x_format == "fp8_block":
+            slack += formats.fp8_slack(self._multiply(x**2, w**2))
         return product, slack + self._rounding(product.abs())
 
     def _activate(self, projected, error, activation):
@@ -123,3 +139,9 @@ class LayerReference:
         right = (self._low <= result) & (result <= self._high)
         if not right.all():
             raise AssertionError(describe_errors(~right, result, self.exact))
+        if self._walk is not None and result.numel():
+            # Were every error at its bound, this would be a quarter.
+            spread = ((result - self.exact) / self._walk).square().mean(1, keepdim=True).sqrt()
+            if (wrong := (spread > 0.3).expand_as(result)).any():
+                errors = describe_errors(wrong, result, self.exact)
+                raise AssertionError(f"whole rows are off, by {spread.max():.2f} bounds: {errors}")

@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from gemm_dispatch import explain, fused_moe
+from gemm_dispatch import QuantizedTensor, explain, fused_moe
 from gemm_dispatch.ops.layer import fused_moe_problem
 from harness.layer_reference import LayerReference, local_experts
 from harness.memory import Guarded
@@ -48,7 +48,8 @@ class LayerCase:
 
     def map(self, function):
         """This case with `function` applied to each of its tensors."""
-        tensors = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
+        kinds = torch.Tensor, QuantizedTensor
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, kinds)}
         return self.but(**{name: function(value) for name, value in tensors.items()})
 
     def new_out(self, layout="row"):

@@ -6,7 +6,7 @@ import math
 import torch
 
 GUARD_ELEMENTS = 4096
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 LAYOUTS = {
     "row": "contiguous",
@@ -43,7 +43,7 @@ def poisoned_allocations():
         torch.set_deterministic_debug_mode(previous)
 
 
-def _strides(shape, layout):
+def _strides(shape, layout, itemsize):
     """The strides of `shape` in `layout`, and the elements of the array that it is part of."""
     order = list(range(len(shape)))
     if layout.startswith("col"):
@@ -52,7 +52,8 @@ def _strides(shape, layout):
         order[:2] = reversed(order[:2])
     stored = [shape[dim] for dim in order]
     if layout.endswith("slice"):
-        stored = [size + 3 for size in stored[:-1]] + [stored[-1] // 8 * 8 + 24]
+        vector = 16 if itemsize == 1 else 8
+        stored = [size + 3 for size in stored[:-1]] + [(stored[-1] // vector + 3) * vector]
     if layout.endswith("odd"):
         stored[-1] = (stored[-1] + 1) | 1
     step = 2 if layout == "strided" else 1
@@ -65,7 +66,7 @@ class Guarded:
 
     def __init__(self, shape, dtype, device, layout="row"):
         assert layout in LAYOUTS
-        strides, elements = _strides(shape, layout)
+        strides, elements = _strides(shape, layout, dtype.itemsize)
         self._memory = poison(
             torch.empty(elements + 2 * GUARD_ELEMENTS, dtype=dtype, device=device)
         )

@@ -14,9 +14,9 @@ class Reference:
     catch one dropped term, a second rounding or TF32, and it demands exact zeros of empty sums.
     """
 
-    def __init__(self, exact, magnitude, k, dtype):
+    def __init__(self, exact, magnitude, k, dtype, more_slack=0):
         accumulator = torch.promote_types(dtype, torch.float32)
-        slack = (2 * math.sqrt(k) + 4) * torch.finfo(accumulator).eps * magnitude
+        slack = (2 * math.sqrt(k) + 4) * torch.finfo(accumulator).eps * magnitude + more_slack
         self.exact, self._low, self._high = (
             exact,
             (exact - slack).to(dtype),
@@ -31,11 +31,19 @@ class Reference:
             raise AssertionError(describe_errors(~right, result, self.exact))
 
 
+def _runs(indices, most=4):
+    """Sorted indices as `0..7 16..23`: which tiles, warps or lanes are at fault."""
+    known = set(indices)
+    starts, ends = ([i for i in indices if i + step not in known] for step in (-1, 1))
+    runs = [f"{a}..{b}" for a, b in zip(starts, ends, strict=True)]
+    if len(runs) > most:
+        runs[most - 1 : -1] = [f"({len(runs) - most} more)"]
+    return " ".join(runs)
+
+
 def describe_errors(wrong, result, expected):
     where = wrong.nonzero()
-    spans = (
-        f"{a}..{b}" for a, b in zip(where.amin(0).tolist(), where.amax(0).tolist(), strict=True)
-    )
+    spans = (_runs(indices.unique().tolist()) for indices in where.T)
     first = (
         f"{at} is {result[tuple(at)].item():.6g}, not {expected[tuple(at)].item():.6g}"
         for at in where[:3].tolist()

@@ -1,0 +1,51 @@
+"""What quantised operands stand for, in float64. It restates the documented rules."""
+
+import torch
+
+from gemm_dispatch import QuantizedTensor
+from gemm_dispatch.quant import codec
+
+DECODE_ROWS, DECODE_TOKENS = 16, 4
+BLOCK = 128
+
+
+def input_format(weights, is_decode):
+    """What the activations that meet `weights` are quantised to, or None."""
+    format = weights.format if isinstance(weights, QuantizedTensor) else None
+    return format if format == "int8" or (format == "fp8_block" and not is_decode) else None
+
+
+def as_input(x, format):
+    """`x` as a GEMM sees it, quantised by torch's ops and never by a kernel."""
+    if format is None or isinstance(x, QuantizedTensor):
+        return x
+    group_size = BLOCK if format == "fp8_block" else 0
+    return QuantizedTensor(format, *codec.quantize_rows(x, format), x.shape, x.dtype, group_size, 1)
+
+
+def exact(operand, dtype):
+    """4-bit weights are rounded to the activations' `dtype`; nothing else is."""
+    if not isinstance(operand, QuantizedTensor):
+        return operand.detach().double()
+    is_rounded = operand.format in ("int4", "mxfp4")
+    return operand.dequantize(dtype if is_rounded else torch.float64).detach().double()
+
+
+def half_steps(magnitudes, format):
+    """The most that quantising moves each of `[rows, K]` values of at most these `magnitudes`."""
+    if magnitudes.numel() == 0:
+        return magnitudes
+    largest = magnitudes.amax(1, keepdim=True)
+    if format == "int8":
+        return (largest / 254).expand_as(magnitudes)
+    return magnitudes / 16 + largest / 448 * 2**-10  # the second for subnormals
+
+
+def fp8_slack(sum_of_squared_terms):
+    """What fp8 tensor cores may lose. Other machines get no allowance.
+
+    Within a block of 128, Hopper cuts each term to 13 bits below the largest term or partial sum,
+    which is at most a few times the terms' root sum of squares. For terms of one size this allows
+    about 2^-10 * sum|x w| / sqrt(blocks), and unlike that formula it holds with outliers too.
+    """
+    return sum_of_squared_terms.sqrt() * (2**-7 if torch.cuda.is_available() else 0)
