@@ -22,6 +22,7 @@ from benchmarks.records import CONTESTANTS, OURS, Record
 from benchmarks.report import markdown, sections
 from benchmarks.run import run
 from benchmarks.warm import warm
+from gemm_dispatch.dispatch.table_key import SCHEMES
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.routing import ZIPF_EXPONENTS
 
@@ -54,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokens", nargs="+", type=count, default=(), metavar="N")
     add("--routing", choices=ZIPF_EXPONENTS, default="")
     add("--dtype", choices=_DTYPES)
+    add("--formats", nargs="+", choices=SCHEMES, default=(), metavar="NAME", help="of: %(choices)s")
     add("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     add("--skip", nargs="+", default=(), metavar="PATTERN", help="e.g. 'candidate/hgemm/*'")
     add("--peers", type=_peers_folder, metavar="FOLDER", help="the folder that `fetch` filled")
@@ -97,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _heats(args: argparse.Namespace) -> list[Heat]:
     dtype = _DTYPES.get(args.dtype, "")
-    subset = Subset(args.models, args.projections, args.tokens, args.routing, dtype)
+    subset = Subset(args.models, args.projections, args.tokens, args.routing, dtype, args.formats)
     heats = list(dict.fromkeys(heat for suite in args.suites for heat in SUITES[suite](subset)))
     if not heats:
         raise ValueError("the options leave no row to run")

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.tune.presets import PRESETS, Model
 
 GRID_MODELS = ("wide-128", "qwen3-30b", "qwen3-next", "mixtral", "dsv3-tp8")
 LAYER_MODELS = GRID_MODELS[1:]
 GRID_TOKENS = (1, 8, 64, 512, 2048, 8192)
+FP8_MODELS = ("qwen3-30b", "dsv3-tp8")
+FP8_TOKENS = (1, 64, 2048, 8192)
+QUANTIZED_LAYER_TOKENS = (8, 64, 8192)
 SCALE = 10
 
 # None of these is a preset, so no shipped table has them. Each has a decode and a prefill size.
@@ -27,6 +31,9 @@ MODELS = PRESETS | {model.name: model for model in (*OFF_GRID_TOKENS, TINY)}
 
 DENSE_SHAPES = ((1, 4, 9472, 3584), (1, 256, 11008, 4096), (8, 1, 9472, 3584))
 """B, M, N and K."""
+INT8_SHAPES = ((4096, 4096, 4096), (32, 11008, 4096))
+"""M, N and K."""
+STORED_KN = "b [K, N]"
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Case:
     """One row. A dense one has no projection or routing, and `tokens` is its M.
 
     A layer has no projection either, and `n` and `k` are its intermediate and hidden sizes.
+    An `int8` row has `STORED_KN` in place of a projection if its `b` is.
     """
 
     suite: str
@@ -46,6 +54,8 @@ class Case:
     top_k: int
     n: int
     k: int
+    format: str = ""
+    """The weights', and in a GEMM also that of `x`."""
 
     @property
     def is_ragged(self) -> bool:
@@ -53,7 +63,12 @@ class Case:
 
     @property
     def is_layer(self) -> bool:
-        return self.suite == "layer"
+        return self.suite in ("layer", "quantized-layer")
+
+    @property
+    def is_yardstick(self) -> bool:
+        """Whether it is there only for the quantised layers of its heat to be compared with."""
+        return self.suite == "quantized-layer" and not self.format
 
     @property
     def rows(self) -> int:
@@ -62,20 +77,29 @@ class Case:
     @property
     def key(self) -> AnyKey:
         if self.is_layer:
-            return LayerKey(self.dtype, self.groups, self.top_k, self.k, self.n)
-        op, layout = ("group_gemm", "row") if self.is_ragged else ("batched_gemm", "col")
-        return Key(op, self.dtype, self.groups, self.n, self.k, w_layout=layout)
+            sizes = self.groups, self.top_k, self.k, self.n
+            return LayerKey(self.dtype, *sizes, w13_scheme=self.format, w2_scheme=self.format)
+        return Key(
+            "group_gemm" if self.is_ragged else "batched_gemm",
+            self.dtype,
+            self.groups,
+            self.n,
+            self.k,
+            w_layout="col" if self.suite == "dense" or self.projection == STORED_KN else "row",
+            x_scheme=self.format,
+            w_scheme=self.format,
+        )
 
     @property
     def gemm(self) -> str:
-        return f"{self.model} {self.projection}".strip()
+        return f"{self.model} {self.format if self.is_layer else self.projection}".strip()
 
     def __str__(self) -> str:
         return f"{self.gemm} at {self.tokens}" if self.is_ragged else self.gemm
 
 
 Heat = tuple[Case, ...]
-"""Cases of one GEMM that are timed together."""
+"""Cases of one GEMM or layer that are timed together."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +111,7 @@ class Subset:
     tokens: Sequence[int] = ()
     routing: str = ""
     dtype: str = ""
+    formats: Sequence[str] = ()
 
     def gemms(self, default_models: Sequence[str]) -> list[tuple[Model, str]]:
         models = [MODELS[name] for name in self.models or default_models]
@@ -125,6 +150,35 @@ def _layer(subset: Subset) -> list[Heat]:
     ]
 
 
+def _fp8(subset: Subset) -> list[Heat]:
+    return [
+        (replace(subset.case("fp8", model, projection, tokens), format="fp8_block"),)
+        for model, projection in subset.gemms(FP8_MODELS)
+        for tokens in subset.tokens or FP8_TOKENS
+    ]
+
+
+def _quantized_layer(subset: Subset) -> list[Heat]:
+    formats = dict.fromkeys(["", *(subset.formats or FORMATS)])
+    return [
+        tuple(replace(case, suite="quantized-layer", format=format) for format in formats)
+        for (case,) in _layer(replace(subset, tokens=subset.tokens or QUANTIZED_LAYER_TOKENS))
+    ]
+
+
+def _int8(subset: Subset) -> list[Heat]:
+    def case(op: str, dtype: str, shape: tuple[int, int, int], stored: str = "") -> Case:
+        m, n, k = shape
+        return Case("int8", f"{op} {m}x{n}x{k}", stored, m, "", dtype, 1, 1, n, k, "int8")
+
+    cases = [
+        *(case("int_matmul", "int32", shape) for shape in INT8_SHAPES),
+        case("int_matmul", "int32", INT8_SHAPES[0], STORED_KN),
+        *(case("int_scaled_matmul", subset.dtype or "bfloat16", shape) for shape in INT8_SHAPES),
+    ]
+    return [(case,) for case in cases if not subset.tokens or case.tokens in subset.tokens]
+
+
 def _dense(subset: Subset) -> list[Heat]:
     heats: list[Heat] = []
     for batch, m, n, k in DENSE_SHAPES:
@@ -155,6 +209,9 @@ SUITES: dict[str, Callable[[Subset], list[Heat]]] = {
     "grid": _grid,
     "off-grid": _off_grid,
     "layer": _layer,
+    "fp8": _fp8,
+    "quantized-layer": _quantized_layer,
+    "int8": _int8,
     "dense": _dense,
     "host": _host,
     "scaling": _scaling,

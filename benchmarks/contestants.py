@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of
 from benchmarks.records import EAGER
 from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
+from gemm_dispatch.quant.tensor import QuantizedTensor
+from gemm_dispatch.tune.arrays import plain
 from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
 from gemm_dispatch.tune.layer_workload import AnyOperands, LayerOperands
 from gemm_dispatch.tune.workload import Operands
@@ -25,10 +28,11 @@ def loop(case: Case, first: Operands) -> list[Entry]:
     def bind(call: Operands) -> Bound:
         ends = itertools.accumulate(counts_of(call).tolist(), initial=0)
         spans = [(e, slice(a, b)) for e, (a, b) in enumerate(itertools.pairwise(ends)) if b > a]
+        x, w = plain(call.x), plain(call.w)
 
         def run() -> Tensor:
             for expert, rows in spans:
-                torch.mm(call.x[rows], call.w[expert].T, out=call.out[rows])
+                torch.mm(x[rows], w[expert].T, out=call.out[rows])
             return call.out
 
         return Bound(run)
@@ -47,29 +51,50 @@ def plain_torch(case: Case, first: AnyOperands) -> list[Entry]:
     return [Entry(EAGER if eager else "", bind, eager)]
 
 
+def int_mm(case: Case, first: Operands) -> list[Entry]:
+    """`torch._int_mm`, and then a multiplication if there are scales."""
+
+    def bind(call: Operands) -> Bound:
+        a, b, *scales = _integer_arguments(call)
+        if scales:
+            return Bound(lambda: torch._int_mm(a, b) * scales[0])
+        return Bound(functools.partial(torch._int_mm, a, b))
+
+    return [Entry("_int_mm", bind)]
+
+
+def _integer_arguments(call: Operands) -> tuple[Tensor, ...]:
+    x, b = call.x[0], plain(call.w)[0].T
+    return (x.values, b, x.scales.to(x.dtype)) if isinstance(x, QuantizedTensor) else (x, b)
+
+
 def installed(case: Case, first: Operands) -> list[Entry]:
     """The public op, on whatever kernel it chooses."""
 
-    def spell(call: Operands) -> tuple[Callable[..., Tensor], tuple[Tensor, ...], Tensor]:
+    def spell(call: Operands) -> tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Tensor]]:
         if call.counts is not None:
-            return gemm_dispatch.group_gemm, (call.x, call.w, call.counts), call.out
+            return gemm_dispatch.group_gemm, (call.x, call.w, call.counts), {"out": call.out}
+        if case.dtype == "int32":
+            return gemm_dispatch.int_matmul, _integer_arguments(call), {}
+        if case.format:
+            return gemm_dispatch.int_scaled_matmul, _integer_arguments(call), {}
         if case.groups == 1:
-            return gemm_dispatch.gemm, (call.x[0], call.w[0].T), call.out[0]
-        return gemm_dispatch.batched_gemm, (call.x, call.w.mT), call.out
+            return gemm_dispatch.gemm, (call.x[0], plain(call.w)[0].T), {"out": call.out[0]}
+        return gemm_dispatch.batched_gemm, (call.x, plain(call.w).mT), {"out": call.out}
 
     def bind(call: Operands) -> Bound:
         op, args, out = spell(call)
         if case.suite == "host":  # allocating is part of the host's work, as in `torch.mm`
             return Bound(functools.partial(op, *args))
-        return Bound(functools.partial(op, *args, out=out))
+        return Bound(functools.partial(op, *args, **out))
 
     op, args, out = spell(first)
-    choice = gemm_dispatch.explain(op, *args, out=out)
+    choice = gemm_dispatch.explain(op, *args, **out)
     return [Entry(choice.kernel, bind, eager=choice.backend == "torch", source=choice.source)]
 
 
 def installed_layer(case: Case, first: LayerOperands) -> list[Entry]:
-    def arguments(call: LayerOperands) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    def arguments(call: LayerOperands) -> tuple[Any, ...]:
         return call.x, call.w13, call.w2, call.topk_weights, call.topk_ids
 
     def bind(call: LayerOperands) -> Bound:
@@ -106,6 +131,6 @@ def plain_mm(case: Case, first: Operands) -> list[Entry]:
     """The yardstick of host time: one `torch.mm` of as many rows."""
 
     def bind(call: Operands) -> Bound:
-        return Bound(functools.partial(torch.mm, call.x, call.w[0].T))
+        return Bound(functools.partial(torch.mm, plain(call.x), plain(call.w)[0].T))
 
     return [Entry("mm", bind)]

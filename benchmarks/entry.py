@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gemm_dispatch.ops.checks import AnyTensor
+from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.workload import Operands
 
 
@@ -34,6 +36,12 @@ def counts_of(call: Operands) -> Tensor:
     if call.counts is None:
         raise ValueError("takes only grouped GEMMs")
     return call.counts
+
+
+def quantized(tensor: AnyTensor) -> QuantizedTensor:
+    if not isinstance(tensor, QuantizedTensor):
+        raise ValueError("takes only quantised operands")
+    return tensor
 
 
 def reason(error: BaseException) -> str:

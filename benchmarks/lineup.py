@@ -5,18 +5,25 @@ from __future__ import annotations
 import fnmatch
 import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from benchmarks import contestants, peers
 from benchmarks.cases import Case
-from benchmarks.entry import Entry
+from benchmarks.entry import Entry, quantized
 from benchmarks.records import CANDIDATE, CONTESTANTS, OURS, PEERS
+from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.layer_workload import AnyOperands, AnyWorkload, LayerWorkload
-from gemm_dispatch.tune.routing import sample_counts
+from gemm_dispatch.tune.routing import sample_counts, sample_ids
+from gemm_dispatch.tune.workload import Operands
 
 MIN_ROUTINGS = 3
+_SHARED_TOKENS = 16
+"""The least that the routings of a heat of layers have together."""
 PLAUSIBLE = 3.0
 """A candidate is plausible when its estimate is within this factor of the lowest."""
 
@@ -28,10 +35,14 @@ _BY_SUITE = {
     "grid": _GROUPED,
     "off-grid": _GROUPED,
     "layer": ("torch", "vllm", "sglang", OURS),
+    "fp8": ("deepgemm", "vllm", OURS),
+    "quantized-layer": (OURS,),
+    "int8": ("torch", OURS),
     "dense": ("torch", OURS),
     "host": ("torch", OURS),
     "scaling": (OURS,),
 }
+_TORCH_BY_SUITE = {"host": contestants.plain_mm, "int8": contestants.int_mm}
 
 
 @dataclass(frozen=True)
@@ -46,12 +57,14 @@ class Lineup:
     def of(self, case: Case) -> dict[str, Contestant]:
         known: dict[str, Contestant] = {
             "loop": contestants.loop,
-            "torch": contestants.plain_mm if case.suite == "host" else contestants.plain_torch,
+            "torch": _TORCH_BY_SUITE.get(case.suite, contestants.plain_torch),
             **{name: functools.partial(peers.entries, name, self.peers) for name in PEERS},
             OURS: contestants.installed_layer if case.is_layer else contestants.installed,
         }
-        entered = {name: known[name] for name in _BY_SUITE[case.suite] if name in self.contestants}
-        if within := self.candidates or (PLAUSIBLE if case.suite == "off-grid" else None):
+        names = ("triton_kernels", OURS) if case.format == "mxfp4" else _BY_SUITE[case.suite]
+        entered = {name: known[name] for name in names if name in self.contestants}
+        within = self.candidates or (PLAUSIBLE if case.suite == "off-grid" else None)
+        if within and not case.is_yardstick:
             entered[CANDIDATE] = functools.partial(contestants.candidates, within=within)
         return entered
 
@@ -62,7 +75,11 @@ class Lineup:
 def calls_of(case: Case, workload: AnyWorkload) -> Sequence[AnyOperands]:
     """The same on every run, so that a peer meets only the shapes it was warmed on."""
     if isinstance(workload, LayerWorkload):
+        if case.suite == "quantized-layer":
+            return workload.calls_with(_shared_ids(case, workload.device))
         return workload.calls(case.rows, case.routing, seed=case.tokens, at_least=MIN_ROUTINGS)
+    if case.suite == "int8" and case.dtype != "int32":
+        return _scaled_by_row(workload.calls(case.rows))
     if not case.is_ragged:
         return workload.calls(case.rows)
     calls = workload.calls(case.rows, case.routing, case.top_k, seed=case.tokens)
@@ -74,3 +91,18 @@ def calls_of(case: Case, workload: AnyWorkload) -> Sequence[AnyOperands]:
             case.routing, *sizes, samples=MIN_ROUTINGS, seed=case.tokens, device=workload.device
         )
     )
+
+
+def _shared_ids(case: Case, device: torch.device) -> Tensor:
+    """Routings that do not depend on the size of the weights, and so serve every format."""
+    samples = max(MIN_ROUTINGS, -(-_SHARED_TOKENS // case.tokens))
+    sizes = case.tokens, case.groups, case.top_k
+    return sample_ids(case.routing, *sizes, samples=samples, seed=case.tokens, device=device)
+
+
+def _scaled_by_row(calls: Sequence[Operands]) -> list[Operands]:
+    """Turns `linear`'s calls into `int_scaled_matmul`'s, with scales in the result's dtype."""
+    x, w = quantized(calls[0].x), quantized(calls[0].w)
+    scales = (x.scales * w.scales.mean()).to(x.dtype).float()
+    x = QuantizedTensor(x.format, x.values, scales, x.shape, x.dtype, x.group_size, x.block_rows)
+    return [replace(call, x=x, w=quantized(call.w).values) for call in calls]

@@ -12,9 +12,10 @@ from benchmarks.cases import Case, Heat
 from benchmarks.entry import Bound, Entry, reason
 from benchmarks.floor import Peak, floor_us
 from benchmarks.lineup import Lineup, calls_of
-from benchmarks.records import CANDIDATE, OURS, Record
+from benchmarks.records import CANDIDATE, OURS, UNQUANTIZED, Record
+from gemm_dispatch.dispatch.table_key import AnyKey
 from gemm_dispatch.tune.layer_workload import AnyOperands, AnyWorkload, workload_for
-from gemm_dispatch.tune.reference import Reference
+from gemm_dispatch.tune.reference import Reference, poison
 from gemm_dispatch.tune.timer import Call, measure
 
 FAULT = "GPU fault"
@@ -45,26 +46,27 @@ class Track:
     peak: Peak | None = None
     faulted: Collection[str] = ()
     """Entries that are not to run again."""
-    _workload: AnyWorkload | None = None
+    _workloads: dict[AnyKey, AnyWorkload] = field(default_factory=dict)
 
     def run(self, heat: Heat) -> list[Record]:
         torch.cuda.empty_cache()  # a capture cannot reclaim the pools of earlier graphs
         try:
-            return self._run(heat)
+            return _with_yardstick(self._run(heat))
         except torch.OutOfMemoryError as error:
             failure = f"the row does not fit in memory: {reason(error)}"
             return [Record(c, name, error=failure) for c in heat for name in self.lineup.of(c)]
 
     def _run(self, heat: Heat) -> list[Record]:
-        if self._workload is None or self._workload.key != heat[0].key:
-            self._workload = None
+        keys = {case.key for case in heat}
+        if self._workloads.keys() != keys:
+            self._workloads = {}
             torch.cuda.empty_cache()
-            self._workload = workload_for(heat[0].key, self.device)
+            self._workloads = {key: workload_for(key, self.device) for key in keys}
         runners: list[_Runner] = []
         for case in heat:
             # Laps of equal length meet the same clock speeds.
             repeats = heat[-1].tokens // case.tokens
-            for runner in self._qualify(case, calls_of(case, self._workload)):
+            for runner in self._qualify(case, calls_of(case, self._workloads[case.key])):
                 runners.append(replace(runner, calls=runner.calls * repeats))
 
         laps = {i: runner.calls for i, runner in enumerate(runners) if runner.calls}
@@ -121,13 +123,20 @@ class Track:
         return _Runner(record, [call.run for call in bound], entry.eager)
 
 
+def _with_yardstick(found: list[Record]) -> list[Record]:
+    """Copies its time to each other row, which then stands alone when files are merged."""
+    yardsticks = [record for record in found if record.case.is_yardstick and record.us]
+    cases = dict.fromkeys(record.case for record in found if not record.case.is_yardstick)
+    return found + [Record(c, UNQUANTIZED, r.variant, r.us) for r in yardsticks for c in cases]
+
+
 def _mismatch(bound: Bound, call: AnyOperands, reference: Reference) -> str | None:
-    call.out.fill_(torch.nan)
+    poison(call.out)
     result = real = bound.run()
     if bound.rows is not None:
         real = torch.index_select(result, 0, bound.rows, out=call.out)
     wrong = reference.mismatch(real[None] if real.dim() < call.out.dim() else real)
-    result.fill_(torch.nan)  # or the next entry could be allocated a right answer
+    poison(result)  # or the next entry could be allocated a right answer
     return wrong
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import dataclasses
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ CANDIDATE = "candidate"
 """One of our kernels, run whether or not the dispatcher would choose it."""
 EAGER = "eager"
 """The variant of `torch` that reads its offsets on the host, so that no graph can capture it."""
+UNQUANTIZED = "unquantised"
+"""Our layer on plain weights, as a rival of each quantised layer in its heat."""
 PEERS = ("deepgemm", "vllm", "sglang", "triton_kernels")
 CONTESTANTS = ("loop", "torch", *PEERS, OURS)
 
@@ -46,6 +49,8 @@ class Record:
 _CASE_FIELDS = dataclasses.fields(Case)
 _OWN_FIELDS = dataclasses.fields(Record)[1:]
 _COLUMNS = [field.name for field in (*_CASE_FIELDS, *_OWN_FIELDS)]
+_PLAIN_COLUMNS = [name for name in _COLUMNS if name != "format"]
+"""Those of a file from a version without formats, which can still be read."""
 _PARSERS: dict[object, Callable[[str], Any]] = {
     "str": str,
     "int": int,
@@ -55,10 +60,15 @@ _PARSERS: dict[object, Callable[[str], Any]] = {
 
 
 def append(path: Path, records: Iterable[Record]) -> None:
-    with path.open("a", newline="", encoding="utf-8") as file:
+    with path.open("a+", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        if file.tell() == 0:
+        file.seek(0)
+        heading = next(csv.reader([file.readline()]))
+        file.seek(0, os.SEEK_END)
+        if not heading:
             writer.writerow(_COLUMNS)
+        elif heading != _COLUMNS:
+            raise ValueError(f"{path} has other columns than this version's; name another file")
         for record in records:
             case, *own = dataclasses.astuple(record)
             writer.writerow([*case, *(round(v, 3) if isinstance(v, float) else v for v in own)])
@@ -67,17 +77,17 @@ def append(path: Path, records: Iterable[Record]) -> None:
 def read(path: Path) -> list[Record]:
     with path.open(newline="", encoding="utf-8") as file:
         lines = csv.reader(file)
-        if next(lines, None) != _COLUMNS:
+        if (heading := next(lines, [])) not in (_COLUMNS, _PLAIN_COLUMNS):
             raise ValueError(f"{path} is not a benchmark's CSV: expected {', '.join(_COLUMNS)}")
         try:
-            return [_parse(line) for line in lines if line]
+            return [_parse(line, heading) for line in lines if line]
         except ValueError as error:
             raise ValueError(f"{path}, line {lines.line_num}: {error}") from None
 
 
-def _parse(line: list[str]) -> Record:
-    if len(line) != len(_COLUMNS):
-        raise ValueError(f"expected {len(_COLUMNS)} columns, got {len(line)}")
-    fields = zip((*_CASE_FIELDS, *_OWN_FIELDS), line, strict=True)
-    values = [_PARSERS[field.type](text) for field, text in fields]
+def _parse(line: list[str], heading: list[str]) -> Record:
+    if len(line) != len(heading):
+        raise ValueError(f"expected {len(heading)} columns, got {len(line)}")
+    cells = dict(zip(heading, line, strict=True))
+    values = [_PARSERS[f.type](cells.get(f.name, "")) for f in (*_CASE_FIELDS, *_OWN_FIELDS)]
     return Record(Case(*values[: len(_CASE_FIELDS)]), *values[len(_CASE_FIELDS) :])

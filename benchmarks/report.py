@@ -5,13 +5,16 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Sequence
 
-from benchmarks.records import CONTESTANTS, OURS, Record
+from benchmarks.records import CONTESTANTS, OURS, UNQUANTIZED, Record
 from benchmarks.summary import BEST_PEER, FLOOR, Row, number, rows_of, summarise, table
 
 _TITLES = {
     "grid": "The GEMM grid",
     "off-grid": "Off the grid",
     "layer": "The layer grid",
+    "fp8": "FP8 GEMMs",
+    "quantized-layer": "Quantised layers",
+    "int8": "INT8 GEMMs",
     "dense": "Dense GEMMs",
     "host": "Host time",
     "scaling": "Scaling",
@@ -34,18 +37,19 @@ def markdown(records: Iterable[Record], *, every_row: bool = True) -> str:
         runs = dict.fromkeys((r.command, r.versions) for row in rows for r in row.records)
         parts += [f"## {title}", *(f"`{command}`, with {versions}." for command, versions in runs)]
         parts.append(summarise(rows))
-        if every_row and rows[0].case.suite not in ("host", "scaling"):
+        if every_row and rows[0].case.suite not in ("int8", "host", "scaling"):
             parts += ["Times are in µs, and the fastest of each row is bold.", _times(rows)]
     return "\n\n".join(parts)
 
 
 def _times(rows: Sequence[Row]) -> str:
-    names = [name for name in (FLOOR, *CONTESTANTS) if any(row.us(name) for row in rows)]
-    rivals = [name for name in ("torch", BEST_PEER) if any(row.speedup(name) for row in rows)]
+    runners = (UNQUANTIZED, *CONTESTANTS)
+    names = [name for name in (FLOOR, *runners) if any(row.us(name) for row in rows)]
+    rivals = [n for n in ("torch", UNQUANTIZED, BEST_PEER) if any(row.speedup(n) for row in rows)]
     what = "layer" if rows[0].case.is_layer else "GEMM"
     lines = [[what, "tokens", *names, *(f"× {name}" for name in rivals), "kernel"]]
-    for row in rows:
-        fastest = min(filter(None, map(row.us, CONTESTANTS)), default=None)
+    for row in (row for row in rows if not row.case.is_yardstick):
+        fastest = min(filter(None, map(row.us, runners)), default=None)
         times = [
             f"**{us:.1f}**" if us and us == fastest else number(us, 1) for us in map(row.us, names)
         ]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from benchmarks.cases import SCALE, Case
-from benchmarks.records import CANDIDATE, CONTESTANTS, EAGER, OURS, PEERS, Record
+from benchmarks.records import CANDIDATE, CONTESTANTS, EAGER, OURS, PEERS, UNQUANTIZED, Record
 
 FLOOR, BEST_PEER = "floor", "best peer"
 
@@ -84,11 +84,23 @@ def summarise(rows: Sequence[Row]) -> str:
 def progress(row: Row) -> str:
     entered = {record.contestant for record in row.records}
     names = [name for name in (FLOOR, *CONTESTANTS) if row.us(name) or name in entered]
-    line = f"{row.case!s:<26}" + "".join(f" {name} {number(row.us(name), 1)}" for name in names)
+    line = f"{row.case!s:<30}" + "".join(f" {name} {number(row.us(name), 1)}" for name in names)
     if ours := row.best(OURS):
         line += f" ({ours.variant})"
+    if gain := row.speedup(UNQUANTIZED):
+        line += f" {gain:.2f}× {UNQUANTIZED}"
     timings = (f"{c.variant} {number(c.us, 1)} ~{number(c.estimate_us, 0)}" for c in row.candidates)
     return line + (f"\n    {', '.join(timings)}" if row.candidates else "")
+
+
+def _means_and_worst(rows: Sequence[Row], parts: Iterable[Sequence[Row]], over: str) -> list[str]:
+    """Each part's mean speed-up, how many of `rows` have one, and the worst; none if none has."""
+    ratios = {row.case: ratio for row in rows if (ratio := row.speedup(over))}
+    if not ratios:
+        return []
+    means = [number(mean_speedup(part, over), 3) for part in parts]
+    worst = min(ratios, key=ratios.__getitem__)
+    return [*means, f"{len(ratios)}/{len(rows)}", number(ratios[worst], 3), str(worst)]
 
 
 def _speedups(rows: Sequence[Row]) -> list[str]:
@@ -96,17 +108,35 @@ def _speedups(rows: Sequence[Row]) -> list[str]:
     columns = {str(n): [row for row in rows if row.case.tokens == n] for n in counts}
     lines = [["tokens", *columns, "all", "rows", "worst", "worst row"]]
     for over in (FLOOR, "loop", "torch", *PEERS, BEST_PEER):
-        if ratios := {row.case: ratio for row in rows if (ratio := row.speedup(over))}:
-            means = [number(mean_speedup(part, over), 3) for part in (*columns.values(), rows)]
-            worst = min(ratios, key=ratios.__getitem__)
-            counted = f"{len(ratios)}/{len(rows)}"
-            lines.append([over, *means, counted, number(ratios[worst], 3), str(worst)])
+        if cells := _means_and_worst(rows, (*columns.values(), rows), over):
+            lines.append([over, *cells])
     if len(lines) == 1:
         return []
     text = f"Each one's time ÷ {OURS}'s, as geometric means; over 1 is a win."
     if any(record.variant == EAGER for row in rows for record in row.records):
         text += " torch has no grouped kernel here, so its times include the host's work."
     return [text, table(lines)]
+
+
+def _formats(rows: Sequence[Row]) -> list[str]:
+    counts = sorted({row.case.tokens for row in rows})
+    lines = [["format", "over", *map(str, counts), "rows", "worst", "worst row"]]
+    for over in (UNQUANTIZED, "triton_kernels", FLOOR):
+        for format in dict.fromkeys(row.case.format for row in rows if row.case.format):
+            own = [row for row in rows if row.case.format == format]
+            columns = ([row for row in own if row.case.tokens == n] for n in counts)
+            if cells := _means_and_worst(own, columns, over):
+                lines.append([format, over, *cells])
+    text = f"Each one's time ÷ the format's, as geometric means by tokens; {UNQUANTIZED} is ours."
+    return [text, table(lines)] if len(lines) > 1 else []
+
+
+def _int8(rows: Sequence[Row]) -> list[str]:
+    lines = [["call", FLOOR, "torch", OURS, "× torch"]]
+    for row in rows:
+        times = [number(row.us(name), 1) for name in (FLOOR, "torch", OURS)]
+        lines.append([str(row.case), *times, number(row.speedup("torch"), 2)])
+    return ["Times in µs. torch is `_int_mm`, then a multiplication by any scales.", table(lines)]
 
 
 def _host(rows: Sequence[Row]) -> list[str]:
@@ -138,7 +168,12 @@ def _scaling(rows: Sequence[Row]) -> list[str]:
     return [text, table(lines)]
 
 
-_OPENINGS: dict[str, Callable[[Sequence[Row]], list[str]]] = {"host": _host, "scaling": _scaling}
+_OPENINGS: dict[str, Callable[[Sequence[Row]], list[str]]] = {
+    "quantized-layer": _formats,
+    "int8": _int8,
+    "host": _host,
+    "scaling": _scaling,
+}
 
 
 def _sources(rows: Sequence[Row]) -> str:

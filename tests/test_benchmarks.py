@@ -83,11 +83,12 @@ def test_a_row_has_several_routings_and_the_same_on_every_run():
     assert len(set(first)) >= MIN_ROUTINGS
 
 
-def test_every_suite_runs(tmp_path, capsys, monkeypatch):
+def test_every_plain_suite_runs(tmp_path, capsys, monkeypatch):
+    plain = [suite for suite in SUITES if suite not in ("fp8", "quantized-layer", "int8")]
     monkeypatch.setattr(cases, "DENSE_SHAPES", ((1, 3, 32, 64), (2, 3, 32, 64)))
     path = tmp_path / "new" / "all.csv"
     options = [*TINY, "--tokens", "3", "--peak", "1", "100", "--csv", str(path)]
-    assert main(["run", *SUITES, *options]) == 0
+    assert main(["run", *plain, *options]) == 0
 
     rows = rows_of(records.read(path))
     suites = ["grid", "off-grid", "layer", "dense", "dense", "host", "scaling", "scaling"]
@@ -100,7 +101,7 @@ def test_every_suite_runs(tmp_path, capsys, monkeypatch):
     assert set(failed) == set(PEERS)
     assert all("needs --peers" in error for error in failed.values())
     printed = capsys.readouterr().out
-    assert printed.count("\n## ") == len(SUITES)
+    assert printed.count("\n## ") == len(plain)
     assert Device.current().name in printed
     assert torch.__version__ in printed
 
@@ -268,6 +269,8 @@ def test_fetch_unpacks_only_what_is_needed(tmp_path, capsys):
         "third_party/deep_gemm/include/cute/arch/copy.hpp",
         "third_party/triton_kernels/matmul_ogs.py",
         f"{moe}/fused_moe.py",
+        f"{moe}/utils.py",
+        f"{moe}/configs/E=8,N=64,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128].json",
         f"{moe}/configs/E=8,N=64,device_name=NVIDIA_H200.json",
     }
     needed = {f"vllm/{name}" for name in needed}

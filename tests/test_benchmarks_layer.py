@@ -66,12 +66,14 @@ def test_the_layer_grid_has_twenty_four_rows():
 def test_the_floor_counts_the_weights_read_the_input_and_the_output(tokens, expected):
     ((case,),) = SUITES["layer"](Subset(["tiny"], tokens=[1]))
     x, w13, w2 = (
-        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        torch.empty((), dtype=torch.bfloat16).expand(shape)
         for shape in ((tokens, 2048), (128, 1536, 2048), (128, 2048, 768))
     )
     ids = sample_ids("uniform", tokens, 128, 8)[0]
     call = calls_of(case, LayerWorkload(case.key, CPU))[0]
-    call = replace(call, x=x, w13=w13, w2=w2, topk_ids=ids, out=x)
+    call = replace(
+        call, x=x, w13=w13, w2=w2, topk_weights=ids.float(), topk_ids=ids, out=torch.empty_like(x)
+    )
     assert floor_us([call], PEAKS["NVIDIA H100 80GB HBM3"]) == pytest.approx(expected, abs=0.05)
 
 

@@ -13,7 +13,7 @@ from benchmarks.cases import Case
 from benchmarks.entry import Entry, reason
 from benchmarks.peers.deepgemm import DeepGemm
 from benchmarks.peers.sglang import SglangLayer
-from benchmarks.peers.triton_kernels import TritonKernels
+from benchmarks.peers.triton_kernels import TritonKernels, TritonKernelsLayer
 from benchmarks.peers.vllm import Vllm, VllmLayer
 from gemm_dispatch.tune.layer_workload import AnyOperands
 
@@ -28,13 +28,17 @@ _PEERS: dict[str, Callable[[Path], Peer]] = {
     "vllm": Vllm,
     "triton_kernels": TritonKernels,
 }
-_LAYER_PEERS: dict[str, Callable[[Path], Peer]] = {"vllm": VllmLayer, "sglang": SglangLayer}
+_LAYER_PEERS: dict[str, Callable[[Path], Peer]] = {
+    "vllm": VllmLayer,
+    "sglang": SglangLayer,
+    "triton_kernels": TritonKernelsLayer,
+}
 
 
 def entries(name: str, folder: Path | None, case: Case, first: AnyOperands) -> list[Entry]:
     if folder is None:
         raise ImportError("needs --peers, the folder that `python -m benchmarks fetch` fills")
-    if not first.x.is_cuda:
+    if not first.out.is_cuda:
         raise ValueError("needs a CUDA device")
     peer = _load((_LAYER_PEERS if case.is_layer else _PEERS)[name], folder.resolve())
     if isinstance(peer, str):

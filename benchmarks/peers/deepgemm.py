@@ -1,17 +1,19 @@
-"""DeepGEMM's contiguous grouped GEMM, whose tile is as high as the layout's alignment."""
+"""DeepGEMM's contiguous grouped GEMMs, whose tiles are as high as the layout's alignment."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from benchmarks.cases import Case
-from benchmarks.entry import Bound, Entry, counts_of
+from benchmarks.entry import Bound, Entry, counts_of, quantized
 from benchmarks.peers.padding import pad, roomy_rows
+from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.workload import Operands
 
 # Its default is 128, which at decode writes far more padding than output. Its masked layout would
@@ -34,15 +36,34 @@ class DeepGemm:
 
     def _bind(self, alignment: int, call: Operands) -> Bound:
         positions, tile_experts = pad(counts_of(call), alignment)
-        rows, (_, n, k) = len(tile_experts) * alignment, call.w.shape
-        x = call.x.new_zeros(rows, k).index_copy_(0, positions, call.x)
+        rows = len(tile_experts) * alignment
+        multiply = self._on_padded_rows(call, positions, rows)
         row_experts = tile_experts.new_full((rows,), -1)
         row_experts[positions] = tile_experts[positions // alignment]
 
         def run() -> Tensor:
-            out = x.new_empty(rows, n)
+            out = call.out.new_empty(rows, call.w.shape[1])
             self._library.set_mk_alignment_for_contiguous_layout(alignment)
-            self._library.m_grouped_bf16_gemm_nt_contiguous(x, call.w, out, row_experts)
+            multiply(out, row_experts)
             return out
 
         return Bound(run, positions)
+
+    def _on_padded_rows(
+        self, call: Operands, positions: Tensor, rows: int
+    ) -> Callable[[Tensor, Tensor], None]:
+        def padded(x: Tensor) -> Tensor:
+            return x.new_zeros(rows, x.shape[1]).index_copy_(0, positions, x)
+
+        library, x = self._library, call.x
+        if not isinstance(x, QuantizedTensor):
+            return functools.partial(library.m_grouped_bf16_gemm_nt_contiguous, padded(x), call.w)
+        w, values = quantized(call.w), padded(x.values.view(torch.uint8)).view(x.values.dtype)
+        # With the rows contiguous, or every call would first launch a kernel to transpose them.
+        scales = x.scales.new_empty(x.scales.shape[1], rows).T.copy_(padded(x.scales))
+        return functools.partial(
+            library.m_grouped_fp8_gemm_nt_contiguous,
+            (values, scales),
+            (w.values, w.scales),
+            disable_ue8m0_cast=True,
+        )

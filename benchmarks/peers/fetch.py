@@ -11,6 +11,8 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.peers.triton_moe import FP8_BLOCK_CONFIGS
+
 REQUIREMENTS = {"vllm": "vllm==0.26.0", "sglang": "sglang==1.0.1"}
 """That vLLM is built for torch 2.11 and CUDA 13, which DeepGEMM's binary needs."""
 
@@ -22,7 +24,7 @@ _PARTS = (
     (
         "vllm/model_executor/layers/fused_moe/",
         "vllm_moe",
-        ("fused_moe.py", "configs/*device_name=NVIDIA_H[12]00*"),
+        ("fused_moe.py", "utils.py", "configs/*device_name=NVIDIA_H[12]00*"),
     ),
     ("sglang/kernels/ops/moe/", "sglang_moe", ("fused_moe_triton_kernels.py",)),
     (
@@ -31,9 +33,11 @@ _PARTS = (
         ("fused_moe_triton_config.py", "configs/*device_name=NVIDIA_H[12]00*"),
     ),
 )
-# Two thirds of the headers, which DeepGEMM's Hopper kernels do not include, and quantised tiles.
+# Two thirds of the headers, which DeepGEMM's Hopper kernels do not include, and the tiles for
+# formats that are not raced.
 _UNUSED = re.compile(
-    r"include/(cutlass/(gemm|conv|epilogue|transform)/|cute/(atom/|.*sparse))|,dtype="
+    r"include/(cutlass/(gemm|conv|epilogue|transform)/|cute/(atom/|.*sparse))"
+    rf"|(?!{re.escape(FP8_BLOCK_CONFIGS)}),dtype="
 )
 
 

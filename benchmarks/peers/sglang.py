@@ -23,6 +23,7 @@ from benchmarks.peers.triton_moe import (
     winning_tiles,
 )
 from gemm_dispatch.problem import Device
+from gemm_dispatch.tune.arrays import plain
 from gemm_dispatch.tune.layer_workload import LayerOperands
 
 _FUNCTIONS = (
@@ -119,7 +120,7 @@ class SglangLayer:
             )
             gemm(
                 call.x,
-                call.w13,
+                plain(call.w13),
                 product,
                 up,
                 mul_routed_weight=False,
@@ -130,7 +131,13 @@ class SglangLayer:
             del product
             terms = call.x.new_empty(tokens, top_k, hidden) if top_k > 1 else call.out[:, None]
             gemm(
-                activated, call.w2, terms, down, mul_routed_weight=True, top_k=1, a_use_tma=down.tma
+                activated,
+                plain(call.w2),
+                terms,
+                down,
+                mul_routed_weight=True,
+                top_k=1,
+                a_use_tma=down.tma,
             )
             return stand_ins.sum_choices(terms, call.out) if top_k > 1 else call.out
 

@@ -157,3 +157,10 @@ def sum_choices(terms, out, width, TOP_K: tl.constexpr, COLS: tl.constexpr, CHAI
     for slot in tl.static_range(TOP_K):
         total += tl.load(terms + (token * TOP_K + slot) * width + col, mask=col < width)
     tl.store(out + token * width + col, total, mask=col < width)
+
+
+@triton.jit
+def interleaved_silu(product):
+    """For triton_kernels' epilogue, whose own activation is gpt-oss's."""
+    gate, up = tl.split(tl.reshape(product, (product.shape[0], product.shape[1] // 2, 2)))
+    return gate / (1 + tl.exp(-gate)) * up

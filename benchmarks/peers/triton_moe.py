@@ -21,6 +21,8 @@ UNQUANTISED = dict.fromkeys(
     ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"),
     False,
 )
+FP8_BLOCK_CONFIGS = ",dtype=fp8_w8a8,block_shape=[128,128].json"
+"""How the names of vLLM's files of tiles for `fp8_block` end."""
 
 
 class Tile(NamedTuple):
@@ -63,13 +65,15 @@ def winning_tiles(call: LayerOperands) -> tuple[Tile, Tile]:
     return tile, _SHORT_K if tile.BLOCK_SIZE_M == _SHORT_K.BLOCK_SIZE_M and inner <= 512 else tile
 
 
-def tuned_config(files: Iterable[Path], card: str, tokens: int) -> dict[str, Any] | None:
+def tuned_config(
+    files: Iterable[Path], card: str, tokens: int, *, fp8: bool = False
+) -> dict[str, Any] | None:
     """For the nearest batch size, from the first file for `card`, else from the first of all."""
-    unquantised = [file for file in files if "dtype=" not in file.name]
-    own = [file for file in unquantised if card.replace(" ", "_") in file.name]
-    if not unquantised:
+    suited = [f for f in files if (FP8_BLOCK_CONFIGS in f.name if fp8 else "dtype=" not in f.name)]
+    own = [file for file in suited if card.replace(" ", "_") in file.name]
+    if not suited:
         return None
-    tuned: dict[str, dict[str, Any]] = json.loads((own or unquantised)[0].read_text())
+    tuned: dict[str, dict[str, Any]] = json.loads((own or suited)[0].read_text())
     return tuned[min(filter(str.isdigit, tuned), key=lambda size: abs(int(size) - tokens))]
 
 

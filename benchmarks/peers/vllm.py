@@ -21,7 +21,9 @@ from benchmarks.peers.triton_moe import (
     tuned_config,
     winning_tiles,
 )
+from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.problem import Device
+from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.layer_workload import LayerOperands
 from gemm_dispatch.tune.workload import Operands
 
@@ -46,35 +48,62 @@ _TILES = {
 }
 """Tried beside vLLM's own choice, by the most rows per expert that they suit."""
 
+# Its launcher caps a tile's K at one block of scales.
+_FP8_TILES = {
+    16: (Tile(16, 32, 128, 1, 4, 6), Tile(16, 64, 128, 1, 4, 4), Tile(16, 128, 128, 1, 4, 3)),
+    32: (Tile(32, 64, 128, 1, 4, 4), Tile(32, 128, 128, 1, 4, 3), Tile(64, 128, 128, 1, 4, 3)),
+    96: (Tile(64, 64, 128, 1, 4, 4), Tile(64, 128, 128, 1, 4, 3), Tile(128, 128, 128, 1, 8, 3)),
+    torch.inf: (
+        Tile(64, 128, 128, 1, 4, 3),
+        Tile(64, 128, 128, 16, 4, 4),
+        Tile(128, 128, 128, 1, 8, 4),
+    ),
+}
+_FP8_BLOCK = [128, 128]
+
 
 class _Source:
     def __init__(self, folder: Path) -> None:
         self._configs = folder / "vllm_moe" / "configs"
+        hopper = SimpleNamespace(is_rocm=lambda: False, is_device_capability=lambda cc: cc == 90)
+        utils = load_functions(
+            folder / "vllm_moe" / "utils.py",
+            ["enable_swap_ab"],
+            functools=functools,
+            current_platform=hopper,
+        )
         self._source = load_functions(
             folder / "vllm_moe" / "fused_moe.py",
             _FUNCTIONS,
             envs=SimpleNamespace(VLLM_BATCH_INVARIANT=False),
-            current_platform=SimpleNamespace(is_rocm=lambda: False),
+            current_platform=hopper,
+            enable_swap_ab=utils.enable_swap_ab,
             moe_align_block_size=lambda *args, **options: stand_ins.align(*args[:3]),
         )
 
     def _own_tile(self, case: Case, hidden: int, inner: int, device: torch.device) -> Tile:
         """As tuned for this card, else for another Hopper card, else vLLM's default."""
         files = sorted(self._configs.glob(f"E={case.groups},N={inner},device_name=*.json"))
-        tuned = tuned_config(files, Device.of(device).name, case.tokens)
+        tuned = tuned_config(files, Device.of(device).name, case.tokens, fp8=bool(case.format))
         shape = (case.tokens, case.groups, inner, hidden, case.top_k)
-        return Tile.of(tuned or self._source.get_default_config(*shape, None))
+        format = ("fp8_w8a8", _FP8_BLOCK) if case.format else (None,)
+        return Tile.of(tuned or self._source.get_default_config(*shape, *format))
 
-    def _invoke(self, case: Case, tile: Tile, *tensors: Tensor | None, top_k: int = 1) -> None:
+    def _invoke(self, case: Case, tile: Tile, *tensors: AnyTensor | None, top_k: int = 1) -> None:
         """Takes x, w, out, routing weights if they are to be applied, and an `Aligned`'s three."""
         x, w, out, weights, *aligned = tensors
+        operands: tuple[object, ...] = x, w, out, None, None
+        format: dict[str, object] = {**UNQUANTISED}
+        if isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor):
+            operands = x.values, w.values, out, x.scales, w.scales
+            format |= {"use_fp8_w8a8": True, "block_shape": _FP8_BLOCK}
         self._source.invoke_fused_moe_triton_kernel(
-            *(x, w, out, None, None, weights, *aligned),
+            *(*operands, weights, *aligned),
             mul_routed_weight=weights is not None,
             top_k=top_k,
             config=tile._asdict(),
             compute_type=getattr(self._source.tl, case.dtype),
-            **UNQUANTISED,
+            **format,
         )
 
 
@@ -83,7 +112,8 @@ class Vllm(_Source):
 
     def entries(self, case: Case, first: Operands) -> list[Entry]:
         rows = roomy_rows(counts_of(first))
-        likely = next(tiles for most, tiles in _TILES.items() if rows <= most)
+        by_rows = _FP8_TILES if case.format else _TILES
+        likely = next(tiles for most, tiles in by_rows.items() if rows <= most)
         hidden, inner = (case.n, case.k) if case.projection == "w2" else (case.k, case.n // 2)
         tiles = dict.fromkeys([self._own_tile(case, hidden, inner, first.x.device), *likely])
         return [Entry(str(tile), functools.partial(self._bind, case, tile)) for tile in tiles]

@@ -1,0 +1,183 @@
+"""The `fp8`, `quantized-layer` and `int8` suites, and what their peers are given."""
+
+import csv
+import importlib
+import sys
+import types
+from dataclasses import replace
+
+import pytest
+import torch
+from test_benchmarks import cells
+from test_benchmarks_layer import PEERS_FOLDER, interpreted  # noqa: F401
+
+from benchmarks import cases, contestants, lineup, records
+from benchmarks.__main__ import main
+from benchmarks.cases import SUITES, Subset
+from benchmarks.floor import PEAKS, floor_us
+from benchmarks.lineup import Lineup, calls_of
+from benchmarks.peers import triton_kernels
+from benchmarks.peers.deepgemm import DeepGemm
+from benchmarks.peers.triton_moe import FP8_BLOCK_CONFIGS, tuned_config
+from benchmarks.peers.vllm import Vllm
+from benchmarks.race import Track
+from benchmarks.records import OURS, UNQUANTIZED, Record
+from benchmarks.report import markdown
+from benchmarks.summary import rows_of
+from gemm_dispatch.problem import Device
+from gemm_dispatch.quant import codec
+from gemm_dispatch.tune import timer, workload
+from gemm_dispatch.tune.layer_workload import workload_for
+from gemm_dispatch.tune.reference import Reference
+
+CPU = torch.device("cpu")
+QUANTIZED_SUITES = ["fp8", "quantized-layer", "int8"]
+needs_peers = pytest.mark.skipif(
+    not PEERS_FOLDER.exists(), reason="needs `benchmarks fetch build/peers`"
+)
+
+
+@pytest.fixture(autouse=True)
+def few_calls(monkeypatch):
+    monkeypatch.setattr(workload, "_MAX_CALLS", 2)
+    monkeypatch.setattr(lineup, "_SHARED_TOKENS", 1)
+    monkeypatch.setattr(timer, "MIN_LAP_US", 1)
+
+
+def calls(case):
+    return calls_of(case, workload_for(case.key, CPU))
+
+
+def test_the_rows():
+    fp8, layers, int8 = (SUITES[suite](Subset()) for suite in QUANTIZED_SUITES)
+    assert (len(fp8), len(layers), len(int8)) == (16, 12, 5)
+    assert str(fp8[-1][0].key) == "group_gemm bfloat16 E=256 N=7168 K=256 x:fp8_block w:fp8_block"
+    assert [case.format for case in layers[0]] == ["", "fp8_block", "int8", "int4", "mxfp4"]
+    assert [case.key.w_layout for (case,) in int8] == ["row", "row", "col", "row", "row"]
+
+
+def test_the_suites_run_and_outlive_their_peers(device, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cases, "INT8_SHAPES", ((24, 32, 64),))
+    monkeypatch.setattr("benchmarks.__main__.Device.current", lambda: Device.of(device))
+    path = tmp_path / "quantized.csv"
+    words = "--models tiny --projections w2 --tokens 24 --rounds 1 --candidates 1 --peak 1 100"
+    assert main(["run", *QUANTIZED_SUITES, *words.split(), "--csv", str(path)]) == 0
+
+    rows = [row for row in rows_of(records.read(path)) if row.case.format]
+    assert len(rows) == 8 and all(row.speedup("floor") and row.candidates[0].us for row in rows)
+    assert all(row.speedup(UNQUANTIZED) for row in rows[1:5])
+    assert all(row.speedup("torch") for row in rows[5:])
+    assert [(str(r.case), r.contestant) for row in rows for r in row.records if r.error] == [
+        ("tiny w2 at 24", "deepgemm"),
+        ("tiny w2 at 24", "vllm"),
+        ("tiny mxfp4 at 24", "triton_kernels"),
+    ]
+    assert cells(capsys.readouterr().out, "int_scaled_matmul 24x32x64")
+
+
+def test_every_format_meets_the_same_routing():
+    (heat,) = SUITES["quantized-layer"](Subset(["tiny"], tokens=[3], formats=["int4-g32"]))
+    plain, packed = ([call.topk_ids.tolist() for call in calls(case)] for case in heat)
+    assert plain == packed and plain[0] != plain[1]
+
+
+@pytest.mark.parametrize(
+    ("format", "expert_bytes", "flops_per_us"),
+    [("fp8_block", 98304 + 6 * 4, 1580e6), ("mxfp4", 98304 * 17 / 32, 790e6)],
+)
+def test_the_floor_counts_packed_bytes_and_8_bit_flops(format, expert_bytes, flops_per_us):
+    peak = PEAKS["NVIDIA H200"]
+    few, many = SUITES["quantized-layer"](Subset(["tiny"], tokens=[1, 64], formats=[format]))
+    assert floor_us(calls(few[1]), peak) == pytest.approx((2 * expert_bytes + 1024) / 4.8e6)
+    unbounded = peak._replace(terabytes_per_s=1e9)
+    assert floor_us(calls(many[1]), unbounded) == pytest.approx(2 * 128 * 98304 / flops_per_us)
+
+
+def test_the_summary_compares_formats_within_their_own_race():
+    (heat,) = SUITES["quantized-layer"](Subset(["tiny"], tokens=[8], formats=["mxfp4"]))
+    times = {UNQUANTIZED: 90.0, "triton_kernels": 45.0, OURS: 30.0}
+    later_race = Record(heat[0], OURS, us=1.0)
+    text = markdown([later_race, *(Record(heat[1], name, us=us) for name, us in times.items())])
+    assert cells(text, "mxfp4") == [UNQUANTIZED, "3.000", "1/1", "3.000", "tiny mxfp4 at 8"]
+    assert cells(text, "tiny mxfp4")[:6] == ["8", "90.0", "45.0", "**30.0**", "3.00", "1.50"]
+
+
+def test_a_csv_without_formats_is_read_but_not_added_to(tmp_path):
+    ((case,),) = SUITES["layer"](Subset(["tiny"], tokens=[1]))
+    path, found = tmp_path / "old.csv", [Record(case, OURS, us=1.0)]
+    records.append(path, found)
+    lines = list(csv.reader(path.read_text().splitlines()))
+    at = lines[0].index("format")
+    path.write_text("".join(",".join(line[:at] + line[at + 1 :]) + "\n" for line in lines))
+    assert records.read(path) == found
+    with pytest.raises(ValueError, match="other columns"):
+        records.append(path, found)
+
+
+def test_deepgemm_is_given_scales_that_it_need_not_transform(tmp_path, monkeypatch):
+    def multiply(a, b, out, row_experts, disable_ue8m0_cast):
+        assert disable_ue8m0_cast and a[1].stride() == (1, len(out)) and b[1].is_contiguous()
+        x, w = (
+            codec.dequantize("fp8_block", *pair, 256, 128, rows, torch.float32)
+            for pair, rows in ((a, 1), (b, 128))
+        )
+        out.copy_(torch.einsum("tk,tnk->tn", x, w[row_experts]))
+
+    library = types.SimpleNamespace(
+        set_pdl=lambda enabled: None,
+        set_mk_alignment_for_contiguous_layout=lambda rows: None,
+        m_grouped_fp8_gemm_nt_contiguous=multiply,
+    )
+    monkeypatch.setitem(sys.modules, "deep_gemm", library)
+    monkeypatch.setattr(contestants, "installed", DeepGemm(tmp_path).entries)
+    (heat,) = SUITES["fp8"](Subset(["tiny"], ["w13"], [1]))
+    found = Track(CPU, Lineup([OURS]), rounds=1).run(heat)
+    assert [(r.variant, r.error) for r in found] == [("align16", ""), ("align64", "")]
+
+
+def test_vllms_tiles_are_those_for_the_format(tmp_path):
+    files = [tmp_path / f"device_name=H{end}" for end in (".json", FP8_BLOCK_CONFIGS)]
+    for tile, file in enumerate(files):
+        file.write_text(f'{{"1": {{"tile": {tile}}}}}')
+    assert [tuned_config(files, "H", 4, fp8=fp8)["tile"] for fp8 in (False, True)] == [0, 1]
+
+
+def faults_of_vllm(folder):
+    workload._MAX_CALLS, faults = 1, {}
+    for (case,) in SUITES["fp8"](Subset(["tiny"], ["w13"], [1, 200], dtype="float16")):
+        call = calls(case)[0]
+        for entry in Vllm(folder).entries(case, call):
+            faults[case.tokens, entry.variant] = Reference(call).check(entry.bind(call).run)
+    return faults
+
+
+@needs_peers
+def test_vllms_fp8_gemm_interpreted(interpreted):  # noqa: F811
+    faults = interpreted(faults_of_vllm, PEERS_FOLDER)
+    assert faults and faults == dict.fromkeys(faults)
+
+
+@needs_peers
+def test_triton_kernels_is_given_what_its_own_conversion_makes(monkeypatch):
+    monkeypatch.syspath_prepend(PEERS_FOLDER)
+    tensor, layout = map(
+        importlib.import_module, ("triton_kernels.tensor", "triton_kernels.tensor_details.layout")
+    )
+    (heat,) = SUITES["quantized-layer"](Subset(["tiny"], tokens=[1], formats=["mxfp4"]))
+    w = calls(heat[1])[0].w13
+    order = torch.arange(256).view(2, 128).T.flatten()
+    nibbles = codec.unpack_nibbles(w.values, 256)[:, order]
+    values = tensor.wrap_torch_tensor((nibbles[..., ::2] + 16 * nibbles[..., 1::2]).mT, tensor.FP4)
+    scales = tensor.wrap_torch_tensor(w.scales[:, order].contiguous().mT)
+    for ours, theirs in (
+        (
+            triton_kernels._hopper_values(w, gated=True),
+            tensor.convert_layout(values, layout.HopperMXValueLayout, mx_axis=1),
+        ),
+        (
+            triton_kernels._hopper_scales(w, gated=True, warps=4),
+            tensor.convert_layout(scales, layout.HopperMXScaleLayout, mx_axis=1, num_warps=4),
+        ),
+    ):
+        assert ours.data.equal(theirs.data) and ours.stride() == theirs.stride()
+        assert replace(ours, storage=theirs.storage) == theirs
