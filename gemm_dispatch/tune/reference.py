@@ -116,10 +116,12 @@ def _gemm(call: Operands, strict: bool) -> Iterator[tuple[Index, Tensor, Tensor 
         if start == end:
             continue
         lead, xs = ((group,), call.x[group]) if call.counts is None else ((), call.x)
-        weights = _widened(call.w[group], dtype)
+        weights = call.w[group]
+        if _format(weights):  # its rows may share scales, and so cannot be taken apart
+            weights = _widened(weights, dtype)
         for row, col in itertools.product(range(start, end, row_step), range(0, n, col_step)):
             rows, cols = slice(row, min(row + row_step, end)), slice(col, col + col_step)
-            x, w = _widened(xs[rows], dtype), weights[cols]
+            x, w = _widened(xs[rows], dtype), _widened(weights[cols], dtype)
             exact = x @ w.T
             if call.bias is not None:
                 exact += call.bias[group, cols]
