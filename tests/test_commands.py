@@ -89,5 +89,5 @@ def test_the_example_notices_a_wrong_result(wrong_last_row):
 def test_the_code_in_the_api_page_runs():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    assert all(re.search(rf"\b{name}\(", code) for name in gemm_dispatch.__all__)
+    assert all(re.search(rf"\b{name}[(.]", code) for name in gemm_dispatch.__all__)
     exec(compile(code, "docs/api.md", "exec"), {})
