@@ -171,14 +171,16 @@ def test_strides_and_gradients_do_not_matter(device, format):
 def test_slicing_the_work_changes_nothing(format, elements, monkeypatch):
     weights = random_weights(2, 3, 300, 72) if elements > 1 else random_weights(131, 72)
     whole = quantize(weights, format)
-    monkeypatch.setattr(slices, "SLICE_ELEMENTS", elements)
+    monkeypatch.setattr(slices, "CPU_ELEMENTS", elements)
     assert_same(quantize(weights, format), whole)
 
 
-def test_slices_are_neither_large_nor_many():
+def test_a_gpu_s_slices_are_neither_large_nor_many():
     for shape in [(512, 1024, 2048), (8, 28672, 4096), (151936, 4096)]:
         weights = torch.empty(shape, device="meta")
-        sizes = [weights[index].numel() for index, _ in slices.slices(shape, 128)]
+        sizes = [
+            weights[index].numel() for index, _ in slices.slices(shape, torch.device("cuda"), 128)
+        ]
         assert sum(sizes) == weights.numel() and max(sizes) <= 2**25 and len(sizes) <= 32
 
 

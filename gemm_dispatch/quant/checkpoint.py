@@ -119,7 +119,7 @@ def _repack(values: Tensor, k: int, padding: int) -> Tensor:
     """Rows whose nibbles run in order of k, from each element's lowest, as rows of packs."""
     rows = values.shape[:-1]
     packs = values.new_empty((*rows, codec.packed_size(k)), dtype=torch.uint8)
-    for index, _ in slices((*rows, k)) if k else ():
+    for index, _ in slices((*rows, k), values.device) if k else ():
         pairs = values[index].contiguous()[..., None].view(torch.uint8).flatten(-2)
         nibbles = torch.stack((pairs & 0xF, pairs >> 4), dim=-1).flatten(-2)
         packs[index] = codec.pack_nibbles(nibbles[..., :k], padding)

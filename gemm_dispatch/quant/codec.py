@@ -76,7 +76,7 @@ def from_e8m0(scales: Tensor) -> Tensor:
 def pack_nibbles(nibbles: Tensor, padding: int = 0) -> Tensor:
     """uint8 `[..., K]`, each below 16, as whole packs: `[..., 16 * ceil(K / 32)]`."""
     # A pack holds k = 8 * j + 2 * t + i as nibble 8 * t + 4 * i + j.
-    ordered = grouped(nibbles, PACK, padding).unflatten(-1, (4, 8)).mT
+    ordered = torch.unflatten(grouped(nibbles, PACK, padding), -1, (4, 8)).mT
     return (ordered[..., 0::2] | ordered[..., 1::2] << 4).flatten(-3).contiguous()
 
 
@@ -113,7 +113,7 @@ def grouped(x: Tensor, group_size: int, padding: int = 0) -> Tensor:
     groups, size = blocks(k, group_size), group_size or max(k, 1)
     if groups * size != k:
         x = pad(x, (0, groups * size - k), value=padding)
-    return x.unflatten(-1, (groups, size))
+    return torch.unflatten(x, -1, (groups, size))
 
 
 def _ungrouped(groups: Tensor, k: int) -> Tensor:

@@ -31,7 +31,7 @@ def quantize(weights: Tensor, format: str, *, group_size: int | None = None) -> 
 
     weights = weights.detach()
     values, scales = _allocate(weights, spec, group_size)
-    for rows, blocks_of_rows in slices(weights.shape, spec.block_rows):
+    for rows, blocks_of_rows in slices(weights.shape, weights.device, spec.block_rows):
         part = weights[rows]
         if spec.bits == 8:
             rounded = codec.quantize_bytes(part, format, spec.block_rows)
