@@ -49,9 +49,13 @@ __device__ __forceinline__ T finish(Sum sum, float x_scale, float w_scale, T bia
   }
 }
 
+// 0 leaves it to the compiler, which would spill to fit a fourth short tile that decodes.
+template <class Tile, Loading kW>
+constexpr int kResidentBlocks = std::is_same_v<Tile, ShortTile> && kW == Loading::kDecoded ? 3 : 0;
+
 // T is the type of the output, the bias and any plain operand.
 template <class T, class Tile, Loading kX, Loading kW>
-__global__ void __launch_bounds__(Tile::kThreads)
+__global__ void __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile, kW>)
     hgemm_kernel(const GemmShape shape, const GemmOperands operands) {
   using Rows = typename Tile::Rows;
   using Cols = typename Tile::Cols;
