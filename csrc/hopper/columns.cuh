@@ -20,6 +20,13 @@ struct PlainColumns {
   }
 };
 
+// For int8 weights stored [K, N], whose transposition gives a thread two neighbouring columns.
+struct NeighbouringColumns : PlainColumns {
+  __device__ __forceinline__ int source(int col) const {
+    return col / 16 * 16 + col % 8 * 2 + col / 8 % 2;
+  }
+};
+
 struct Relu2Columns : PlainColumns {
   Relu2Columns(moe::Activation, int) {}
 
@@ -70,11 +77,6 @@ struct InterleavedGateColumns : PlainColumns {
   }
 };
 
-template <class Tiling>
-__device__ __forceinline__ int slab_col(const Tile& tile, int consumer, int slab) {
-  return tile.first_col + (consumer * Tiling::kSlabs + slab) * kSlab;
-}
-
 // A thread fetches its terms before the mainloop, which hides the latency.
 template <class T, class Tiling>
 class Bias {
@@ -95,8 +97,7 @@ class Bias {
     if (!values_ || tile.is_tail) return terms;
     GD_UNROLL
     for (int i = 0; i < 2 * Tiling::kSlabs; ++i) {
-      const int col =
-          slab_col<Tiling>(tile, seat.consumer, i / 2) + seat.warp * 16 + i % 2 * 8 + seat.lane / 4;
+      const int col = tile.first_col + seat.col<Tiling>(i / 2, i % 2);
       if (col >= n_) continue;
       terms.at[i / 2][i % 2] = float(values_[strides_.at(tile.group, 0, columns.source(col))]);
     }

@@ -11,6 +11,25 @@
 
 namespace gemm_dispatch::hopper {
 
+// Sums are (column, row) and out is (row, column): stmatrix transposes four 8 x 8 blocks on the
+// way, each a warp's 8 outputs of one unit. A lane's `to` is where row `lane % 8` of block `lane /
+// 8` goes.
+template <class T, class Columns>
+__device__ __forceinline__ void round_and_transpose(const float* sums, int units,
+                                                    const Columns& columns, void* to) {
+  constexpr int kOutputs = Columns::kOutputs;
+  uint32_t blocks[4] = {};
+  GD_UNROLL
+  for (int i = 0; i < lesser(units * kOutputs, 4); ++i) {
+    const float* unit = sums + i / kOutputs * kSumsPerUnit;
+    const auto rounded = cutlass::NumericArrayConverter<T, float, 2>{}(
+        {columns.output(unit, i % kOutputs, 0), columns.output(unit, i % kOutputs, 1)});
+    blocks[i] = reinterpret_cast<const uint32_t&>(rounded);
+  }
+  cute::SM90_U16x8_STSM_T::copy(blocks[0], blocks[1], blocks[2], blocks[3],
+                                *static_cast<cute::uint128_t*>(to));
+}
+
 template <class T, class Tiling, class Columns>
 class StoreEpilogue {
   static constexpr int kOutputs = Columns::kOutputs;
@@ -21,11 +40,10 @@ class StoreEpilogue {
   using Terms = typename Bias<T, Tiling>::Terms;
 
  public:
-  static constexpr bool kHasStorer = true;
+  static constexpr bool kHasStorer = true, kHasFinish = false;
 
-  // One consumer's.
   struct alignas(1024) Storage {
-    T buffers[Tiling::kStoreBuffers][kBoxRows][kBoxCols];
+    T buffers[Tiling::kConsumers][Tiling::kStoreBuffers][kBoxRows][kBoxCols];
   };
 
   using Cursor = RingCursor<Tiling::kStoreBuffers>;
@@ -59,7 +77,7 @@ class StoreEpilogue {
              row += kUnitsAtOnce * kRowUnit) {
           const int unit = (top + row) / kRowUnit;
           write_units(sums.unit(slab, unit), kUnits - unit, seat,
-                      storage.buffers[cursor.slot()] + row);
+                      storage.buffers[seat.consumer][cursor.slot()] + row);
         }
         cute::tma_store_fence();
         arrive_as_warp(cursor.filled(), seat.lane);
@@ -78,10 +96,11 @@ class StoreEpilogue {
       const Window window(tile.first_row + top, tile.rows - top);
       GD_UNROLL
       for (int slab = 0; slab < Tiling::kSlabs; ++slab, cursor.advance()) {
+        const int col = tile.first_col + (consumer * Tiling::kSlabs + slab) * kSlab;
         cursor.await_filled();
-        cute::SM90_TMA_STORE_5D::copy(&out_, storage.buffers[cursor.slot()],
-                                      slab_col<Tiling>(tile, consumer, slab) / 2 * kOutputs,
-                                      window.start, window.end, window.wrap, tile.batch);
+        cute::SM90_TMA_STORE_5D::copy(&out_, storage.buffers[consumer][cursor.slot()],
+                                      col / 2 * kOutputs, window.start, window.end, window.wrap,
+                                      tile.batch);
         cute::tma_store_arrive();
         cute::tma_store_wait<1>();
         if (previous) previous->arrive();
@@ -93,24 +112,13 @@ class StoreEpilogue {
   }
 
  private:
-  // Sums are (column, row) and out is (row, column): stmatrix transposes four 8 x 8 blocks on the
-  // way, each a warp's 8 columns of one unit. Each lane names where one row of one block goes.
   __device__ __forceinline__ void write_units(const float* sums, int units, Seat seat,
                                               T (*rows)[kBoxCols]) const {
     if (Tiling::kSlabCols < kSlab && seat.warp * 16 >= Tiling::kSlabCols) return;
-    uint32_t blocks[4] = {};
-    GD_UNROLL
-    for (int i = 0; i < lesser(units * kOutputs, 4); ++i) {
-      const float* unit = sums + i / kOutputs * Sums<Tiling, 1>::kPerUnit;
-      const auto rounded = cutlass::NumericArrayConverter<T, float, 2>{}(
-          {columns_.output(unit, i % kOutputs, 0), columns_.output(unit, i % kOutputs, 1)});
-      blocks[i] = reinterpret_cast<const uint32_t&>(rounded);
-    }
     const int block = seat.lane / 8, row = block / kOutputs * kRowUnit + seat.lane % 8;
     const int swizzled =
         (seat.warp * kOutputs + block % kOutputs) ^ (seat.lane % 8 * kBoxCols / kSlab);
-    cute::SM90_U16x8_STSM_T::copy(blocks[0], blocks[1], blocks[2], blocks[3],
-                                  reinterpret_cast<cute::uint128_t*>(rows[row])[swizzled]);
+    round_and_transpose<T>(sums, units, columns_, rows[row] + 8 * swizzled);
   }
 
   CUtensorMap out_;

@@ -6,14 +6,15 @@
 
 namespace gemm_dispatch::hopper {
 
-template <class Stages, class Tiling, class Columns>
+template <class Stages, class Columns>
 class GatherLoader {
-  using T = typename Stages::Element;
+  using Tiling = typename Stages::Tiling;
+  using T = typename Stages::X;
 
  public:
   static constexpr int kGatherThreads = kWarpgroup;
 
-  Weights<Stages, Tiling, Columns> weights;
+  Weights<Stages, Columns> weights;
 
   // Row r of the GEMM is row `row_tokens[r]` of x, which spans less than 2^32 vectors.
   GatherLoader(const decltype(weights)& weights, const GemmShape& shape,
@@ -36,10 +37,10 @@ class GatherLoader {
   // Eight threads take a row's 128-byte line, so a pass of the warpgroup takes 16 rows.
   __device__ __forceinline__ void gather(const Tile& tile, int thread, Stages& stages,
                                          RingCursor<Tiling::kStages>& cursor) const {
-    constexpr int kPerLine = kSlab / kVector, kPassRows = kGatherThreads / kPerLine;
+    constexpr int kPerLine = kLine / kVector, kPassRows = kGatherThreads / kPerLine;
     constexpr int kPasses = Tiling::kRows / kPassRows;
     const int row = thread / kPerLine, vector = thread % kPerLine, rows_left = tile.rows - row;
-    const int swizzled = row * kSlab + (vector ^ row % 8) * kVector;
+    const int swizzled = row * kLine + (vector ^ row % 8) * kVector;
 
     uint32_t token_starts[kPasses];
     GD_UNROLL
@@ -53,25 +54,22 @@ class GatherLoader {
       cursor.await_emptied();
       GD_UNROLL
       for (int slice = 0; slice < Stages::kSlices; ++slice) {
-        const int k = step * Tiling::kDepth + slice * kSlab + vector * kVector;
+        const int k = step * Tiling::kDepth + slice * kLine + vector * kVector;
         const uint4* from = x_ + (k < k_ ? k / kVector : 0);
         const uint32_t to =
             cute::cast_smem_ptr_to_uint(stages.at[cursor.slot()].x[slice] + swizzled);
         GD_UNROLL
         for (int pass = 0; pass < kPasses; ++pass) {
           if (pass * kPassRows >= rows_left) continue;
-          copy(to + pass * kPassRows * kSlab * sizeof(T), from + token_starts[pass], k < k_);
+          copy(to + pass * kPassRows * kLine * sizeof(T), from + token_starts[pass], k < k_);
         }
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&cursor.filled()));
     }
   }
 
-  // A thread must outlive its copies.
-  __device__ __forceinline__ void drain() const { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
  private:
-  static constexpr int kVector = sizeof(uint4) / sizeof(T);
+  static constexpr int kLine = Stages::kLine, kVector = sizeof(uint4) / sizeof(T);
 
   // Past the end of K it writes zeros: stale bits could be a NaN, which no zero weight would
   // cancel.

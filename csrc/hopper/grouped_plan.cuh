@@ -4,21 +4,24 @@
 #include "hopper/epilogue.cuh"
 #include "hopper/hopper.h"
 #include "hopper/kernel.cuh"
+#include "hopper/mainloop.cuh"
 #include "hopper/scheduler.h"
 
 namespace gemm_dispatch::hopper {
 
 template <DType kType>
 using ElementOf =
-    std::conditional_t<kType == DType::kFloat16, cutlass::half_t, cutlass::bfloat16_t>;
+    std::tuple_element_t<size_t(kType),
+                         std::tuple<cutlass::half_t, cutlass::bfloat16_t, float, int32_t>>;
 
-template <class T, Major kWeights, class Tiling, template <class...> class LoaderOf, class Columns>
+template <class Stages, template <class...> class LoaderOf, class Columns,
+          class Mainloop = WgmmaMainloop<Stages>,
+          class Epilogue = StoreEpilogue<typename Stages::Result, typename Stages::Tiling, Columns>>
 class GroupedPlan final : public Plan {
-  using Buffers = Stages<T, kWeights, Tiling>;
+  using Tiling = typename Stages::Tiling;
   using Scheduler = GroupScheduler<Tiling>;
-  using Loader = LoaderOf<Buffers, Tiling, Columns>;
-  using Epilogue = StoreEpilogue<T, Tiling, Columns>;
-  using Gemm = Kernel<Tiling, Buffers, Scheduler, Loader, WgmmaMainloop<Buffers, Tiling>, Epilogue>;
+  using Loader = LoaderOf<Stages, Columns>;
+  using Gemm = Kernel<Stages, Scheduler, Loader, Mainloop, Epilogue>;
 
  public:
   GroupedPlan(const GemmShape& shape, const Variant& variant, const Columns& columns)
@@ -38,7 +41,12 @@ class GroupedPlan final : public Plan {
     const Epilogue epilogue(shape_, operands, columns_);
     auto* counter = static_cast<TileCounter*>(variant_.on_demand ? operands.scratch : nullptr);
     launch_(clusters_, stream,
-            Gemm{loader(operands, scheduler), epilogue, scheduler, variant_.cluster, counter});
+            Gemm{loader(operands, scheduler),
+                 {shape_, operands, columns_},
+                 epilogue,
+                 scheduler,
+                 variant_.cluster,
+                 counter});
   }
 
  private:

@@ -15,6 +15,19 @@ template <DType kType, auto kStored>
 using Plain = PlainKernels<kType, kStored>;
 template <DType kType, auto kGating>
 using Activated = ActivatedKernels<kType, kGating>;
+template <DType kType, auto kFormat>
+using Quantized = QuantizedKernels<kType, kFormat>;
+
+template <class Use>
+std::unique_ptr<Plan> with_quantized_kernels(const GemmShape& shape, Use use) {
+  const Format format = shape.w_quantization.format;
+  if (format == Format::kFp8Block) return with_dtype<Quantized, Format::kFp8Block>(shape, use);
+  if (format == Format::kInt8) return with_dtype<Quantized, Format::kInt8>(shape, use);
+  if (format == Format::kInt4) return with_dtype<Quantized, Format::kInt4>(shape, use);
+  return with_dtype<Quantized, Format::kMxfp4>(shape, use);
+}
+
+bool is_plain(const GemmShape& shape) { return shape.w_quantization.format == Format::kPlain; }
 
 template <class Use>
 std::unique_ptr<Plan> with_plain_kernels(const GemmShape& shape, Use use) {
@@ -41,15 +54,19 @@ std::unique_ptr<Plan> with_activated_kernels(const GemmShape& shape, moe::Activa
 std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split,
                            bool on_demand) {
   const Variant variant{rows, cols, {multicast, k_split}, on_demand};
-  return with_plain_kernels(shape, [&](auto kernels) { return kernels.grouped(shape, variant); });
+  const auto grouped = [&](auto kernels) { return kernels.grouped(shape, variant); };
+  if (is_plain(shape)) return with_plain_kernels(shape, grouped);
+  const bool is_wide = shape.dtype == DType::kFloat32 || shape.dtype == DType::kInt32;
+  if (is_wide || shape.w.col != 1) return plan_integer(shape, variant);
+  return with_quantized_kernels(shape, grouped);
 }
 
 std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation activation, int rows,
                                     int cols, bool on_demand) {
   const Variant variant{rows, cols, {1, 1}, on_demand};
-  return with_activated_kernels(shape, activation, [&](auto kernels) {
-    return kernels.gathered(shape, activation, variant);
-  });
+  const auto gathered = [&](auto kernels) { return kernels.gathered(shape, activation, variant); };
+  return is_plain(shape) ? with_activated_kernels(shape, activation, gathered)
+                         : with_quantized_kernels(shape, gathered);
 }
 
 std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,

@@ -18,7 +18,8 @@ std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multi
                            bool on_demand);
 
 // A layer's first GEMM on sorted pairs: it gathers their rows of x, and writes their activations.
-// `shape.n` counts the rows of w13, gates and ups alike.
+// `shape.n` counts the rows of w13, gates and ups alike. With fp8_block operands, a tile of 256
+// columns writes them in that format too.
 std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation activation, int rows,
                                     int cols, bool on_demand);
 

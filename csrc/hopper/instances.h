@@ -26,4 +26,15 @@ struct ActivatedKernels {
                                      const moe::ChoicesShape& choices, int cols);
 };
 
+// For quantised weights stored [N, K]. Only a gated first GEMM gathers.
+template <DType kType, Format kFormat>
+struct QuantizedKernels {
+  static std::unique_ptr<Plan> grouped(const GemmShape& shape, const Variant& variant);
+  static std::unique_ptr<Plan> gathered(const GemmShape& shape, moe::Activation activation,
+                                        const Variant& variant);
+};
+
+// For int8 operands with a 32-bit result, or with weights stored [K, N].
+std::unique_ptr<Plan> plan_integer(const GemmShape& shape, const Variant& variant);
+
 }  // namespace gemm_dispatch::hopper

@@ -17,12 +17,14 @@
 #include "common/shuffle_scan.cuh"
 #include "hopper/dealer.cuh"
 #include "hopper/k_split.cuh"
-#include "hopper/mainloop.cuh"
 
 // For lambdas: a real call would make ptxas serialise the wgmmas inside it.
 #define GD_INLINE __attribute__((always_inline))
 
 namespace gemm_dispatch::hopper {
+
+// A thread must outlive its cp.async copies.
+__device__ __forceinline__ void drain_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A wgmma's width is part of the instruction, so a consumer has a copy of its work for every
 // width, and bisects its way to the one that a tile needs.
@@ -38,16 +40,21 @@ __device__ __forceinline__ void with_constant(int value, Work work) {
   }
 }
 
-template <class Tiling, class Stages, class Scheduler, class Loader, class Mainloop, class Epilogue>
+template <class Stages, class Scheduler, class Loader, class Mainloop, class Epilogue>
 struct Kernel {
+  using Tiling = typename Stages::Tiling;
+  using Scales = typename Mainloop::Scales;
+  using Mailboxes = typename KSplit<Tiling>::Mailbox[Tiling::kConsumers];
+
   static constexpr int kGatherers = Loader::kGatherThreads;
   static constexpr int kStorers = Epilogue::kHasStorer ? Tiling::kConsumers : 0;
   static constexpr int kThreads = (Tiling::kConsumers + 1) * kWarpgroup + kGatherers;
   // Blocks that hand their sums over store nothing, so their epilogue's memory is free for it.
-  static constexpr bool kCanSplitK =
-      !kGatherers && sizeof(typename KSplit<Tiling>::Mailbox) <= sizeof(typename Epilogue::Storage);
+  static constexpr bool kCanSplitK = !kGatherers && Mainloop::kHasPartialSums &&
+                                     sizeof(Mailboxes) <= sizeof(typename Epilogue::Storage);
 
   Loader loader;
+  Scales scales;
   Epilogue epilogue;
   Scheduler scheduler;
   Cluster cluster;
@@ -57,7 +64,8 @@ struct Kernel {
 
   struct Shared {
     Stages stages;
-    typename Epilogue::Storage epilogue[Tiling::kConsumers];
+    typename Epilogue::Storage epilogue;
+    typename Scales::Stage scales[Tiling::kStages];
     typename Scheduler::Storage scheduler;
     ShuffleScan scan;
     Tile tiles[kQueuedTiles];
@@ -79,11 +87,12 @@ struct Kernel {
       for (auto& ring : shared.store_rings) ring.init(4, 1);
       shared.loader_nearly_done.init(1);
       shared.dealer.ring.init(1, greater(cluster.size() - 1, 1));
-      shared.stage_ring.init(1 + kGatherers, kConsumerWarps * cluster.multicast);
+      shared.stage_ring.init(1 + kGatherers + Scales::kLanes, kConsumerWarps * cluster.multicast);
       for (auto& ring : shared.split_rings) KSplit<Tiling>::init(ring, cluster.k_split);
       cutlass::arch::fence_barrier_init();
     } else if (threadIdx.x == 32) {
       loader.prefetch_descriptors();
+      scales.prefetch_descriptors();
       epilogue.prefetch_descriptors();
     }
     sync_cluster();
@@ -101,11 +110,13 @@ struct Kernel {
       const int role = warp - kConsumerWarps;
       if (role >= 4) {
         gather(shared, threadIdx.x % kWarpgroup);
+      } else if (role == 1 && Scales::kLanes > 0) {
+        load(shared, rank, lane);
       } else if (cute::elect_one_sync()) {
         if (role == 0) {
           schedule(shared, first, rank);
         } else if (role == 1) {
-          load(shared, rank);
+          if constexpr (Scales::kLanes == 0) load(shared, rank, 0);
         } else if (role - 2 < kStorers) {
           store(shared, role - 2, rank);
         }
@@ -139,20 +150,31 @@ struct Kernel {
     publish({});
   }
 
-  __device__ __forceinline__ void load(Shared& shared, int rank) const {
+  // One thread's work, unless the scales need the whole warp.
+  __device__ __forceinline__ void load(Shared& shared, int rank, int lane) const {
+    const auto once = [](auto work) {
+      if constexpr (Scales::kLanes > 0) __syncwarp();
+      if (Scales::kLanes == 0 || cute::elect_one_sync()) work();
+    };
     RingCursor stage(shared.stage_ring);
     for_each_tile(shared, [&](const Tile tile, auto& queue) {
       // The next tile is drawn as late as hides the draw, so that it starts beside its neighbours.
       const int end = tile.first_step + tile.steps;
       const int notice = counter ? end - 1 - Tiling::kStages : end;
-      if (notice < tile.first_step) shared.loader_nearly_done.arrive();
+      if (notice < tile.first_step) once([&] { shared.loader_nearly_done.arrive(); });
       for (int step = tile.first_step; step < end; ++step, stage.advance()) {
         stage.await_emptied();
-        loader.load(tile, step, rank, shared.stages.at[stage.slot()], stage.filled());
-        if (step == notice) shared.loader_nearly_done.arrive();
+        auto& scales_to = shared.scales[stage.slot()];
+        if constexpr (Scales::kLanes == 0) scales.load(tile, step, scales_to, stage.filled());
+        once([&] {
+          loader.load(tile, step, rank, shared.stages.at[stage.slot()], stage.filled());
+          if (step == notice) shared.loader_nearly_done.arrive();
+        });
+        if constexpr (Scales::kLanes > 0) scales.load(tile, step, lane, scales_to, stage.filled());
       }
-      queue.emptied().arrive();
+      once([&] { queue.emptied().arrive(); });
     });
+    if constexpr (Scales::kLanes > 0) drain_copies();
   }
 
   __device__ __forceinline__ void gather(Shared& shared, int thread) const {
@@ -162,27 +184,29 @@ struct Kernel {
         loader.gather(tile, thread, shared.stages, stage);
         arrive_as_warp(queue.emptied(), thread % 32);
       });
-      loader.drain();
+      drain_copies();
     }
   }
 
   __device__ __forceinline__ void consume(Shared& shared, Seat seat) const {
-    auto& storage = shared.epilogue[seat.consumer];
     RingCursor buffer(shared.store_rings[seat.consumer]);
-    Mainloop mainloop(shared.stages, shared.stage_ring, cluster, seat);
-    KSplit<Tiling> split(shared.split_rings[seat.consumer], &storage, cluster.k_split, seat);
+    Mainloop mainloop({shared.stages, shared.stage_ring, cluster, seat}, scales, shared.scales,
+                      seat);
+    auto& mailbox = reinterpret_cast<Mailboxes&>(shared.epilogue)[seat.consumer];
+    KSplit<Tiling> split(shared.split_rings[seat.consumer], &mailbox, cluster.k_split, seat);
 
     for_each_tile(shared, [&](const Tile& tile, auto& queue) GD_INLINE {
       const auto prefetched = epilogue.prefetch(tile, seat);
-      with_constant<1, Tiling::kRows / kRowUnit>(
-          ceil_div(tile.rows, kRowUnit), [&](auto units) GD_INLINE {
-            Sums<Tiling, units> sums;
+      with_constant<1, Tiling::kRows / Tiling::kRowStep>(
+          ceil_div(tile.rows, Tiling::kRowStep), [&](auto width) GD_INLINE {
+            Sums<Tiling, width * Tiling::kRowStep / kRowUnit> sums;
             mainloop.accumulate(tile.steps, sums);
             if constexpr (kCanSplitK) {
               if (!split.reduce(sums)) return;
             }
-            epilogue.write(tile, sums, prefetched, seat, storage, buffer);
+            epilogue.write(tile, sums, prefetched, seat, shared.epilogue, buffer);
           });
+      if constexpr (Epilogue::kHasFinish) epilogue.finish(tile, seat, shared.epilogue);
       arrive_as_warp(queue.emptied(), seat.lane);
     });
   }
@@ -192,7 +216,7 @@ struct Kernel {
       RingCursor buffer(shared.store_rings[consumer]);
       for_each_tile(shared, [&](const Tile tile, auto& queue) {
         if (cluster.k_split == 1 || rank == 0) {
-          epilogue.store(tile, consumer, shared.epilogue[consumer], buffer);
+          epilogue.store(tile, consumer, shared.epilogue, buffer);
         }
         queue.emptied().arrive();
       });
@@ -230,7 +254,7 @@ Launch launch_of(Cluster cluster) {
     throw std::invalid_argument("a cluster either multicasts or splits K");
   }
   if (cluster.k_split > 1 && !Kernel::kCanSplitK) {
-    throw std::invalid_argument("this tile leaves no room to split K");
+    throw std::invalid_argument("this kernel cannot split K");
   }
   return {reinterpret_cast<const void*>(hopper_gemm_kernel<Kernel>), Kernel::kThreads,
           sizeof(typename Kernel::Shared), cluster.size()};

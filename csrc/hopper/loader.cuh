@@ -5,19 +5,23 @@
 
 namespace gemm_dispatch::hopper {
 
-template <class Stages, class Tiling, class Columns>
+template <class Stages, class Columns>
 class TmaLoader {
+  using Tiling = typename Stages::Tiling;
+  using X = typename Stages::X;
+
  public:
   static constexpr int kGatherThreads = 0;
 
-  Weights<Stages, Tiling, Columns> weights;
+  Weights<Stages, Columns> weights;
 
   TmaLoader(const decltype(weights)& weights, const GemmShape& shape, const void* x, int batches,
             int multicast)
       : weights(weights),
-        x_(tensor_map(x, {{shape.k, 1, kSlab},
-                          {shape.rows, shape.x.row, Tiling::kLoadRows},
-                          {batches, shape.x.group, 1}})),
+        x_(tensor_map(x, sizeof(X),
+                      {{shape.k, 1, Stages::kLine},
+                       {shape.rows, shape.x.row, Tiling::kLoadRows},
+                       {batches, shape.x.group, 1}})),
         multicast_(multicast) {}
 
   __device__ __forceinline__ void prefetch_descriptors() const {
@@ -29,8 +33,7 @@ class TmaLoader {
   __device__ __forceinline__ void load(const Tile& tile, int step, int rank,
                                        typename Stages::Stage& stage,
                                        cutlass::arch::ClusterTransactionBarrier& barrier) const {
-    constexpr int kCopyBytes =
-        Tiling::kLoadRows * Tiling::kDepth * sizeof(typename Stages::Element);
+    constexpr int kCopyBytes = Tiling::kLoadRows * Tiling::kDepth * sizeof(X);
     // The last copy may run into the next group's rows. Their sums are never stored.
     const int x_copies = ceil_div(tile.rows, Tiling::kLoadRows);
     barrier.arrive_and_expect_tx(weights.kStageBytes + x_copies * kCopyBytes);
@@ -41,8 +44,8 @@ class TmaLoader {
     for (int copy = multicast_ > 1 ? rank : 0; copy < x_copies; copy += multicast_) {
       GD_UNROLL
       for (int slice = 0; slice < Stages::kSlices; ++slice) {
-        const int row = copy * Tiling::kLoadRows, k = step * Tiling::kDepth + slice * kSlab;
-        void* to = stage.x[slice] + row * kSlab;
+        const int row = copy * Tiling::kLoadRows, k = step * Tiling::kDepth + slice * Stages::kLine;
+        void* to = stage.x[slice] + row * Stages::kLine;
         if (multicast_ > 1) {
           cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&x_, filled, (1 << multicast_) - 1, kCachePolicy,
                                                  to, k, tile.first_row + row, tile.batch);

@@ -22,43 +22,78 @@ struct Seat {
   int rank;  // of its block, in the cluster
 
   __device__ __forceinline__ int thread() const { return warp * 32 + lane; }
+
+  // Where in the tile this thread's first or second column of one of its slabs is.
+  template <class Tiling>
+  __device__ __forceinline__ int col(int slab, int which) const {
+    return (consumer * Tiling::kSlabs + slab) * kSlab + warp * 16 + which * 8 + lane / 4;
+  }
 };
 
-template <class T, Major kWeights, class Tiling>
+// The element of x and of the weights in a stage. T is the result's, and a plain operand's.
+template <class T, Format kFormat>
+struct Elements {
+  using X = T;
+  using W = std::conditional_t<kFormat == Format::kPlain, T, uint8_t>;
+};
+
+template <class T>
+struct Elements<T, Format::kFp8Block> : Elements<cutlass::float_e4m3_t, Format::kPlain> {};
+
+template <class T>
+struct Elements<T, Format::kInt8> : Elements<int8_t, Format::kPlain> {};
+
+template <class T, Format kStored, Major kWeights, class Tiling_>
 struct Stages {
-  using Element = T;
+  using Tiling = Tiling_;
+  using Result = T;
+  using X = typename Elements<T, kStored>::X;
+  using W = typename Elements<T, kStored>::W;
+  static constexpr Format kFormat = kStored;
   static constexpr Major kWeightsMajor = kWeights;
-  static constexpr int kSlices = Tiling::kDepth / kSlab;  // a swizzled copy is at most 64 deep
+  // wgmma transposes only 16-bit operands.
+  static constexpr Major kMmaMajor = sizeof(X) == 2 ? kWeights : Major::K;
+  static constexpr int kWeightsPerElement = std::is_same_v<X, W> ? 1 : 2;
+
+  // A swizzled copy is a stack of lines of at most 128 bytes, so a stage comes in slices of K.
+  static constexpr int kLine = 128 / sizeof(X), kSlices = Tiling::kDepth / kLine;
+  static constexpr int kWeightDepth = Tiling::kDepth / kWeightsPerElement;
+  static constexpr int kWeightLine = lesser<int>(128 / sizeof(W), kWeightDepth);
+  static constexpr int kWeightSlices = kWeightDepth / kWeightLine;
   static constexpr int kWeightSlabs = Tiling::kCols / Tiling::kSlabCols;
 
   // Both are (row or column, k), swizzled. A narrow slab is followed by whatever comes next in the
   // stage, whose sums are never stored.
   using TransposedAtom =
-      std::conditional_t<Tiling::kSlabCols == kSlab, gmma::Layout_MN_SW128_Atom<T>,
-                         gmma::Layout_MN_SW64_Atom<T>>;
+      std::conditional_t<Tiling::kSlabCols == kSlab, gmma::Layout_MN_SW128_Atom<X>,
+                         gmma::Layout_MN_SW64_Atom<X>>;
   using XLayout = decltype(cute::tile_to_shape(
-      gmma::Layout_K_SW128_Atom<T>{}, cute::Shape<cute::Int<Tiling::kRows>, cute::Int<kSlab>>{}));
+      gmma::Layout_K_SW128_Atom<X>{}, cute::Shape<cute::Int<Tiling::kRows>, cute::Int<kLine>>{}));
   using WeightLayout = decltype(cute::tile_to_shape(
-      std::conditional_t<kWeights == Major::K, gmma::Layout_K_SW128_Atom<T>, TransposedAtom>{},
-      cute::Shape<cute::Int<kSlab>, cute::Int<kSlab>>{}, cute::GenRowMajor{}));
+      std::conditional_t<kMmaMajor == Major::K, gmma::Layout_K_SW128_Atom<X>, TransposedAtom>{},
+      cute::Shape<cute::Int<kSlab>, cute::Int<kLine>>{}, cute::GenRowMajor{}));
 
   struct alignas(1024) Stage {
-    T w[kWeightSlabs][kSlices][Tiling::kSlabCols * kSlab];
-    T x[kSlices][Tiling::kRows * kSlab];
+    W w[kWeightSlabs][kWeightSlices][Tiling::kSlabCols * kWeightLine];
+    X x[kSlices][Tiling::kRows * kLine];
   };
 
   Stage at[Tiling::kStages];
 };
 
+constexpr int kSumsPerUnit = 4;
+
 // A consumer thread's share of a tile of `kUnits` row units. Of each unit of each slab it holds two
 // rows of one column, then the same two rows of the column 8 further on.
-template <class Tiling, int kUnits>
+template <class Tiling, int kUnits, class Sum = float>
 struct Sums {
-  static constexpr int kPerUnit = 4, kPerSlab = kUnits * kPerUnit;
+  static constexpr int kPerSlab = kUnits * kSumsPerUnit;
 
-  float at[Tiling::kSlabs][kPerSlab] = {};
+  Sum at[Tiling::kSlabs][kPerSlab] = {};
 
-  __device__ __forceinline__ float* unit(int slab, int unit) { return at[slab] + unit * kPerUnit; }
+  __device__ __forceinline__ Sum* unit(int slab, int unit) {
+    return at[slab] + unit * kSumsPerUnit;
+  }
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -12,7 +12,7 @@ class RowWriter {
   static_assert(Tiling::kConsumers == 1 && Tiling::kSlabs == 1);
 
  public:
-  static constexpr bool kHasStorer = false;
+  static constexpr bool kHasStorer = false, kHasFinish = false;
 
   RowWriter(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
       : bias_(shape, operands),

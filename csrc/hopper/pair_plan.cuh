@@ -12,12 +12,12 @@ namespace gemm_dispatch::hopper {
 template <class T, Major kWeights, class Tiling, class Columns>
 class PairPlan final : public Plan {
   static constexpr bool kSums = std::is_same_v<Columns, PlainColumns>;
-  using Buffers = Stages<T, kWeights, Tiling>;
+  using Buffers = Stages<T, Format::kPlain, kWeights, Tiling>;
   using Scheduler = PairScheduler<Tiling, kSums>;
-  using Loader = TmaLoader<Buffers, Tiling, Columns>;
+  using Loader = TmaLoader<Buffers, Columns>;
   using Epilogue = std::conditional_t<kSums, WeightedSumEpilogue<T, Tiling>,
                                       ActivationEpilogue<T, Tiling, Columns>>;
-  using Gemm = Kernel<Tiling, Buffers, Scheduler, Loader, WgmmaMainloop<Buffers, Tiling>, Epilogue>;
+  using Gemm = Kernel<Buffers, Scheduler, Loader, WgmmaMainloop<Buffers>, Epilogue>;
 
  public:
   PairPlan(const GemmShape& shape, const moe::ChoicesShape& choices, const Columns& columns)
@@ -33,7 +33,8 @@ class PairPlan final : public Plan {
     const Scheduler scheduler(shape_, choices);
     const Loader loader({shape_, operands.w, columns_, scheduler.size()}, shape_, operands.x,
                         choices_.tokens, 1);
-    launch_(blocks_, stream, Gemm{loader, epilogue(operands, choices), scheduler, kAlone, nullptr});
+    launch_(blocks_, stream,
+            Gemm{loader, {}, epilogue(operands, choices), scheduler, kAlone, nullptr});
   }
 
  private:

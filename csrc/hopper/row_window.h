@@ -22,11 +22,12 @@ struct RowWindow {
   static CUtensorMap map(const void* array, const Strides& strides, int batches, int rows, int cols,
                          int box_cols) {
     constexpr int64_t kWrap = int64_t(1) << 33;  // elements: kHeight of these are 2^64 bytes
-    return tensor_map(array, {{cols, 1, box_cols},
-                              {kHeight, strides.row, kBoxRows},
-                              {rows + 1, strides.row, 1},
-                              {kHeight + 1, kWrap - strides.row, 1},
-                              {batches, strides.group, 1}});
+    return tensor_map(array, 2,
+                      {{cols, 1, box_cols},
+                       {kHeight, strides.row, kBoxRows},
+                       {rows + 1, strides.row, 1},
+                       {kHeight + 1, kWrap - strides.row, 1},
+                       {batches, strides.group, 1}});
   }
 
   // Covers the rows from `first` on, but no more than `rows` of them.

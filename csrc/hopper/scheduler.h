@@ -99,9 +99,10 @@ class GroupScheduler {
 
     // 520 rows become 176 + 176 + 168, not 256 + 256 + 8: tiles that read the same weights then
     // keep pace, and none is so narrow that it starves the tensor cores.
-    const Share units = share(ceil_div(rows, kRowUnit), row_tiles, band_top + in_band % height);
-    const int first = units.first * kRowUnit;
-    return {{first, lesser(units.size * kRowUnit, rows - first)}, in_band / height};
+    constexpr int kStep = Tiling::kRowStep;
+    const Share units = share(ceil_div(rows, kStep), row_tiles, band_top + in_band % height);
+    const int first = units.first * kStep;
+    return {{first, lesser(units.size * kStep, rows - first)}, in_band / height};
   }
 
   // One of `parts` nearly equal parts of `total`.

@@ -5,7 +5,7 @@
 namespace gemm_dispatch::hopper {
 namespace {
 
-constexpr int kMaxRank = 5, kElementBytes = 2;
+constexpr int kMaxRank = 5;
 
 // Asking the runtime spares the extension a link to libcuda, which a build machine may not have.
 decltype(&cuTensorMapEncodeTiled) find_encoder() {
@@ -24,7 +24,8 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 }  // namespace
 
-CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimensions) {
+CUtensorMap tensor_map(const void* base, int element_bytes,
+                       std::initializer_list<Dimension> dimensions, Box layout) {
   static const auto encode = find_encoder();
 
   CUtensorMap map{};
@@ -33,18 +34,21 @@ CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimens
   for (const Dimension& dimension : dimensions) {
     if (dimension.size == 0) return map;
     sizes[rank] = dimension.size;
-    strides[rank] = dimension.stride * kElementBytes;
+    strides[rank] = dimension.stride * element_bytes;
     box[rank] = dimension.box;
     steps[rank++] = 1;
   }
-  const int line_bytes = box[0] * kElementBytes;
-  const auto swizzle = line_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
-                       : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                          : CU_TENSOR_MAP_SWIZZLE_128B;
+  const int line_bytes = box[0] * element_bytes;
+  const auto swizzle = layout == Box::kPacked ? CU_TENSOR_MAP_SWIZZLE_NONE
+                       : line_bytes == 32     ? CU_TENSOR_MAP_SWIZZLE_32B
+                       : line_bytes == 64     ? CU_TENSOR_MAP_SWIZZLE_64B
+                                              : CU_TENSOR_MAP_SWIZZLE_128B;
+  const auto type =
+      element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(base), sizes,
-             strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, type, rank, const_cast<void*>(base), sizes, strides + 1, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("encoding a TMA descriptor failed with driver error " +
                              std::to_string(status));

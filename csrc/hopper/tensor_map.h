@@ -1,4 +1,4 @@
-// TMA descriptors of 16-bit arrays, whose boxes are swizzled in lines of 32, 64 or 128 bytes.
+// TMA descriptors of 8-bit and 16-bit arrays.
 #pragma once
 
 #include <cuda.h>
@@ -13,7 +13,11 @@ struct Dimension {
   int box;
 };
 
+// How a box lands in shared memory. A swizzled one has lines of 32, 64 or 128 bytes.
+enum class Box { kSwizzled, kPacked };
+
 // The first dimension is the contiguous one. An empty array gets a map that must not be used.
-CUtensorMap tensor_map(const void* base, std::initializer_list<Dimension> dimensions);
+CUtensorMap tensor_map(const void* base, int element_bytes,
+                       std::initializer_list<Dimension> dimensions, Box layout = Box::kSwizzled);
 
 }  // namespace gemm_dispatch::hopper

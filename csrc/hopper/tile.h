@@ -5,9 +5,6 @@
 
 namespace gemm_dispatch::hopper {
 
-// wgmma's free side comes in multiples of this many rows of x.
-constexpr int kRowUnit = 8;
-
 struct alignas(16) Tile {
   int group;  // whose weights and bias
   int batch;  // which matrix of x and out: the group if they are uniform, else 0

@@ -3,12 +3,16 @@
 
 #include <tuple>
 
+#include "common/gemm.h"
+
 namespace gemm_dispatch::hopper {
 
 constexpr int kWarpgroup = 128;  // threads
-constexpr int kSlab = 64;  // wgmma's fixed side, and the 16-bit elements in a 128-byte swizzle
+constexpr int kSlab = 64;        // wgmma's fixed side, which takes weights
+constexpr int kRowUnit = 8;      // its free side comes in multiples of this many rows of x
 
-template <int Rows, int Cols, int Depth, int Stages, int LoadRows, int StoreRows, int StoreBuffers>
+template <int Rows, int Cols, int Depth, int Stages, int LoadRows, int StoreRows, int StoreBuffers,
+          int RowStep = kRowUnit>
 struct Tiling {
   static constexpr int kRows = Rows;  // of x, at most: each tile pays only for those it has
   static constexpr int kCols = Cols;
@@ -17,13 +21,14 @@ struct Tiling {
   static constexpr int kLoadRows = LoadRows;          // of x, in one copy
   static constexpr int kStoreRows = StoreRows;        // of out, in one copy
   static constexpr int kStoreBuffers = StoreBuffers;  // for each consumer
+  static constexpr int kRowStep = RowStep;            // a tile's rows are rounded up to this
 
   static constexpr int kConsumers = kCols > kSlab ? 2 : 1;  // warpgroups, side by side
   // A tile narrower than a slab wastes tensor cores to spread few weights over more blocks.
   static constexpr int kSlabCols = kCols < kSlab ? kCols : kSlab;
   static constexpr int kSlabs = kCols / kConsumers / kSlabCols;  // for each consumer
 
-  static_assert(kRows % kLoadRows == 0 && kStoreRows % 16 == 0);
+  static_assert(kRows % kLoadRows == 0 && kRows % kRowStep == 0 && kStoreRows % 16 == 0);
 };
 
 // Short tiles are bound by memory, which streams best in long runs along K. Tall ones are bound by
@@ -50,6 +55,58 @@ using GatherTilings = std::tuple<
 using PairTilings = std::tuple<
     Tiling<  8,  32,  256,   6,     8,  16,    1>,
     Tiling<  8,  64,  256,   4,     8,  16,    1>>;
+
+template <Format>
+struct QuantizedTilings;
+
+// Each block of K is summed apart before it is scaled, which takes a third of the registers.
+template <>
+struct QuantizedTilings<Format::kFp8Block> {
+  using Plain = std::tuple<
+    Tiling< 32,  32,  512,   4,     8,  32,    4>,
+    Tiling< 32,  64,  256,   8,    16,  32,    4>,
+    Tiling< 64, 128,  256,   4,    16,  32,    3>,
+    Tiling<160, 128,  128,   5,    32,  32,    4>,
+    Tiling< 96, 256,  128,   3,    32,  48,    4>,
+    Tiling<128, 256,  128,   4,    32,  32,    3>>;
+  using Gather = std::tuple<
+    Tiling< 32,  64,  256,   8,    16,  32,    4>,
+    Tiling< 16, 256,  256,   3,    16,  32,    1>,
+    Tiling<112, 256,  128,   4,    16,  32,    1>>;
+};
+
+// The integer wgmma has only every other width.
+template <>
+struct QuantizedTilings<Format::kInt8> {
+  using Plain = std::tuple<
+    Tiling< 32,  32,  512,   4,    16,  32,    4, 16>,
+    Tiling< 32,  64,  256,   8,    16,  32,    4, 16>,
+    Tiling< 64, 128,  256,   4,    16,  32,    3, 16>,
+    Tiling<256, 128,  128,   4,    32,  32,    3, 16>,
+    Tiling<192, 256,  128,   3,    32,  64,    3, 16>>;
+  using Gather = std::tuple<
+    Tiling< 32,  64,  256,   8,    16,  32,    4, 16>,
+    Tiling< 64, 128,  256,   4,    16,  64,    2, 16>,
+    Tiling<176, 256,  128,   3,    16,  64,    3, 16>>;
+};
+
+// For int8 with a 32-bit result, or with weights stored [K, N].
+using IntegerTilings = std::tuple<
+    Tiling< 32,  64,  256,   8,    32,  32,    1, 32>,
+    Tiling<256, 128,  128,   4,    32,  32,    1, 64>>;
+
+// Widening keeps pace with memory only if two consumers take turns at it.
+template <>
+struct QuantizedTilings<Format::kInt4> {
+  using Plain = std::tuple<
+    Tiling< 32, 128,  256,   6,    16,  32,    2>,
+    Tiling< 32, 256,  256,   4,    16,  32,    2>,
+    Tiling<128, 256,  128,   4,    32,  32,    2, 16>>;
+  using Gather = Plain;
+};
+
+template <>
+struct QuantizedTilings<Format::kMxfp4> : QuantizedTilings<Format::kInt4> {};
 // clang-format on
 
 }  // namespace gemm_dispatch::hopper

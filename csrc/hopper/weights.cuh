@@ -6,19 +6,21 @@
 
 #include "hopper/operands.cuh"
 #include "hopper/tensor_map.h"
+#include "quant/formats.h"
 
 namespace gemm_dispatch::hopper {
 
 // Not evict-first, even for weights read once: L2 would drop what it fetched ahead of a step.
 constexpr auto kCachePolicy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
-template <class Stages, class Tiling, class Columns>
+template <class Stages, class Columns>
 class Weights {
-  using T = typename Stages::Element;
+  using Tiling = typename Stages::Tiling;
+  using T = typename Stages::W;
   static constexpr bool kStoredNK = Stages::kWeightsMajor == Major::K;
 
  public:
-  static constexpr int kStageBytes = Tiling::kCols * Tiling::kDepth * sizeof(T);
+  static constexpr int kStageBytes = Tiling::kCols * Stages::kWeightDepth * sizeof(T);
 
   // prefetch() will be called for about `early_tiles` tiles.
   Weights(const GemmShape& shape, const void* array, const Columns& columns, int64_t early_tiles)
@@ -26,7 +28,9 @@ class Weights {
         array_(static_cast<const T*>(array)),
         group_stride_(shape.w.group),
         n_(shape.n),
-        packed_depth_((kStoredNK ? shape.w.row == shape.k : shape.w.col == shape.n) ? shape.k : 0),
+        packed_depth_((kStoredNK ? shape.w.row == depth_of(shape) : shape.w.col == shape.n)
+                          ? depth_of(shape)
+                          : 0),
         prefetch_bytes_(128 * int(kPrefetchLines / greater<int64_t>(early_tiles, kFewestSharers))) {
   }
 
@@ -45,9 +49,10 @@ class Weights {
   __device__ __forceinline__ void load(const Tile& tile, int step, typename Stages::Stage& stage,
                                        uint64_t* filled) const {
     GD_UNROLL
-    for (int box = 0; box < Stages::kWeightSlabs * Stages::kSlices; ++box) {
-      const int slab = box / Stages::kSlices, slice = box % Stages::kSlices;
-      const int n = tile.first_col + slab * kSlab, k = step * Tiling::kDepth + slice * kSlab;
+    for (int box = 0; box < Tiling::kCols / kBoxCols * Stages::kWeightSlices; ++box) {
+      const int slab = box / Stages::kWeightSlices, slice = box % Stages::kWeightSlices;
+      const int n = tile.first_col + slab * kSlab;
+      const int k = step * Stages::kWeightDepth + slice * Stages::kWeightLine;
       T* to = stage.w[slab][slice];
       if constexpr (Columns::kRegrouped) {
         cute::SM90_TMA_LOAD_5D::copy(&map_, filled, kCachePolicy, to, k, 0, 0, n / 16, tile.group);
@@ -62,16 +67,27 @@ class Weights {
   // 5 MB: what memory delivers while the first tiles are being found.
   static constexpr int kPrefetchLines = 39'000, kFewestSharers = 64;
 
+  // Slabs of one slice lie back to back, and one copy fills them all.
+  static constexpr int kBoxCols =
+      kStoredNK && Stages::kWeightSlices == 1 ? Tiling::kCols : Tiling::kSlabCols;
+
+  // The elements in a row of K.
+  static int depth_of(const GemmShape& shape) {
+    return Stages::kWeightsPerElement == 1 ? shape.k
+                                           : ceil_div(shape.k, quant::kPack) * quant::kPackBytes;
+  }
+
   static CUtensorMap describe(const GemmShape& shape, const void* array, const Columns& columns) {
-    const Dimension k{shape.k, shape.w.col, kSlab}, group{shape.groups, shape.w.group, 1};
+    const Dimension k{depth_of(shape), shape.w.col, Stages::kWeightLine},
+        group{shape.groups, shape.w.group, 1};
     if constexpr (Columns::kRegrouped) {
       const int64_t step = columns.gate_step * shape.w.row;
       const Dimension eight{8, step, 8}, gate_or_up{2, columns.up_offset * shape.w.row, 2};
-      const Dimension sixteens{shape.n / 16, 8 * step, Tiling::kSlabCols / 16};
-      return tensor_map(array, {k, eight, gate_or_up, sixteens, group});
+      const Dimension sixteens{shape.n / 16, 8 * step, kBoxCols / 16};
+      return tensor_map(array, sizeof(T), {k, eight, gate_or_up, sixteens, group});
     } else {
-      const Dimension n{shape.n, shape.w.row, Tiling::kSlabCols};
-      return tensor_map(array, {kStoredNK ? k : n, kStoredNK ? n : k, group});
+      const Dimension n{shape.n, shape.w.row, kBoxCols};
+      return tensor_map(array, sizeof(T), {kStoredNK ? k : n, kStoredNK ? n : k, group});
     }
   }
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from gemm_dispatch.problem import Device, Problem
+from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.problem import Device, Operand, Problem
 
 # Sustained H100 figures per multiprocessor. Estimates only rank kernels, so other cards need
 # nothing more exact than their own multiprocessor count and memory bandwidth.
@@ -50,11 +51,16 @@ def dram_bytes_per_us(device: Device) -> float:
     return _DRAM_EFFICIENCY * peak
 
 
+def bytes_per_value(problem: Problem, operand: Operand) -> float:
+    return FORMATS[operand.format].bits / 8 if operand.format else problem.dtype.itemsize
+
+
 def memory_us(problem: Problem) -> float:
     """The time to read the inputs and write the output once."""
-    elements = active_groups(problem) * problem.n * problem.k
-    elements += problem.total_rows * (problem.n + problem.k)
-    return elements * problem.dtype.itemsize / dram_bytes_per_us(problem.device)
+    x, w, out = (bytes_per_value(problem, array) for array in (problem.x, problem.w, problem.out))
+    moved = active_groups(problem) * problem.n * problem.k * w
+    moved += problem.total_rows * (problem.n * out + problem.k * x)
+    return moved / dram_bytes_per_us(problem.device)
 
 
 def tensor_us(problem: Problem, tile_rows: int) -> float:

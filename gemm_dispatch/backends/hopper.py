@@ -4,21 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from gemm_dispatch.backends import composed, hopper_layer
 from gemm_dispatch.backends.base import LayerKernel
 from gemm_dispatch.backends.extension import kernels
-from gemm_dispatch.backends.hopper_model import VARIANTS, estimate_us
+from gemm_dispatch.backends.hopper_model import (
+    EVERY_VARIANT,
+    estimate_us,
+    stores_directly,
+    variants,
+)
 from gemm_dispatch.backends.native import (
     NativeBackend,
     needs_alignment,
     needs_countable_tiles,
     needs_dtype,
     needs_layout,
-    needs_plain_weights,
     needs_whole_vectors,
 )
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import HALF_DTYPES, Device, Problem
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Problem
 
 
 class HopperBackend(NativeBackend):
@@ -33,26 +39,25 @@ class HopperBackend(NativeBackend):
         return super().missing(device)
 
     def refusals(self, problem: Problem) -> list[str]:
-        if reasons := needs_plain_weights(problem):
-            return reasons
+        format = problem.w.format
+        wide = (torch.float32, torch.int32) if format == "int8" else ()
         return [
-            *needs_dtype(problem, HALF_DTYPES),
+            *needs_dtype(problem, (*HALF_DTYPES, *wide)),
             *needs_layout("x", problem.x),
-            *needs_layout("weights", problem.w, transposable=True),
+            *needs_layout("weights", problem.w, transposable=format in (None, "int8")),
             *needs_layout("out", problem.out),
             *needs_alignment("x", problem.x),
             *needs_alignment("weights", problem.w),
-            *needs_alignment("out", problem.out),
-            *needs_whole_vectors("N", problem.n),
+            *_needs_of_stores(problem),
+            *_needs_of_format(problem),
             *needs_countable_tiles(problem, 32, 32),
-            *(["out needs a row stride below 2^33"] if problem.out.row >= 2**33 else []),
         ]
 
     def candidates(self, problem: Problem) -> dict[str, float]:
-        return {name: estimate_us(problem, variant) for name, variant in VARIANTS.items()}
+        return {name: estimate_us(problem, variant) for name, variant in variants(problem).items()}
 
     def plan(self, shape: Any, candidate: str) -> Any:
-        return kernels().plan_hopper(shape, *VARIANTS[candidate])
+        return kernels().plan_hopper(shape, *EVERY_VARIANT[candidate])
 
     def layer_candidates(self, problem: LayerProblem) -> dict[str, float]:
         return hopper_layer.candidates(self, problem) | super().layer_candidates(problem)
@@ -65,3 +70,30 @@ class HopperBackend(NativeBackend):
         if candidate.startswith(composed.PREFIX):
             return super().prepare_layer(problem, candidate)
         return hopper_layer.prepare(self, problem, candidate)
+
+
+def _needs_of_stores(problem: Problem) -> list[str]:
+    if stores_directly(problem):
+        return []
+    return [
+        *needs_alignment("out", problem.out),
+        *needs_whole_vectors("N", problem.n),
+        *(["out needs a row stride below 2^33"] if problem.out.row >= 2**33 else []),
+    ]
+
+
+def _needs_of_format(problem: Problem) -> list[str]:
+    quantization = problem.w.quantization
+    if quantization is None:
+        return []
+    if quantization.format == "fp8_block":
+        return [] if problem.x.format else ["fp8_block weights need fp8_block activations"]
+    if quantization.format == "int8":
+        is_ragged = problem.w.layout == "col" and problem.n % 16
+        return [f"N needs to be a multiple of 16, not {problem.n}"] if is_ragged else []
+    reasons, scales = [], quantization.scales
+    if quantization.scales_dtype.itemsize > 2:
+        reasons.append("int4 scales need a 16-bit dtype, which `weights.to(dtype)` gives them")
+    if not scales or scales.layout != "col" or scales.alignment != VECTOR_BYTES:
+        reasons.append("4-bit rows need several scales each, stored as `quantize` stores them")
+    return reasons

@@ -14,21 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_dispatch.backends import cost, layer
+from gemm_dispatch.backends import cost, direct_layer, layer
 from gemm_dispatch.backends.base import Backend, LayerKernel
 from gemm_dispatch.backends.extension import kernels
-from gemm_dispatch.backends.hopper_model import Variant, estimate_us, in_turn_and_on_demand
+from gemm_dispatch.backends.hopper_model import Variant, estimate_us, gathering_variants
 from gemm_dispatch.backends.layer_steps import native_choices
-from gemm_dispatch.backends.native import address, gemm_addresses, launcher, native_shape
+from gemm_dispatch.backends.native import gemm_addresses, launcher, native_shape
+from gemm_dispatch.backends.quantize import empty_rows, quantize_rows
+from gemm_dispatch.formats import quantized_rows
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import VECTOR_BYTES, Array, Operand, Problem
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Array, Operand, Problem, Scaled
 
-_GATHERING = {
-    variant.name: variant
-    for variant in in_turn_and_on_demand((32, 32), (64, 128), (192, 128), (176, 256))
-}
 _DIRECT_COLS = {"8x32": 32, "8x64": 64}
-_MAX_DIRECT_PAIRS = 64
 _ONE_ROW_TILE_US = 0.05
 
 
@@ -36,14 +33,19 @@ def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
     if not _can_fuse(problem):
         return {}
     first, second = layer.layer_gemms(problem)
-    gathering = {name: estimate_us(first, variant) for name, variant in _GATHERING.items()}
     steps_us, chunks = layer.sort_and_combine_us(problem), layer.chunk_count(problem)
+    steps_us += layer.quantizing_us(problem, first) / problem.top_k
+    gathering = {
+        name: chunks * estimate_us(first, variant)
+        + (0 if _quantizes(first, variant) else layer.quantizing_us(problem, second))
+        for name, variant in _gathering_variants(problem).items()
+    }
     estimates = {
-        f"sorted_{up}+{down}": steps_us + chunks * (up_us + down_us)
+        f"sorted_{up}+{down}": steps_us + up_us + chunks * down_us
         for up, up_us in layer.likeliest(gathering)
         for down, down_us in layer.likeliest(backend.candidates(second))
     }
-    if problem.rows <= _MAX_DIRECT_PAIRS:
+    if _can_go_direct(problem):
         for up, down in itertools.product(_DIRECT_COLS, repeat=2):
             estimates[f"direct_{up}+{down}"] = _direct_us(problem, up, down)
     return estimates
@@ -54,8 +56,8 @@ def every_kernel(backend: Backend, problem: LayerProblem) -> list[str]:
     if not _can_fuse(problem):
         return []
     (down, _), *_ = layer.likeliest(backend.candidates(layer.layer_gemms(problem)[1]))
-    names = [f"sorted_{up}+{down}" for up in _GATHERING]
-    if problem.rows <= _MAX_DIRECT_PAIRS:
+    names = [f"sorted_{up}+{down}" for up in _gathering_variants(problem)]
+    if _can_go_direct(problem):
         names += [f"direct_{tile}+{tile}" for tile in _DIRECT_COLS]
     return names
 
@@ -67,19 +69,45 @@ def prepare(backend: Backend, problem: LayerProblem, candidate: str) -> LayerKer
         if kind == "direct":
             return _direct_layer(problem, _DIRECT_COLS[up], _DIRECT_COLS[down])
         second = backend.prepare(layer.layer_gemms(problem)[1], down)
-        return layer.sorted_layer(problem, _gathering_gemm(problem, _GATHERING[up]), second)
+        first = _gathering_gemm(problem, _gathering_variants(problem)[up])
+        return layer.sorted_layer(problem, first, second)
 
 
 def _can_fuse(problem: LayerProblem) -> bool:
     """What the composed layer's GEMMs do not already require."""
-    x = problem.x
+    x, gating = problem.x, problem.activation.gating
+    if problem.w13.format:
+        # A slab's gates share one block's scale, and 8-bit rows are gathered 16 values at a time.
+        is_whole = problem.intermediate % 32 == 0 and problem.hidden % 16 == 0
+        takes_w13 = is_whole and problem.w13.layout == "row" and gating != "none"
+    else:
+        takes_w13 = problem.w13.layout == "row" or gating == "interleaved"
     return (
-        x.layout == "row"
+        takes_w13
+        and problem.dtype in HALF_DTYPES
+        and x.layout == "row"
         and x.alignment == VECTOR_BYTES
         and problem.tokens * x.row < 2**35  # the gather counts 16-byte vectors in 32 bits
         and problem.intermediate % 8 == 0
-        and (problem.w13.layout == "row" or problem.activation.gating == "interleaved")
     )
+
+
+def _can_go_direct(problem: LayerProblem) -> bool:
+    return problem.rows <= direct_layer.MAX_PAIRS and not (problem.w13.format or problem.w2.format)
+
+
+def _quantizes(first: Problem, variant: Variant) -> bool:
+    """Whether its epilogue writes `fp8_block`, which takes a tile with whole blocks of outputs."""
+    return first.w.format == "fp8_block" and variant.cols == 256
+
+
+def _gathering_variants(problem: LayerProblem) -> dict[str, Variant]:
+    first, second = layer.layer_gemms(problem)
+    return {
+        name: variant
+        for name, variant in gathering_variants(first.w.format).items()
+        if second.x.format == "fp8_block" or not _quantizes(first, variant)
+    }
 
 
 def _direct_us(problem: LayerProblem, up: str, down: str) -> float:
@@ -104,47 +132,35 @@ def _activation(problem: LayerProblem) -> Any:
 
 def _gathering_gemm(problem: LayerProblem, variant: Variant) -> layer.FirstHalf:
     first, second = layer.layer_gemms(problem)
-    shape = native_shape(replace(first, x=problem.x, out=second.x))
+    x_format, out_format = first.x.format, second.x.format
+    tokens, size = layer.chunk_of(problem).tokens, (second.rows, second.k)
+    x = quantized_rows(x_format, tokens, problem.hidden) if x_format else problem.x
+    out = Operand.of((1, *size), (0, second.k, 1), 0, problem.dtype.itemsize)
+    shape = native_shape(replace(first, x=x, out=out))
     plan = kernels().plan_hopper_gathered(
         shape, _activation(problem), variant.rows, variant.cols, variant.on_demand
     )
-    launch, activated_size = launcher(plan, problem.device.handle.index), (second.rows, second.k)
+    launch, quantizes = launcher(plan, problem.device.handle.index), _quantizes(first, variant)
 
     def run(
         hidden: Tensor, w13: Array, bias: Tensor | None, counts: Tensor, row_tokens: Tensor
-    ) -> Tensor:
-        activated = hidden.new_empty(size=activated_size)
-        launch(*gemm_addresses(hidden, w13, bias, counts, activated), row_tokens.data_ptr())
+    ) -> Array:
+        rows = quantize_rows(hidden, x_format) if x_format else hidden
+        activated = (
+            Scaled(*empty_rows(hidden, "fp8_block", size))
+            if quantizes
+            else hidden.new_empty(size=size)
+        )
+        launch(*gemm_addresses(rows, w13, bias, counts, activated), row_tokens.data_ptr())
+        if out_format and isinstance(activated, Tensor):
+            return quantize_rows(activated, out_format)
         return activated
 
     return run
 
 
 def _direct_layer(problem: LayerProblem, up_cols: int, down_cols: int) -> LayerKernel:
-    def by_choice(gemm: Problem, x: Operand, out: Operand) -> Any:
-        return native_shape(replace(gemm, rows=problem.top_k, x=x, out=out, counts=None))
-
-    def shared_by_choices(tokens: Operand) -> Operand:
-        return Operand(tokens.row, 0, tokens.col)
-
-    first, second = layer.layer_gemms(problem)
-    activations = Operand(problem.top_k * problem.intermediate, problem.intermediate, 1)
-    first_shape = by_choice(first, shared_by_choices(problem.x), activations)
-    second_shape = by_choice(second, activations, shared_by_choices(problem.out))
-    choices = native_choices(problem)
-    card, activated_size = problem.device.handle.index, (problem.rows, problem.intermediate)
-    up_plan = kernels().plan_hopper_pairs(first_shape, _activation(problem), choices, up_cols)
-    down_plan = kernels().plan_hopper_weighted_sum(second_shape, choices, down_cols)
-    up, down = launcher(up_plan, card), launcher(down_plan, card)
-
-    def run(*tensors: Any) -> None:
-        if torch._C._cuda_getDevice() != card:
-            with torch.cuda.device(card):
-                return run(*tensors)
-        scratch = tensors[0].new_empty(size=activated_size)
-        hidden, w13, w2, weights, ids, w13_bias, w2_bias, expert_map, out = map(address, tensors)
-        routing = 0, 0, 0, 0, ids, weights, expert_map
-        up(hidden, w13, w13_bias, 0, scratch.data_ptr(), *routing)
-        down(scratch.data_ptr(), w2, w2_bias, 0, out, *routing)
-
-    return run
+    (first, second), choices = direct_layer.native_shapes(problem), native_choices(problem)
+    up_plan = kernels().plan_hopper_pairs(first, _activation(problem), choices, up_cols)
+    down_plan = kernels().plan_hopper_weighted_sum(second, choices, down_cols)
+    return direct_layer.chained(problem, up_plan, down_plan)

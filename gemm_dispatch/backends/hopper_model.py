@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import ChainMap
 from typing import NamedTuple
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.problem import Problem
+from gemm_dispatch.problem import HALF_DTYPES, Problem
 
 
 class Variant(NamedTuple):
@@ -27,20 +28,62 @@ def in_turn_and_on_demand(*tiles: tuple[int, int]) -> list[Variant]:
     return [Variant(*tile, on_demand=on_demand) for tile in tiles for on_demand in (False, True)]
 
 
-VARIANTS = {
-    variant.name: variant
-    for variant in (
-        *in_turn_and_on_demand((32, 32), (32, 64), (64, 128), (256, 128), (192, 256)),
-        Variant(32, 64, k_split=2),
-        Variant(64, 128, k_split=2),
-        Variant(64, 128, k_split=4),
-        Variant(256, 128, multicast=2, on_demand=True),
-        Variant(192, 256, multicast=2, on_demand=True),
-    )
+def _named(*variants: Variant) -> dict[str, Variant]:
+    return {variant.name: variant for variant in variants}
+
+
+def _multicast(*tiles: tuple[int, int]) -> list[Variant]:
+    return [Variant(*tile, multicast=2, on_demand=True) for tile in tiles]
+
+
+# These mirror csrc/hopper/tilings.h.
+_SHORT = (32, 32), (32, 64), (64, 128)
+_SPLIT = Variant(32, 64, k_split=2), Variant(64, 128, k_split=2), Variant(64, 128, k_split=4)
+_TALL = (256, 128), (192, 256)
+_FP8_TALL = (160, 128), (96, 256), (128, 256)
+_NIBBLE = (32, 128), (32, 256), (128, 256)
+_NIBBLE_VARIANTS = _named(
+    *in_turn_and_on_demand(*_NIBBLE), *_multicast((128, 256)), Variant(32, 128, k_split=2)
+)
+_VARIANTS = {
+    None: _named(*in_turn_and_on_demand(*_SHORT, *_TALL), *_SPLIT, *_multicast(*_TALL)),
+    "fp8_block": _named(
+        *in_turn_and_on_demand(*_SHORT, *_FP8_TALL), _SPLIT[0], *_multicast(*_FP8_TALL)
+    ),
+    "int8": _named(*in_turn_and_on_demand(*_SHORT, *_TALL), *_multicast(*_TALL)),
+    "int4": _NIBBLE_VARIANTS,
+    "mxfp4": _NIBBLE_VARIANTS,
 }
+_INTEGER_VARIANTS = _named(*in_turn_and_on_demand((32, 64), (256, 128)), *_multicast((256, 128)))
+EVERY_VARIANT = dict(ChainMap(*_VARIANTS.values(), _INTEGER_VARIANTS))
+_GATHERING_TILES = {
+    None: ((32, 32), (64, 128), (192, 128), (176, 256)),
+    "fp8_block": ((32, 64), (16, 256), (112, 256)),
+    "int8": ((32, 64), (64, 128), (176, 256)),
+    "int4": _NIBBLE,
+    "mxfp4": _NIBBLE,
+}
+
+
+def stores_directly(problem: Problem) -> bool:
+    """Whether it gets the int8 kernels whose threads store their own sums, without TMA."""
+    is_usual = problem.dtype in HALF_DTYPES and problem.w.layout == "row"
+    return problem.w.format == "int8" and not is_usual
+
+
+def variants(problem: Problem) -> dict[str, Variant]:
+    return _INTEGER_VARIANTS if stores_directly(problem) else _VARIANTS[problem.w.format]
+
+
+def gathering_variants(format: str | None) -> dict[str, Variant]:
+    """For a layer's first GEMM."""
+    return _named(*in_turn_and_on_demand(*_GATHERING_TILES[format]))
+
 
 # Fitted to an H100, for one multiprocessor.
 _US_PER_FLOP = 1.4e-7
+_FLOP_COST = {None: 1, "fp8_block": 0.6, "int8": 0.5, "int4": 1.05, "mxfp4": 1.05}
+_US_PER_WIDENED = 1.6e-5
 _US_PER_HIDDEN_BYTE = 1.4e-6
 """Under load a card is held back by power, so loads cost time even when arithmetic hides them."""
 _US_PER_LOADED_BYTE = 1.6e-5
@@ -78,7 +121,7 @@ def estimate_us(problem: Problem, variant: Variant) -> float:
     blocks = problem.device.multiprocessors * (0.91 if cluster > 2 else 1)
     waves = row_tiles * col_tiles * cluster / blocks
 
-    slowdown = _STREAMING[variant.rows, variant.cols]
+    slowdown = _STREAMING.get((variant.rows, variant.cols), 1.005)
     if variant.rows > 32:  # short runs along K take a while to spread over the memory's channels
         slowdown += _RAMP / max(waves, 1)
     if variant.multicast > 1:  # each block waits for the other's weights
@@ -96,7 +139,11 @@ def estimate_us(problem: Problem, variant: Variant) -> float:
 def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
     padded = rows + 4 if problem.counts else 8 * math.ceil(rows / 8)
     depth = problem.k / variant.k_split
-    loaded = 2 * depth * (variant.cols + padded / variant.multicast)
-    multiplying_us = 2 * depth * padded * variant.cols * _US_PER_FLOP + loaded * _US_PER_HIDDEN_BYTE
+    x_bytes, w_bytes = (cost.bytes_per_value(problem, array) for array in (problem.x, problem.w))
+    loaded = depth * (variant.cols * w_bytes + padded / variant.multicast * x_bytes)
+    flops_us = 2 * depth * padded * variant.cols * _US_PER_FLOP * _FLOP_COST[problem.w.format]
+    if w_bytes < 1:
+        flops_us = cost.overlapped(flops_us, depth * variant.cols * _US_PER_WIDENED)
+    multiplying_us = flops_us + loaded * _US_PER_HIDDEN_BYTE
     finishing_us = 2 * rows * variant.cols * _US_PER_STORED_BYTE + _SPLIT_US * (variant.k_split - 1)
     return _TILE_US + max(multiplying_us, loaded * _US_PER_LOADED_BYTE) + finishing_us

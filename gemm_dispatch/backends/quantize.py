@@ -39,6 +39,16 @@ def plan_quantizer(
     return _kernel_quantizer(format, described.handle.index, dtype, *shape, layout)
 
 
+def empty_rows(beside: Tensor, format: str, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Room for quantised activations' values and scales, on the device of `beside`."""
+    described = FORMATS[format]
+    scales_shape = shape[0], blocks(shape[1], *described.group_sizes)
+    return (
+        beside.new_empty(size=shape, dtype=described.values_dtype),
+        beside.new_empty(size=scales_shape, dtype=torch.float32),
+    )
+
+
 def _quantize_with_torch(x: Tensor, format: str) -> Scaled:
     return codec.quantize_rows(x.contiguous(), format)
 
@@ -46,8 +56,7 @@ def _quantize_with_torch(x: Tensor, format: str) -> Scaled:
 def _kernel_quantizer(
     format: str, card: int, dtype: torch.dtype, rows: int, cols: int, layout: Operand
 ) -> Quantizer:
-    module, values_dtype = kernels(), FORMATS[format].values_dtype
-    values_shape, scales_shape = (rows, cols), (rows, blocks(cols, *FORMATS[format].group_sizes))
+    module = kernels()
     with torch.cuda.device(card):
         launch = module.plan_quantize(
             card,
@@ -63,8 +72,7 @@ def _kernel_quantizer(
         if current_device() != card:
             with torch.cuda.device(card):
                 return quantize(x)
-        values = x.new_empty(size=values_shape, dtype=values_dtype)
-        scales = x.new_empty(size=scales_shape, dtype=torch.float32)
+        values, scales = empty_rows(x, format, (rows, cols))
         launch(current_stream(card), x.data_ptr(), values.data_ptr(), scales.data_ptr())
         return Scaled(values, scales)
 

@@ -19,8 +19,8 @@ std::unique_ptr<Plan> ActivatedKernels<kType, kGating>::gathered(const GemmShape
                                                                  moe::Activation activation,
                                                                  const Variant& variant) {
   return plan_for_tiling<GatherTilings>(variant.rows, variant.cols, [&](auto tiling) {
-    using Made = GroupedPlan<ElementOf<kType>, kMajorFor<kGating>, decltype(tiling), GatherLoader,
-                             ColumnsFor<kGating>>;
+    using Buffers = Stages<ElementOf<kType>, Format::kPlain, kMajorFor<kGating>, decltype(tiling)>;
+    using Made = GroupedPlan<Buffers, GatherLoader, ColumnsFor<kGating>>;
     return std::make_unique<Made>(shape, variant, ColumnsFor<kGating>(activation, shape.n));
   });
 }

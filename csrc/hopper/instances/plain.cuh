@@ -12,8 +12,8 @@ template <DType kType, WeightsStored kStored>
 std::unique_ptr<Plan> PlainKernels<kType, kStored>::grouped(const GemmShape& shape,
                                                             const Variant& variant) {
   return plan_for_tiling<Tilings>(variant.rows, variant.cols, [&](auto tiling) {
-    using Made =
-        GroupedPlan<ElementOf<kType>, kMajorOf<kStored>, decltype(tiling), TmaLoader, PlainColumns>;
+    using Buffers = Stages<ElementOf<kType>, Format::kPlain, kMajorOf<kStored>, decltype(tiling)>;
+    using Made = GroupedPlan<Buffers, TmaLoader, PlainColumns>;
     return std::make_unique<Made>(shape, variant, PlainColumns{});
   });
 }

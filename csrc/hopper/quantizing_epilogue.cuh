@@ -1,0 +1,119 @@
+// A layer's first GEMM writes its activations as fp8_block. A tile's 128 gates and 128 ups make one
+// block of each row, so the consumers meet in shared memory, and then take whole rows.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "hopper/epilogue.cuh"
+#include "quant/formats.h"
+
+namespace gemm_dispatch::hopper {
+
+template <class T, class Tiling, class Columns>
+class QuantizingEpilogue {
+  static constexpr int kBlock = quant::kFp8Block, kThreads = 2 * kWarpgroup;
+  static_assert(Tiling::kCols == 2 * kBlock && Columns::kOutputs == 1);
+  using Terms = typename Bias<T, Tiling>::Terms;
+
+ public:
+  static constexpr bool kHasStorer = false, kHasFinish = true;
+
+  struct Storage {
+    uint4 rows[Tiling::kRows][kBlock / 8 + 1];  // one more spreads a column over the banks
+  };
+
+  QuantizingEpilogue(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
+      : bias_(shape, operands),
+        columns_(columns),
+        values_(static_cast<uint8_t*>(operands.out)),
+        scales_(operands.out_scales),
+        cols_(shape.n / 2) {}
+
+  __device__ __forceinline__ void prefetch_descriptors() const {}
+
+  __device__ __forceinline__ Terms prefetch(const Tile& tile, Seat seat) const {
+    return bias_.fetch(tile, seat, columns_);
+  }
+
+  template <int kUnits, class Cursor>
+  __device__ __forceinline__ void write(const Tile&, Sums<Tiling, kUnits>& sums, const Terms& bias,
+                                        Seat seat, Storage& storage, Cursor&) const {
+    bias_.add(bias, sums);
+    sync_consumers();  // the last tile has been read
+    GD_UNROLL
+    for (int unit = 0; unit < kUnits; unit += 4) {
+      GD_UNROLL
+      for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
+        // Lanes past the tile's last row put their zeros in its padding.
+        const int row = unit * kRowUnit + seat.lane;
+        const int vector = (seat.consumer * Tiling::kSlabs + slab) * 4 + seat.warp;
+        round_and_transpose<T>(sums.unit(slab, unit), kUnits - unit, columns_,
+                               row < Tiling::kRows ? &storage.rows[row][vector]
+                                                   : &storage.rows[seat.lane % 16][kBlock / 8]);
+      }
+    }
+  }
+
+  // What does not depend on the tile's width. Eight lanes take a row.
+  __device__ __forceinline__ void finish(const Tile& tile, Seat seat, Storage& storage) const {
+    sync_consumers();
+    const int thread = seat.consumer * kWarpgroup + seat.thread(), part = thread % 8;
+    const int block = tile.first_col / Tiling::kCols, blocks = ceil_div(cols_, kBlock);
+    GD_UNROLL
+    for (int top = 0; top < Tiling::kRows; top += kThreads / 8) {
+      if (top >= tile.rows) break;
+      const int row = top + thread / 8;
+      const uint4* from = storage.rows[lesser(row, tile.rows - 1)];
+      const uint4 vectors[2] = {from[part], from[part + 8]};
+      const float scale = quant::activation_scale(Format::kFp8Block, largest_in_row(vectors));
+      const float inverse = __frcp_rn(scale);
+      if (row >= tile.rows) continue;
+
+      const int64_t out_row = tile.first_row + row;
+      if (part == 0) scales_[out_row * blocks + block] = scale;
+      GD_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const int col = block * kBlock + 8 * (part + 8 * i);
+        const uint2 narrowed{narrow(vectors[i].x, vectors[i].y, inverse),
+                             narrow(vectors[i].z, vectors[i].w, inverse)};
+        if (col < cols_) *reinterpret_cast<uint2*>(values_ + out_row * cols_ + col) = narrowed;
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static void sync_consumers() {
+    cutlass::arch::NamedBarrier::sync(kThreads, 0);
+  }
+
+  // Compares bits, among which a NaN is the largest.
+  __device__ __forceinline__ static float largest_in_row(const uint4 (&vectors)[2]) {
+    uint32_t pair = 0;
+    GD_UNROLL
+    for (const uint4& v : vectors) {
+      for (const uint32_t word : {v.x, v.y, v.z, v.w}) pair = __vmaxu2(pair, word & 0x7fff7fff);
+    }
+    GD_UNROLL
+    for (int distance = 1; distance < 8; distance *= 2) {
+      pair = __vmaxu2(pair, __shfl_xor_sync(~0u, pair, distance));
+    }
+    return float(T::bitcast(uint16_t(greater(pair & 0xffff, pair >> 16))));
+  }
+
+  __device__ __forceinline__ static uint32_t narrow(uint32_t low, uint32_t high, float inverse) {
+    const auto two = [&](uint32_t pair) -> uint32_t {
+      const float2 scaled{float(T::bitcast(uint16_t(pair))) * inverse,
+                          float(T::bitcast(uint16_t(pair >> 16))) * inverse};
+      return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3);
+    };
+    return two(low) | two(high) << 16;
+  }
+
+  Bias<T, Tiling> bias_;
+  Columns columns_;
+  uint8_t* values_;  // contiguous, as are the scales
+  float* scales_;
+  int cols_;
+};
+
+}  // namespace gemm_dispatch::hopper

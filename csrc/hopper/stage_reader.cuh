@@ -1,0 +1,121 @@
+// A consumer's place in the stages, and the wgmmas that read them.
+//
+// Weights take wgmma's fixed 64-row side and rows of x its free side, so a group with 3 rows pays
+// for 8, not for 64.
+#pragma once
+
+#include <utility>
+
+#include "hopper/operands.cuh"
+
+namespace gemm_dispatch::hopper {
+
+// Keeps the compiler from moving its own uses of registers in among the asynchronous ones.
+template <class Register, int kCount>
+__device__ __forceinline__ void pin(Register (&registers)[kCount]) {
+  GD_UNROLL
+  for (auto& held : registers) {
+    if constexpr (std::is_array_v<Register>) {
+      pin(held);
+    } else {
+      cute::warpgroup_fence_operand(held);
+    }
+  }
+}
+
+template <class Stages>
+class StageReader {
+  using Tiling = typename Stages::Tiling;
+  using X = typename Stages::X;
+
+ public:
+  static constexpr int kMmaDepth = 32 / sizeof(X);
+
+  __device__ __forceinline__ StageReader(Stages& stages, RingBarriers<Tiling::kStages>& barriers,
+                                         Cluster cluster, Seat seat)
+      : stages_(stages),
+        cursor_(barriers),
+        w_(describe<Stages::kMmaMajor, WeightLayout>(
+            stages.at[0].w[seat.consumer * Tiling::kSlabs][0])),
+        x_(describe<Major::K, XLayout>(stages.at[0].x[0])),
+        // Every block that multicasts into a stage must hear that it is free: a lane tells each.
+        listener_(cluster.multicast > 1 ? seat.lane : seat.rank),
+        tells_(seat.lane < cluster.multicast) {}
+
+  __device__ __forceinline__ int slot() const { return cursor_.slot(); }
+  __device__ __forceinline__ const auto& stage() const { return stages_.at[slot()]; }
+  __device__ __forceinline__ void await() const { cursor_.await_filled(); }
+
+  __device__ __forceinline__ void release() {
+    cursor_.emptied().arrive(listener_, tells_);
+    cursor_.advance();
+  }
+
+  // Starts one wgmma on the stage from `k` on, which adds to a slab's sums or replaces them.
+  template <class Sum, int kSums>
+  __device__ __forceinline__ void multiply(int slab, int k, Sum (&sums)[kSums],
+                                           bool adds = true) const {
+    using Total = std::conditional_t<std::is_same_v<Sum, float>, float, int32_t>;
+    using Mma =
+        decltype(gmma::ss_op_selector<X, X, Total, Shape<kSums>, Stages::kMmaMajor, Major::K>());
+    const int w = (slab * Stages::kSlices + k / kLine) * Tiling::kSlabCols * kLine +
+                  depth_offset<WeightLayout>(k % kLine);
+    start<Mma>(sums, adds, std::make_index_sequence<kSums>{}, moved(w_, w), x_at(k));
+  }
+
+  // The same with weights from registers, which must be left alone until it is done.
+  template <class Sum, int kSums>
+  __device__ __forceinline__ void multiply(const uint32_t (&w)[4], int k,
+                                           Sum (&sums)[kSums]) const {
+    using Total = std::conditional_t<std::is_same_v<Sum, float>, float, int32_t>;
+    using Mma = decltype(gmma::rs_op_selector<X, X, Total, Shape<kSums>, Major::K, Major::K>());
+    start<Mma>(sums, true, std::make_index_sequence<kSums>{}, w[0], w[1], w[2], w[3], x_at(k));
+  }
+
+ private:
+  using XLayout = typename Stages::XLayout;
+  using WeightLayout = typename Stages::WeightLayout;
+  static constexpr int kLine = Stages::kLine;
+
+  template <int kSums>
+  using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<kSums / kSumsPerUnit * kRowUnit>,
+                            cute::Int<kMmaDepth>>;
+
+  template <class Mma, class Sum, size_t... kSum, class... Inputs>
+  __device__ __forceinline__ static void start(Sum* sums, bool adds, std::index_sequence<kSum...>,
+                                               Inputs... inputs) {
+    Mma::fma(inputs..., sums[kSum]..., adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }
+
+  template <Major kMajor, class Layout>
+  __device__ __forceinline__ static cute::GmmaDescriptor describe(void* operand) {
+    const auto whole = cute::make_tensor(cute::make_smem_ptr(static_cast<X*>(operand)), Layout{});
+    const auto one_mma = cute::make_shape(cute::size<0>(whole), cute::Int<kMmaDepth>{});
+    return gmma::make_gmma_desc<kMajor>(cute::local_tile(whole, one_mma, cute::make_coord(0, 0)));
+  }
+
+  // Before swizzling, which wgmma applies itself.
+  template <class Layout>
+  __device__ __forceinline__ static constexpr int depth_offset(int k) {
+    return Layout{}.layout_b()(0, k);
+  }
+
+  __device__ __forceinline__ uint64_t x_at(int k) const {
+    return moved(x_, k / kLine * Tiling::kRows * kLine + depth_offset<XLayout>(k % kLine));
+  }
+
+  // To the current stage, and `elements` into it.
+  __device__ __forceinline__ uint64_t moved(cute::GmmaDescriptor descriptor, int elements) const {
+    descriptor.reg32_[0] +=
+        slot() * (sizeof(typename Stages::Stage) / 16) + elements * sizeof(X) / 16;
+    return descriptor;
+  }
+
+  const Stages& stages_;
+  RingCursor<Tiling::kStages> cursor_;
+  const cute::GmmaDescriptor w_, x_;
+  const int listener_;
+  const bool tells_;
+};
+
+}  // namespace gemm_dispatch::hopper
