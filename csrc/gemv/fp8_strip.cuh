@@ -40,7 +40,11 @@ class Fp8Strip : public RowMajorStrip<X, 8, 2> {
   using Wide = std::conditional_t<kXIsFp8, __half, X>;
 
  public:
+#if __CUDA_ARCH__ >= 900
   static constexpr int kResidentWarps = kXIsFp8 ? 32 : 24;
+#else  // older cards need more registers for the same code
+  static constexpr int kResidentWarps = 24;
+#endif
 
   // To save registers a lane loads one scale of each operand, and gets the rest from other lanes.
   struct Weights {
