@@ -3,6 +3,9 @@
 compressed-tensors pins torch, so no extra installs it: its tests run wherever it is present.
 """
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -65,7 +68,7 @@ def test_int8_has_a_scale_for_each_channel(shape, dtype):
 @pytest.mark.parametrize("k", [32, 2880])
 def test_mxfp4_reads_as_in_transformers(device, k, monkeypatch):
     mxfp4 = pytest.importorskip("transformers.integrations.mxfp4")
-    monkeypatch.setattr(slices, "SLICE_ELEMENTS", 4 * 2880)
+    monkeypatch.setattr(slices, "CPU_ELEMENTS", 4 * 2880)
     blocks, scales = random_bytes(3, 10, k // 32, 16), random_bytes(3, 10, k // 32, low=9, high=240)
     expected = mxfp4.convert_moe_packed_tensors(blocks, scales).mT.to(device)
 
@@ -162,3 +165,11 @@ WORDS, BLOCKS = zeros(4, 24, dtype=torch.int32), zeros(2, 4, 3, 16, dtype=torch.
 def test_a_mistake_names_what_was_expected(format, values, scales, options, error, message):
     with pytest.raises(error, match=message):
         from_checkpoint(format, values, scales, **options)
+
+
+def test_the_code_in_the_manual_runs(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
+    page = (Path(__file__).parent.parent / "docs" / "quantization.md").read_text(encoding="utf-8")
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["w13"].device.type == names["y"].device.type == device.type
