@@ -32,5 +32,6 @@ def slices(
     step = max(most // max(block_rows * k, 1), 1)
     for matrix in itertools.product(*map(range, leading)):
         for block in range(0, blocks(n, block_rows), step):
-            rows = slice(block * block_rows, (block + step) * block_rows)
-            yield (*matrix, rows), (*matrix, slice(block, block + step))
+            rows: Index = (*matrix, slice(block * block_rows, (block + step) * block_rows))
+            scales: Index = (*matrix, slice(block, block + step))
+            yield rows, scales
