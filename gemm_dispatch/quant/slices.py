@@ -25,9 +25,10 @@ def slices(
         return
     if leading and n * k <= most:
         step = most // max(n * k, 1)
-        matrices = [slice(first, first + step) for first in range(0, leading[-1], step)]
-        for index in itertools.product(*map(range, leading[:-1]), matrices):
-            yield index, index
+        for outer in itertools.product(*map(range, leading[:-1])):
+            for first in range(0, leading[-1], step):
+                matrices: Index = (*outer, slice(first, first + step))
+                yield matrices, matrices
         return
     step = max(most // max(block_rows * k, 1), 1)
     for matrix in itertools.product(*map(range, leading)):
