@@ -12,7 +12,7 @@ struct PlainColumns {
   static constexpr bool kRegrouped = false;
 
   // The row of the weights that a column multiplies by.
-  __device__ __forceinline__ int source(int col) const { return col; }
+  GD_HOST_DEVICE int source(int col) const { return col; }
 
   // `unit` is as in Sums, and `row` is 0 or 1.
   __device__ __forceinline__ float output(const float* unit, int output, int row) const {
@@ -22,9 +22,7 @@ struct PlainColumns {
 
 // For int8 weights stored [K, N], whose transposition gives a thread two neighbouring columns.
 struct NeighbouringColumns : PlainColumns {
-  __device__ __forceinline__ int source(int col) const {
-    return col / 16 * 16 + col % 8 * 2 + col / 8 % 2;
-  }
+  GD_HOST_DEVICE int source(int col) const { return col / 16 * 16 + col % 8 * 2 + col / 8 % 2; }
 };
 
 struct Relu2Columns : PlainColumns {
@@ -49,7 +47,7 @@ struct RegroupedGateColumns {
         gate_step(activation == moe::Activation::kSwigluOai ? 2 : 1),
         up_offset(gate_step == 2 ? 1 : n / 2) {}
 
-  __device__ __forceinline__ int source(int col) const {
+  GD_HOST_DEVICE int source(int col) const {
     return (col / 16 * 8 + col % 8) * gate_step + col / 8 % 2 * up_offset;
   }
 

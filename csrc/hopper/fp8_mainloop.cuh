@@ -9,35 +9,63 @@
 namespace gemm_dispatch::hopper {
 
 template <class Stages, class Columns>
-class BlockScales : public FloatScales<typename Stages::Tiling, Columns> {
+class BlockScales : public FloatScales<Columns> {
   using Tiling = typename Stages::Tiling;
+  static constexpr int kSlices = Stages::kSlices, kPasses = ceil_div(Tiling::kRows, 32);
   static_assert(Stages::kLine == quant::kFp8Block, "a slice is a block");
 
  public:
   struct Stage {
-    RowScales<Tiling> x[Stages::kSlices];
-    float2 w[Stages::kSlices][Stages::kWeightSlabs];  // they differ if one is a gate's, one an up's
+    RowScales<Tiling> x[kSlices];
+    float2 w[kSlices][Stages::kWeightSlabs];  // they differ if one is a gate's, one an up's
+  };
+
+  // A lane's addresses, found once for a tile: one warp has little time to spare in a step.
+  class Feed {
+   public:
+    __device__ __forceinline__ Feed(const BlockScales& scales, const Tile& tile, int lane)
+        : scales_(scales), lane_(lane), block_(tile.first_step * kSlices) {
+      const int col = lane / 2 % Stages::kWeightSlabs * kSlab + lane % 2 * 8;
+      w_ = scales.template of_col<quant::kFp8Block>(tile, col) +
+           (block_ + w_slice()) * scales.w_strides.col;
+      GD_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        x_[pass] = scales.of_row(tile, lane + 32 * pass) + block_ * scales.x_strides.col;
+      }
+    }
+
+    __device__ __forceinline__ void load(int, Stage& stage,
+                                         cutlass::arch::ClusterTransactionBarrier& barrier) {
+      if (w_slice() < kSlices) {
+        copy_scale(reinterpret_cast<float*>(stage.w)[lane_], w_, exists(block_ + w_slice()));
+      }
+      w_ += kSlices * scales_.w_strides.col;
+      GD_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice, ++block_) {
+        GD_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) {
+          copy_scale((&stage.x[slice].of_row(lane_))[32 * pass], x_[pass], exists(block_));
+          x_[pass] += scales_.x_strides.col;
+        }
+      }
+      arrive_when_copied(barrier);
+    }
+
+   private:
+    __device__ __forceinline__ int w_slice() const { return lane_ / 2 / Stages::kWeightSlabs; }
+    __device__ __forceinline__ bool exists(int block) const {
+      return kSlices == 1 || block < scales_.blocks_;
+    }
+
+    const BlockScales& scales_;
+    const int lane_;
+    int block_;
+    const float *w_, *x_[kPasses];
   };
 
   BlockScales(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
-      : FloatScales<Tiling, Columns>(shape, operands, columns),
+      : FloatScales<Columns>(shape, operands, columns),
         blocks_(ceil_div(shape.k, quant::kFp8Block)) {}
-
-  __device__ __forceinline__ void load(const Tile& tile, int step, int lane, Stage& stage,
-                                       cutlass::arch::ClusterTransactionBarrier& barrier) const {
-    const int first = step * Stages::kSlices;
-    if (lane < sizeof stage.w / sizeof(float)) {
-      const int block = first + lane / 2 / Stages::kWeightSlabs;
-      const int col = lane / 2 % Stages::kWeightSlabs * kSlab + lane % 2 * 8;
-      this->template copy_col<quant::kFp8Block>(tile, col, block, block < blocks_,
-                                                reinterpret_cast<float*>(stage.w)[lane]);
-    }
-    GD_UNROLL
-    for (int slice = 0; slice < Stages::kSlices; ++slice) {
-      this->copy_rows(tile, first + slice, first + slice < blocks_, lane, stage.x[slice]);
-    }
-    this->arrive_when_copied(barrier);
-  }
 
  private:
   int blocks_;

@@ -8,27 +8,38 @@
 
 namespace gemm_dispatch::hopper {
 
+static __device__ const float kMissingScale = 1;
+
 template <class Tiling, class Columns>
-class RowAndColumnScales : public FloatScales<Tiling, Columns> {
- public:
+struct RowAndColumnScales : FloatScales<Columns> {
+  using FloatScales<Columns>::FloatScales;
+
   struct Stage {
     RowScales<Tiling> x;
     float w[greater(Tiling::kCols, kSlab)];
   };
 
-  using FloatScales<Tiling, Columns>::FloatScales;
+  struct Feed {
+    const RowAndColumnScales& scales;
+    const Tile& tile;
+    int lane;
 
-  __device__ __forceinline__ void load(const Tile& tile, int step, int lane, Stage& stage,
-                                       cutlass::arch::ClusterTransactionBarrier& barrier) const {
-    if (step == tile.steps - 1) {
-      GD_KEEP_LOOP
-      for (int first = 0; first < Tiling::kCols; first += 32) {
-        this->template copy_col<1>(tile, first + lane, 0, true, stage.w[first + lane]);
+    __device__ __forceinline__ void load(int step, Stage& stage,
+                                         cutlass::arch::ClusterTransactionBarrier& barrier) const {
+      if (step == tile.steps - 1) {
+        GD_KEEP_LOOP
+        for (int col = lane; col < Tiling::kCols; col += 32) {
+          copy_scale(stage.w[col],
+                     scales.w ? scales.template of_col<1>(tile, col) : &kMissingScale);
+        }
+        GD_KEEP_LOOP
+        for (int row = lane; row < tile.rows; row += 32) {
+          copy_scale(stage.x.of_row(row), scales.x ? scales.of_row(tile, row) : &kMissingScale);
+        }
       }
-      this->copy_rows(tile, 0, true, lane, stage.x);
+      arrive_when_copied(barrier);
     }
-    this->arrive_when_copied(barrier);
-  }
+  };
 };
 
 // An int32 result has no scales, and travels on as the bits of a float.

@@ -162,15 +162,14 @@ struct Kernel {
       const int end = tile.first_step + tile.steps;
       const int notice = counter ? end - 1 - Tiling::kStages : end;
       if (notice < tile.first_step) once([&] { shared.loader_nearly_done.arrive(); });
+      typename Scales::Feed feed{scales, tile, lane};
       for (int step = tile.first_step; step < end; ++step, stage.advance()) {
         stage.await_emptied();
-        auto& scales_to = shared.scales[stage.slot()];
-        if constexpr (Scales::kLanes == 0) scales.load(tile, step, scales_to, stage.filled());
+        feed.load(step, shared.scales[stage.slot()], stage.filled());
         once([&] {
           loader.load(tile, step, rank, shared.stages.at[stage.slot()], stage.filled());
           if (step == notice) shared.loader_nearly_done.arrive();
         });
-        if constexpr (Scales::kLanes > 0) scales.load(tile, step, lane, scales_to, stage.filled());
       }
       once([&] { queue.emptied().arrive(); });
     });

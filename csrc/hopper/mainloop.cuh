@@ -5,19 +5,23 @@
 
 namespace gemm_dispatch::hopper {
 
-// Each mainloop names the scales that its stages need, and those know how to load themselves.
+// Each mainloop names the scales that its stages need. The loader makes a Feed for each tile, and
+// has it load at each step: in one thread or, if `kLanes` says so, in all of its warp's.
 struct NoScales {
   static constexpr int kLanes = 0;
 
   struct Stage {};
 
+  struct Feed {
+    __device__ __forceinline__ Feed(const NoScales&, const Tile&, int) {}
+    __device__ __forceinline__ void load(int, Stage&,
+                                         cutlass::arch::ClusterTransactionBarrier&) const {}
+  };
+
   template <class... Unused>
   NoScales(const Unused&...) {}
 
   __device__ __forceinline__ void prefetch_descriptors() const {}
-
-  template <class... Unused>
-  __device__ __forceinline__ void load(const Unused&...) const {}
 };
 
 // Waits for a stage, and adds all of it to `sums`.

@@ -87,7 +87,7 @@ struct QuantizedTilings<Format::kInt8> {
   using Gather = std::tuple<
     Tiling< 32,  64,  256,   8,    16,  32,    4, 16>,
     Tiling< 64, 128,  256,   4,    16,  64,    2, 16>,
-    Tiling<176, 256,  128,   3,    16,  64,    3, 16>>;
+    Tiling<160, 256,  128,   3,    16,  64,    3, 16>>;
 };
 
 // For int8 with a 32-bit result, or with weights stored [K, N].

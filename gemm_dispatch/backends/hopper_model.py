@@ -59,7 +59,7 @@ EVERY_VARIANT = dict(ChainMap(*_VARIANTS.values(), _INTEGER_VARIANTS))
 _GATHERING_TILES = {
     None: ((32, 32), (64, 128), (192, 128), (176, 256)),
     "fp8_block": ((32, 64), (16, 256), (112, 256)),
-    "int8": ((32, 64), (64, 128), (176, 256)),
+    "int8": ((32, 64), (64, 128), (160, 256)),
     "int4": _NIBBLE,
     "mxfp4": _NIBBLE,
 }
