@@ -89,78 +89,78 @@ class Fp8Mainloop {
     constexpr int kPieces = Stages::kSlices * Tiling::kSlabs, kPerPiece = kUnits * kSumsPerUnit;
     constexpr int kAtOnce = kPieces * kPerPiece <= 64 ? kPieces : 1;
     float partial[kAtOnce][kPerPiece];
+    Factors<kUnits> factors;
 
     GD_KEEP_LOOP
     for (int step = 0; step < steps; ++step) {
       reader_.await();
       GD_UNROLL
       for (int first = 0; first < kPieces; first += kAtOnce) {
+        start(first, partial);
+        if (first == 0) factors.read(scales_[reader_.slot()], seat_);
+        cute::warpgroup_wait<0>();
         pin(partial);
-        cute::warpgroup_arrive();
+        if (first + kAtOnce == kPieces) reader_.release();
         GD_UNROLL
-        for (int k = 0; k < quant::kFp8Block; k += StageReader<Stages>::kMmaDepth) {
-          GD_UNROLL
-          for (int piece = first; piece < first + kAtOnce; ++piece) {
-            reader_.multiply(piece % Tiling::kSlabs, piece / Tiling::kSlabs * quant::kFp8Block + k,
-                             partial[piece - first], k > 0);
-          }
-        }
-        cute::warpgroup_commit_batch();
-        promote<kUnits>(first, partial, sums);
+        for (int i = 0; i < kAtOnce; ++i) factors.add(first + i, partial[i], sums);
       }
-      __syncwarp();
-      reader_.release();
     }
   }
 
  private:
-  // Of one unit, by column and row.
+  // A thread's scales for a whole stage, read once, while the tensor cores are at work.
+  template <int kUnits>
   struct Factors {
-    float at[2][2];
-  };
+    float x[Stages::kSlices][kUnits][2];
+    float2 w[Stages::kSlices][Tiling::kSlabs];
 
-  template <int kUnits, int kAtOnce, int kPerPiece>
-  __device__ __forceinline__ void promote(int first, float (&partial)[kAtOnce][kPerPiece],
-                                          Sums<Tiling, kUnits>& sums) const {
-    // As many factors as the registers hold are made while the tensor cores are still at work.
-    constexpr int kSpare = kBudget - (Tiling::kSlabs + kAtOnce) * kPerPiece;
-    constexpr int kEarly = lesser(greater(kSpare / kFactorsPerUnit, 2), kAtOnce * kUnits);
-    const auto& scales = scales_[reader_.slot()];
-    float2 w[kAtOnce];
-    GD_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int slab = seat_.consumer * Tiling::kSlabs + (first + i) % Tiling::kSlabs;
-      w[i] = scales.w[(first + i) / Tiling::kSlabs][slab];
-    }
-    const auto factors_of = [&](int i) {
-      const float2 x = scales.x[(first + i / kUnits) / Tiling::kSlabs].of_unit(i % kUnits, seat_);
-      const float near = w[i / kUnits].x, far = Columns::kRegrouped ? w[i / kUnits].y : near;
-      return Factors{{{x.x * near, x.y * near}, {x.x * far, x.y * far}}};
-    };
-    Factors early[kEarly];
-    GD_UNROLL
-    for (int i = 0; i < kEarly; ++i) {
-      early[i] = factors_of(i);
-      pin(early[i].at[0]);
-      if constexpr (Columns::kRegrouped) pin(early[i].at[1]);
-    }
-
-    cute::warpgroup_wait<0>();
-    pin(partial);
-    GD_UNROLL
-    for (int i = 0; i < kAtOnce * kUnits; ++i) {
-      const Factors factors = i < kEarly ? early[i] : factors_of(i);
-      const float* from = partial[i / kUnits] + i % kUnits * kSumsPerUnit;
-      float* to = sums.unit((first + i / kUnits) % Tiling::kSlabs, i % kUnits);
+    __device__ __forceinline__ void read(const typename Scales::Stage& stage, Seat seat) {
+      __syncwarp();  // or ptxas moves the reads in among the wgmmas, which then wait for them
       GD_UNROLL
-      for (int j = 0; j < kSumsPerUnit; ++j) {
-        to[j] += from[j] * factors.at[Columns::kRegrouped ? j / 2 : 0][j % 2];
+      for (int slice = 0; slice < Stages::kSlices; ++slice) {
+        GD_UNROLL
+        for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
+          w[slice][slab] = stage.w[slice][seat.consumer * Tiling::kSlabs + slab];
+        }
+        // Unless they are regrouped, a consumer's columns all lie in one block.
+        const float common = Columns::kRegrouped ? 1 : w[slice][0].x;
+        GD_UNROLL
+        for (int unit = 0; unit < kUnits; ++unit) {
+          const float2 rows = stage.x[slice].of_unit(unit, seat);
+          x[slice][unit][0] = rows.x * common;
+          x[slice][unit][1] = rows.y * common;
+        }
+      }
+      pin(x);
+      __syncwarp();  // before the stage is released
+    }
+
+    __device__ __forceinline__ void add(int piece, const float* partial,
+                                        Sums<Tiling, kUnits>& sums) const {
+      const int slice = piece / Tiling::kSlabs, slab = piece % Tiling::kSlabs;
+      GD_UNROLL
+      for (int i = 0; i < kUnits * kSumsPerUnit; ++i) {
+        const float row = x[slice][i / kSumsPerUnit][i % 2];
+        const float col = i / 2 % 2 ? w[slice][slab].y : w[slice][slab].x;
+        sums.at[slab][i] += Columns::kRegrouped ? partial[i] * row * col : partial[i] * row;
       }
     }
-  }
+  };
 
-  static constexpr int kFactorsPerUnit = Columns::kRegrouped ? 4 : 2;
-  static constexpr int kBudget = Columns::kRegrouped ? 184 : 200;  // registers, less addresses
+  template <int kAtOnce, int kPerPiece>
+  __device__ __forceinline__ void start(int first, float (&partial)[kAtOnce][kPerPiece]) const {
+    pin(partial);
+    cute::warpgroup_arrive();
+    GD_UNROLL
+    for (int k = 0; k < quant::kFp8Block; k += StageReader<Stages>::kMmaDepth) {
+      GD_UNROLL
+      for (int piece = first; piece < first + kAtOnce; ++piece) {
+        reader_.multiply(piece % Tiling::kSlabs, piece / Tiling::kSlabs * quant::kFp8Block + k,
+                         partial[piece - first], k > 0);
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
 
   StageReader<Stages> reader_;
   const typename Scales::Stage* const scales_;

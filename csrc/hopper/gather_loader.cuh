@@ -49,19 +49,20 @@ class GatherLoader {
       token_starts[pass] = row_tokens_[at] * vectors_per_token_;
     }
 
+    GD_KEEP_LOOP
     for (int step = tile.first_step, end = step + tile.steps; step < end;
          ++step, cursor.advance()) {
       cursor.await_emptied();
       GD_UNROLL
       for (int slice = 0; slice < Stages::kSlices; ++slice) {
-        const int k = step * Tiling::kDepth + slice * kLine + vector * kVector;
-        const uint4* from = x_ + (k < k_ ? k / kVector : 0);
+        const uint32_t k = step * Tiling::kDepth + slice * kLine + vector * kVector;
+        const uint32_t along = k < k_ ? k / kVector : 0;
         const uint32_t to =
             cute::cast_smem_ptr_to_uint(stages.at[cursor.slot()].x[slice] + swizzled);
         GD_UNROLL
         for (int pass = 0; pass < kPasses; ++pass) {
-          if (pass * kPassRows >= rows_left) continue;
-          copy(to + pass * kPassRows * kLine * sizeof(T), from + token_starts[pass], k < k_);
+          copy(to + pass * kPassRows * kLine * sizeof(T), x_ + (token_starts[pass] + along),
+               pass * kPassRows < rows_left, k < k_);
         }
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&cursor.filled()));
@@ -72,16 +73,18 @@ class GatherLoader {
   static constexpr int kLine = Stages::kLine, kVector = sizeof(uint4) / sizeof(T);
 
   // Past the end of K it writes zeros: stale bits could be a NaN, which no zero weight would
-  // cancel.
-  __device__ __forceinline__ static void copy(uint32_t to, const uint4* from, bool in_bounds) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(in_bounds ? 16 : 0));
+  // cancel. Under an `if`, each copy would find its address from scratch.
+  __device__ __forceinline__ static void copy(uint32_t to, const uint4* from, bool is_wanted,
+                                              bool in_bounds) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0;"
+        "  @wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(to),
+        "l"(from), "r"(in_bounds ? 16 : 0), "r"(int(is_wanted)));
   }
 
   const uint4* x_;
   const int* row_tokens_;
-  uint32_t vectors_per_token_;
-  int k_;
+  uint32_t vectors_per_token_, k_;
 };
 
 }  // namespace gemm_dispatch::hopper

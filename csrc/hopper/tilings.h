@@ -68,7 +68,8 @@ struct QuantizedTilings<Format::kFp8Block> {
     Tiling< 64, 128,  256,   4,    16,  32,    3>,
     Tiling<160, 128,  128,   5,    32,  32,    4>,
     Tiling< 96, 256,  128,   3,    32,  48,    4>,
-    Tiling<128, 256,  128,   4,    32,  32,    3>>;
+    Tiling<112, 256,  128,   3,    56,  64,    4>,
+    Tiling<120, 256,  128,   4,    24,  32,    3>>;
   using Gather = std::tuple<
     Tiling< 32,  64,  256,   8,    16,  32,    4>,
     Tiling< 16, 256,  256,   3,    16,  32,    1>,

@@ -40,7 +40,7 @@ def _multicast(*tiles: tuple[int, int]) -> list[Variant]:
 _SHORT = (32, 32), (32, 64), (64, 128)
 _SPLIT = Variant(32, 64, k_split=2), Variant(64, 128, k_split=2), Variant(64, 128, k_split=4)
 _TALL = (256, 128), (192, 256)
-_FP8_TALL = (160, 128), (96, 256), (128, 256)
+_FP8_TALL = (160, 128), (96, 256), (112, 256), (120, 256)
 _NIBBLE = (32, 128), (32, 256), (128, 256)
 _NIBBLE_VARIANTS = _named(
     *in_turn_and_on_demand(*_NIBBLE), *_multicast((128, 256)), Variant(32, 128, k_split=2)

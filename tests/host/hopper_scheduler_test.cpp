@@ -148,4 +148,5 @@ int main() {
   using namespace gemm_dispatch;
   testing::check_divisors();
   std::apply([](auto... tilings) { (testing::check_all(tilings), ...); }, hopper::Tilings{});
+  std::apply([](auto... tilings) { (testing::check_all(tilings), ...); }, hopper::IntegerTilings{});
 }
