@@ -28,7 +28,7 @@ FIRSTS = {
 SECONDS = {f"split{ways}": ways for ways in (1, 2, 3, 4, 8, 16)}
 
 _MOST_WARPS, _SECOND_COLS = 16, 8
-_GAP_US = 1.0
+_GAP_US, _LATE_PAYS_FROM_US = 1.0, 60.0
 
 
 def candidates(problem: LayerProblem) -> dict[str, float]:
@@ -85,7 +85,8 @@ def _can_fuse(problem: LayerProblem) -> bool:
 def _first_us(gemm: Problem, k_split: int, is_late: bool) -> float:
     blocks = gemm.groups * math.ceil(gemm.n / COLS)
     block_us = strip_of(gemm).tile_us(gemm.k, k_split)
-    return _streaming_us(gemm, blocks, k_split, block_us) + (0 if is_late else _GAP_US)
+    streaming_us = _streaming_us(gemm, blocks, k_split, block_us)
+    return streaming_us + (0 if is_late == (streaming_us > _LATE_PAYS_FROM_US) else _GAP_US)
 
 
 def _second_us(problem: LayerProblem, gemm: Problem, k_split: int) -> float:
