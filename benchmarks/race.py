@@ -52,7 +52,7 @@ class Track:
         torch.cuda.empty_cache()  # a capture cannot reclaim the pools of earlier graphs
         try:
             return _with_yardstick(self._run(heat))
-        except torch.OutOfMemoryError as error:
+        except torch.cuda.OutOfMemoryError as error:
             failure = f"the row does not fit in memory: {reason(error)}"
             return [Record(c, name, error=failure) for c in heat for name in self.lineup.of(c)]
 

@@ -11,6 +11,7 @@ from gemm_dispatch.ops.quantize import quantize_activations
 from gemm_dispatch.ops.route import route
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.quant.weights import quantize
+from gemm_dispatch.torch_versions import hide_from_old_compilers as _hide_from_old_compilers
 
 __version__ = "0.1.0"
 
@@ -31,3 +32,5 @@ __all__ = [
     "route",
     "use_backend",
 ]
+
+_hide_from_old_compilers(globals())

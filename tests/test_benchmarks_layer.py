@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness.versions import require_torch
 
 from benchmarks import cases, records
 from benchmarks.__main__ import main
@@ -51,6 +52,7 @@ def interpreted(monkeypatch):
     """Runs a function in a new process, since Triton reads the setting when it is imported."""
     if not all(map(importlib.util.find_spec, ("triton", "numpy"))):
         pytest.skip("needs triton and numpy")
+    require_torch("2.8", "Triton that interprets these kernels")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), mend_interpreter) as pool:
         yield lambda *call: pool.submit(*call).result()

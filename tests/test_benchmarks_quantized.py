@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from harness.versions import require_torch
 from test_benchmarks import cells
 from test_benchmarks_layer import PEERS_FOLDER, interpreted  # noqa: F401
 
@@ -57,6 +58,8 @@ def test_the_rows():
 
 
 def test_the_suites_run_and_outlive_their_peers(device, tmp_path, capsys, monkeypatch):
+    if device.type == "cpu":
+        require_torch("2.4", "_int_mm on the CPU")
     monkeypatch.setattr(cases, "INT8_SHAPES", ((24, 32, 64),))
     monkeypatch.setattr("benchmarks.__main__.Device.current", lambda: Device.of(device))
     path = tmp_path / "quantized.csv"

@@ -11,6 +11,7 @@ import torch
 
 from gemm_dispatch import QuantizedTensor
 from gemm_dispatch.quant import slices
+from gemm_dispatch.torch_versions import E8M0_DTYPES
 
 from_checkpoint = QuantizedTensor.from_checkpoint
 FP8 = torch.float8_e4m3fn
@@ -26,12 +27,12 @@ def random_bytes(*shape, low=0, high=256):
 
 
 def zeros(*shape, dtype=torch.float32):
-    return torch.zeros(shape, dtype=dtype)
+    return torch.zeros(shape).to(dtype)
 
 
 @pytest.mark.parametrize("shape", [(256, 384), (3, 256, 384)], ids=str)
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu, torch.uint8], ids=str
+    "dtype", [torch.float32, torch.bfloat16, *E8M0_DTYPES, torch.uint8], ids=str
 )
 def test_fp8_reads_as_in_transformers(device, shape, dtype):
     fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
@@ -157,7 +158,7 @@ WORDS, BLOCKS = zeros(4, 24, dtype=torch.int32), zeros(2, 4, 3, 16, dtype=torch.
         ("int4", WORDS, zeros(4, 3), {"weight_shape": (4, 96)}, ValueError, r"\[4, 192\], got"),
         ("int4", WORDS, zeros(4, 3), {"weight_shape": 192}, TypeError, "weight_shape must be"),
         ("int4", WORDS.byte(), zeros(4, 3), {}, TypeError, "values must have dtype int32"),
-        ("mxfp4", BLOCKS, zeros(2, 4, 3), {}, TypeError, "uint8 or float8_e8m0fnu, got"),
+        ("mxfp4", BLOCKS, zeros(2, 4, 3), {}, TypeError, "uint8( or float8_e8m0fnu)?, got"),
         ("mxfp4", BLOCKS, zeros(2, 3, 4).byte(), {}, ValueError, r"\[2, 4, 3\], got \[2, 3, 4\]"),
         ("mxfp4", BLOCKS[..., :8], zeros(2, 4, 3).byte(), {}, ValueError, r"K / 32, 16\], got"),
     ],

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness.versions import require_full_graphs
 
 import gemm_dispatch
 from gemm_dispatch.backends import BACKENDS
@@ -87,6 +88,7 @@ def test_the_example_notices_a_wrong_result(wrong_last_row):
 
 
 def test_the_code_in_the_api_page_runs():
+    require_full_graphs()
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert all(re.search(rf"\b{name}[(.]", code) for name in gemm_dispatch.__all__)

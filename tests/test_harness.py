@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from harness import HALVES, check_every_kernel, kernels, make_case
+from harness.versions import require_torch
 
 from gemm_dispatch.backends import torch_ops
 
@@ -50,6 +51,8 @@ def writes_past_the_end(x, w, bias, out):
 )
 @pytest.mark.parametrize("dtype", HALVES)
 def test_each_faulty_kernel_is_named(monkeypatch, dtype, fault, out, report):
+    if dtype == torch.float16:
+        require_torch("2.2", "fp16 matmul on the CPU")
     for name in ("direct", "widened"):
         monkeypatch.setitem(torch_ops._STRATEGIES, name, fault)
     with pytest.raises(AssertionError, match="2 of 3 kernels failed") as failure:

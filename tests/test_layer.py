@@ -218,6 +218,7 @@ def test_vllm_spellings(spelling, activation):
 
 def test_the_reference_notices_small_faults():
     case = make_layer(CPU, DECODE, 6, 200, 136, bias="row")
+    case.w13_bias[:, -1] = 3  # a draw near 0 would be no fault to drop
     case.check(case())
     for name in ("hidden", "w2", "w13_bias", "w2_bias", "weights"):
         dropped = getattr(case, name).clone()

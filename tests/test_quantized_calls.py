@@ -18,6 +18,7 @@ from harness import (
 )
 from harness.quantized import BYTE_FORMATS, with_parts
 from harness.reference import assert_equal
+from harness.versions import require_torch
 from test_memory import MIB, bytes_beyond_the_result
 from test_streams import SYNCING, SlowCopy, check_back_to_back, returns_while_the_stream_is_busy
 from test_tracing import compiled, fresh_compiler  # noqa: F401
@@ -229,6 +230,7 @@ def test_inductor_runs_calls_that_share_quantised_activations():
 def test_the_quantising_op_is_registered_soundly(format):
     x = torch.randn(200, 3, 2).permute(2, 1, 0)
     op = torch.ops.gemm_dispatch.quantize_activations
+    require_torch("2.4", "opcheck")
     torch.library.opcheck(op, (x, format), test_utils=("test_faketensor",))
 
 

@@ -7,10 +7,12 @@ import pickle
 
 import pytest
 import torch
+from harness.versions import require_torch
 from torch.utils import _pytree as pytree
 
 from gemm_dispatch import QuantizedTensor, quantize
 from gemm_dispatch.quant import codec, slices
+from gemm_dispatch.torch_versions import is_at_least
 
 FORMATS = ["fp8_block", "int8", "int4", "mxfp4"]
 HALVES = [torch.float16, torch.bfloat16]
@@ -206,7 +208,8 @@ def test_moving_and_copying_keep_the_layout(device, format):
     assert moved.device.type == moved.scales.device.type == device.type
     file = io.BytesIO()
     torch.save({"weights": moved}, file)
-    loaded = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)["weights"]
+    weights_only = is_at_least("2.4")  # before, it admits no class of ours
+    loaded = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=weights_only)["weights"]
     for same in (moved, moved.cpu(), pytree.tree_map(torch.Tensor.detach, moved)):
         assert_same(same, q)
     for copied in (moved.clone(), copy.deepcopy(moved), pickle.loads(pickle.dumps(moved)), loaded):
@@ -253,6 +256,7 @@ def test_other_indices_are_refused():
 
 @every_format
 def test_compiling_through_it_does_not_specialise_on_rows(format):
+    require_torch("2.6", "compiler stances")
     torch.compiler.reset()
     function = torch.compile(
         lambda q: q.scales.float().sum() + q.shape[0] * q.shape[1],

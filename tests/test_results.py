@@ -7,6 +7,7 @@ import torch
 from harness import DTYPES, HALVES, OPS, check_every_kernel, make_case, skewed
 from harness.memory import LAYOUTS, Guarded
 from harness.reference import assert_equal
+from harness.versions import require_torch
 
 from gemm_dispatch import linear
 
@@ -215,6 +216,8 @@ def test_linear_takes_the_shapes_that_torch_does(device, x_shape, bias_shape):
     # Swapped leading dimensions cannot be merged without a copy.
     for rows in [x, x, x.transpose(0, 1)] if x.dim() > 2 else [x, x]:
         result = linear(*(t if t is None else t.to(device) for t in (rows, weight, bias)))
+        if (len(x_shape), bias_shape) == (1, (1, 24)):
+            require_torch("2.2", "bias of two dimensions for a vector")
         assert_equal(result.cpu(), torch.nn.functional.linear(rows, weight, bias))
 
 

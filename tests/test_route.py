@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from harness import capture
+from harness.versions import require_full_graphs, require_torch
 from torch.autograd import forward_ad
 
 from gemm_dispatch import route, use_backend
@@ -168,6 +169,8 @@ def test_the_kernel_stays_inside_its_tensors(cuda, name):
 def test_one_compilation_serves_every_size(device):
     torch.compiler.reset()
 
+    require_full_graphs()
+
     @torch._dynamo.config.patch(error_on_recompile=True)
     @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     def compiled(logits, top_k, bias):
@@ -182,6 +185,7 @@ def test_one_compilation_serves_every_size(device):
 def test_the_registered_op_is_consistent(device):
     logits = torch.randn(24, 5, device=device).T
     arguments = logits, None, 4, "sigmoid", True, 8, 4, 2.5, None
+    require_torch("2.4", "opcheck")
     torch.library.opcheck(torch.ops.gemm_dispatch.route, arguments)
 
 

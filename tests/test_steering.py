@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import OPS, make_case
+from harness.versions import require_full_graphs
 
 import gemm_dispatch
 from gemm_dispatch import available_backends, explain, get_backend, use_backend
@@ -38,9 +39,9 @@ def small_case(op="group_gemm", device=CPU):
 
 
 def test_the_backends_have_their_documented_names():
-    assert set(BACKENDS) == {"hopper", "gemv", "cutlass", "cublas", "hgemm", "torch"}
+    assert set(BACKENDS) - {"ixformer"} == {"hopper", "gemv", "cutlass", "cublas", "hgemm", "torch"}
     assert get_backend() == available_backends()[0]
-    assert available_backends()[-1] == "torch"
+    assert [name for name in available_backends() if name != "ixformer"][-1] == "torch"
 
 
 @pytest.mark.filterwarnings("ignore:gemm_dispatch is serving CUDA tensors")
@@ -100,6 +101,7 @@ def test_a_scope_ends_with_an_error_and_stays_on_its_thread():
 
 def test_a_scope_steers_code_that_was_compiled_before():
     case = small_case("gemm")
+    require_full_graphs()
     function = torch.compile(case.function, backend="eager", fullgraph=True)
     case.check(function(*case.args, **case.kwargs))
     with use_backend("hgemm"), pytest.raises(ValueError, match="'hgemm' cannot take"):

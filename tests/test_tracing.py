@@ -4,6 +4,7 @@ import pytest
 import torch
 from harness import OPS, every_kernel, make_case
 from harness.reference import assert_equal
+from harness.versions import require_full_graphs, require_torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -25,6 +26,7 @@ def fresh_compiler():
 
 
 def compiled(function, backend="aot_eager"):
+    require_full_graphs()
     counter = CompileCounterWithBackend(backend)
     return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
 
@@ -131,6 +133,7 @@ def test_meta_tensors_go_with_a_list_of_counts():
 
 
 def test_fake_tensors_need_no_card():
+    require_torch("2.8", "fake CUDA tensors without a driver")
     with FakeTensorMode():
         x, w = torch.empty(9, 8, device="cuda"), torch.empty(2, 4, 8, device="cuda")
         result = group_gemm(x, w, torch.empty(2, dtype=torch.int32, device="cuda"))

@@ -17,6 +17,7 @@ from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import HALF_DTYPES, Array, Device, Operand, Problem, Scaled
 from gemm_dispatch.quant.codec import packed_size
+from gemm_dispatch.torch_versions import HAS_CPU_HALF_MATMUL
 
 _WIDENED_ELEMENTS = 1 << 20
 
@@ -109,6 +110,8 @@ class TorchBackend(Backend):
         widened = {"widened": 4 * streaming + arithmetic}
         if problem.device.handle.type != "cpu":
             return widened  # torch lets a GPU's 16-bit matmul round its partial sums
+        if problem.dtype == torch.float16 and not HAS_CPU_HALF_MATMUL:
+            return widened
         # Most processors have no 16-bit arithmetic.
         direct = streaming + 6 * arithmetic
         return {"direct": direct, "swapped": 1.1 * direct, **widened}

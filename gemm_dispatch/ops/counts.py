@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gemm_dispatch.torch_versions import is_compiling
+
 CountsLike = Tensor | Sequence[int]
 
 
@@ -28,7 +30,7 @@ def as_counts(expert_counts: CountsLike | None, offsets: CountsLike | None) -> t
     name = counts_name(cumulative)
     if not isinstance(given, list | tuple):
         raise TypeError(f"{name} must be a tensor or a list of ints, got {type(given).__name__}")
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         given = [_as_int64(name, entry) for entry in given]
     return torch.tensor(given, dtype=torch.int64, device="cpu"), cumulative
 

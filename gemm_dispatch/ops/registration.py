@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from gemm_dispatch import torch_versions
 from gemm_dispatch.ops.arrays import new_result
 from gemm_dispatch.ops.checks import AnyTensor, require_distinct_elements, require_no_overlap
 from gemm_dispatch.ops.schema import Schema
@@ -20,7 +21,7 @@ _NO_GRADIENTS = (
     "gemm_dispatch is for inference only and has no gradients: "
     "train with torch's own ops, or detach the result"
 )
-_is_compiling = torch.compiler.is_compiling
+_is_compiling = torch_versions.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
@@ -47,7 +48,7 @@ def is_plain_call(*tensors: object) -> bool:
 def define_op(schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = LIBRARY.define(schema)
     LIBRARY.impl(name, body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gemm_dispatch::{name}", fake, lib=LIBRARY)
+    torch_versions.register_fake(LIBRARY, name, fake)
     return getattr(torch.ops.gemm_dispatch, name).default
 
 

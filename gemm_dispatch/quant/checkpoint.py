@@ -11,9 +11,10 @@ from torch import Tensor
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.quant import checks, codec
 from gemm_dispatch.quant.slices import slices
+from gemm_dispatch.torch_versions import E8M0_DTYPES
 
 _FLOAT_SCALES = (torch.float32, torch.bfloat16, torch.float16)
-_E8M0_SCALES = (torch.uint8, torch.float8_e8m0fnu)
+_E8M0_SCALES = (torch.uint8, *E8M0_DTYPES)
 _VALUES_AND_SCALES = {
     "fp8_block": (torch.float8_e4m3fn, (torch.float32, torch.bfloat16, *_E8M0_SCALES)),
     "int8": (torch.int8, _FLOAT_SCALES),
@@ -62,7 +63,11 @@ def read(
 
 
 def fp32_scales(scales: Tensor) -> Tensor:
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    if scales.dtype != torch.uint8:
+        return scales.float()
+    # e8m0 has no zero and no infinity.
+    powers = codec.from_e8m0(scales).masked_fill_(scales == 0, 2.0**-127)
+    return powers.masked_fill_(scales == 255, torch.nan)
 
 
 def _read_fp8(values: Tensor, scales: Tensor) -> Weights:

@@ -35,8 +35,9 @@ def quantize_bytes(x: Tensor, format: str, block_rows: int) -> Scaled:
     values.clamp_(-limit, limit)
     if format == "int8":
         values.round_().nan_to_num_()  # the scale keeps the NaN
-    values = _ungrouped(values, x.shape[-1]).to(FORMATS[format].values_dtype)
-    return Scaled(values.contiguous(), scales.contiguous())
+    # As bytes, since old versions of torch cannot allocate fp8 in their deterministic mode.
+    narrow = x.new_empty(x.shape, dtype=torch.uint8).view(FORMATS[format].values_dtype)
+    return Scaled(narrow.copy_(_ungrouped(values, x.shape[-1])), scales.contiguous())
 
 
 def raw_values(format: str, values: Tensor, k: int, dtype: torch.dtype) -> Tensor:

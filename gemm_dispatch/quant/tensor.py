@@ -7,11 +7,11 @@ from typing import Any, final
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.problem import dtype_name
 from gemm_dispatch.quant import checkpoint, checks, codec
+from gemm_dispatch.torch_versions import register_container
 
 
 @final
@@ -129,7 +129,10 @@ class QuantizedTensor:
         """Some of the experts, or of a matrix's rows. `None` makes a matrix one expert."""
         if isinstance(index, tuple) or (isinstance(index, Tensor) and index.dim() > 1):
             raise IndexError("a QuantizedTensor is indexed along its first dimension only")
-        values = self.values[index]
+        if isinstance(index, list | Tensor):  # old versions of torch gather no fp8
+            values = self.values.view(torch.uint8)[index].view(self.values.dtype)
+        else:
+            values = self.values[index]
         if values.dim() < 2:
             raise IndexError(f"indexing {self} must leave a matrix, got the index {index!r}")
         if self.values.dim() == 2 and self.block_rows > 1 and index is not None:
@@ -166,21 +169,9 @@ def _flatten(tensor: QuantizedTensor) -> tuple[list[Tensor], Any]:
     return [tensor.values, tensor.scales], context
 
 
-def _flatten_with_keys(tensor: QuantizedTensor) -> tuple[list[tuple[Any, Tensor]], Any]:
-    leaves, context = _flatten(tensor)
-    return list(zip(map(pytree.GetAttrKey, ("values", "scales")), leaves, strict=True)), context
-
-
 def _unflatten(leaves: Iterable[Tensor], context: Any) -> QuantizedTensor:
     (values, scales), (format, k, dtype, group_size, block_rows) = leaves, context
     return QuantizedTensor(format, values, scales, (k,), dtype, group_size, block_rows)
 
 
-pytree.register_pytree_node(
-    QuantizedTensor,
-    _flatten,
-    _unflatten,
-    serialized_type_name="gemm_dispatch.QuantizedTensor",
-    flatten_with_keys_fn=_flatten_with_keys,
-)
-torch.serialization.add_safe_globals([QuantizedTensor])
+register_container(QuantizedTensor, ("values", "scales"), _flatten, _unflatten)

@@ -5,23 +5,23 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.torch_version import TorchVersion
 
 from gemm_dispatch.backends.layer import layer_gemms
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Problem
+from gemm_dispatch.torch_versions import HAS_CPU_HALF_MATMUL, HAS_GROUPED_MM, is_at_least
 from gemm_dispatch.tune.arrays import plain
 from gemm_dispatch.tune.layer_workload import AnyOperands, LayerOperands
 from gemm_dispatch.tune.plain_layer import activate, sort_choices
 from gemm_dispatch.tune.workload import Operands
 
 _GROUPED_MM_MAX_GROUPS = 1023
-_IS_RECENT_TORCH = TorchVersion(torch.__version__) >= "2.10"
+_IS_RECENT_TORCH = is_at_least("2.10")
 
 
 def torch_calls(problem: AnyProblem, calls: Sequence[AnyOperands]) -> list[Callable[[], Tensor]]:
@@ -29,6 +29,8 @@ def torch_calls(problem: AnyProblem, calls: Sequence[AnyOperands]) -> list[Calla
 
     A layer is sort, gather, GEMM, activate, GEMM and weighted sum on those.
     """
+    if problem.dtype == torch.float16 and not (problem.device.is_cuda or HAS_CPU_HALF_MATMUL):
+        return [functools.partial(_in_float32, problem, call) for call in calls]
     if isinstance(problem, Problem):
         return [_gemm_call(problem, call) for call in cast("Sequence[Operands]", calls)]
     is_grouped = all(map(_grouped_mm_takes, _unbiased_gemms(problem)))
@@ -43,8 +45,15 @@ def torch_is_capturable(problem: AnyProblem) -> bool:
     return not problem.counts or (_has_grouped_kernel(problem) and _grouped_mm_takes(problem))
 
 
+def _in_float32(problem: AnyProblem, call: AnyOperands) -> Tensor:
+    tensors = {name: value for name, value in vars(call).items() if isinstance(value, Tensor)}
+    widened: dict[str, Any] = {n: t.float() for n, t in tensors.items() if t.dtype == torch.float16}
+    wide = replace(call, **widened)
+    return torch_calls(replace(problem, dtype=torch.float32), [wide])[0]().half()
+
+
 def _has_grouped_kernel(problem: Problem) -> bool:
-    generations = (9, 10) if _IS_RECENT_TORCH else (9,)
+    generations = (9, 10) if _IS_RECENT_TORCH else (9,) if HAS_GROUPED_MM else ()
     return problem.dtype == torch.bfloat16 and problem.device.capability[0] in generations
 
 

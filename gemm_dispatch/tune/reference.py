@@ -65,8 +65,7 @@ class Reference:
             )
             right = got.clamp(low, high) == got  # false for NaN
             if not right.all():
-                flat = right.flatten().byte().argmin()
-                at = tuple(int(i) for i in torch.unravel_index(flat, right.shape))
+                at = tuple((~right).nonzero()[0].tolist())
                 index = [*at[:-2], first + at[-2], at[-1]]
                 form = ".6g" if result.is_floating_point() else "d"
                 value, least, most = (format(t[at].item(), form) for t in (got, low, high))
