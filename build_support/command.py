@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +14,11 @@ from setuptools.command.build_ext import build_ext
 
 from build_support import BuildError, NoKernels, dependencies
 from build_support.architectures import target_architectures
-from build_support.compiler import Compiler
+from build_support.compiler import CXX_FLAGS, Compiler
+from build_support.corex import Corex
 from build_support.machine import dotted
-from build_support.sources import select_sources
-from build_support.toolkit import find_toolkit, has_host_compiler
+from build_support.sources import portable_sources, select_sources
+from build_support.toolkit import Toolkit, find_toolkit, has_host_compiler
 
 _ROOT = Path(__file__).resolve().parent.parent
 # Not `build_temp`, which is a new folder in every editable install.
@@ -52,9 +54,33 @@ class BuildKernels(build_ext):
         library.with_name("_build.json").write_text(json.dumps(self._record, indent=2) + "\n")
 
     def build_extension(self, ext: Extension) -> None:
+        library = Path(self.get_ext_fullpath(ext.name))
+        if isinstance(self._toolkit, Corex):
+            self._build_with_corex(self._toolkit, library)
+        else:
+            self._build_with_nvcc(self._toolkit, library)
+        try:
+            ctypes.CDLL(str(library.resolve()))  # the linker lets a missing definition through
+        except OSError as error:
+            raise BuildError(f"the kernels compiled but do not load: {error}") from error
+
+    def _build_with_corex(self, corex: Corex, library: Path) -> None:
+        architectures = corex.architectures()
+        with_cublas = (corex.root / "include/cublas_v2.h").exists()
+        flags = [*CXX_FLAGS, f"-I{_ROOT / 'csrc'}", f"-I{dependencies.pybind11_headers(_CACHE)}"]
+        flags += ["-DGEMM_DISPATCH_WITH_CUBLAS"] if with_cublas else []
+        sources = portable_sources(_ROOT / "csrc", with_cublas)
+        corex.link(corex.compile(sources, architectures, flags, _CACHE / "corex"), library)
+        self._record = {
+            "architectures": architectures,
+            "features": ["cublas"] if with_cublas else [],
+            "corex": str(corex.root),
+        }
+
+    def _build_with_nvcc(self, installed: Toolkit | None, library: Path) -> None:
         if not has_host_compiler():
             raise BuildError("nvcc needs a C++ compiler: install g++, or set CC and CXX")
-        toolkit = self._toolkit or dependencies.toolkit_from_wheels(_CACHE)
+        toolkit = installed or dependencies.toolkit_from_wheels(_CACHE)
         targets = target_architectures(toolkit.capabilities())
         cutlass = dependencies.cutlass_headers(_CACHE)
         cublas = dependencies.cublas_headers(toolkit, _CACHE)
@@ -65,7 +91,7 @@ class BuildKernels(build_ext):
         objects = compiler.compile(
             selection, headers + ([cublas] if cublas else []), _CACHE / "obj"
         )
-        compiler.link(objects, Path(self.get_ext_fullpath(ext.name)))
+        compiler.link(objects, library)
         self._record = {
             "architectures": list(map(str, targets)),
             "features": selection.features,

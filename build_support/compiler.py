@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import shlex
 import sysconfig
@@ -18,7 +17,7 @@ from build_support.sources import Selection
 from build_support.toolkit import Toolkit
 
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG"]
-_CXX_FLAGS = [*_COMMON_FLAGS, "-g0", "-fvisibility=hidden"]
+CXX_FLAGS = [*_COMMON_FLAGS, "-g0", "-fvisibility=hidden"]
 _NVCC_FLAGS = [
     *_COMMON_FLAGS,
     "--expt-relaxed-constexpr",
@@ -73,7 +72,7 @@ class Compiler:
                 output_dir=str(folder / "_".join(map(str, targets))),
                 macros=macros,
                 include_dirs=list(map(str, include_dirs)),
-                extra_postargs={"cxx": list(_CXX_FLAGS), "nvcc": _NVCC_FLAGS + gencode},
+                extra_postargs={"cxx": list(CXX_FLAGS), "nvcc": _NVCC_FLAGS + gencode},
             )
         return objects
 
@@ -87,7 +86,3 @@ class Compiler:
             extra_postargs=["-Wl,--exclude-libs,ALL"],  # torch has a CUDA runtime of its own
             target_lang="c++",
         )
-        try:
-            ctypes.CDLL(str(library.resolve()))  # the linker lets a missing definition through
-        except OSError as error:
-            raise BuildError(f"the kernels compiled but do not load: {error}") from error

@@ -16,9 +16,11 @@ from importlib import metadata
 from pathlib import Path
 
 from build_support import BuildError
+from build_support.corex import Corex
 from build_support.toolkit import Toolkit, inspect_nvcc
 
-_ALWAYS = ["torch>=2.8", "ninja", "pybind11>=2.12,<4"]
+_PYBIND11 = "pybind11>=2.12,<4"
+_FOR_NVCC = ["torch>=2.8", "ninja", _PYBIND11]
 _CUTLASS = "nvidia-cutlass==4.2.0.0"
 # torch pins one release of cuda-toolkit; going through it gets a matching set of wheels.
 _NVCC = "cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvvm]==13.*"
@@ -29,9 +31,11 @@ def _cublas_wheel(toolkit: Toolkit) -> str:
     return "nvidia-cublas-cu12" if toolkit.version[0] == 12 else "nvidia-cublas"
 
 
-def build_requirements(toolkit: Toolkit | None) -> list[str]:
+def build_requirements(toolkit: Toolkit | Corex | None) -> list[str]:
     """What to install in order to compile with `toolkit`, or without one."""
-    requirements = list(_ALWAYS)
+    if isinstance(toolkit, Corex):
+        return [_PYBIND11]
+    requirements = list(_FOR_NVCC)
     if not os.environ.get("CUTLASS_DIR"):
         requirements.append(_CUTLASS)
     if toolkit is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import subprocess
 from pathlib import Path
 
 from build_support import BuildError
@@ -18,6 +19,11 @@ _CGROUP_LIMITS = ("sys/fs/cgroup/memory.max", "sys/fs/cgroup/memory/memory.limit
 
 def dotted(version: Version) -> str:
     return f"{version[0]}.{version[1]}"
+
+
+def answer_of(program: Path, *arguments: str) -> str:
+    result = subprocess.run([program, *arguments], capture_output=True, text=True, check=False)
+    return result.stdout + result.stderr
 
 
 def _driver() -> ctypes.CDLL | None:

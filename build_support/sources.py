@@ -37,6 +37,14 @@ def _feature_of(source: Path) -> str | None:
     return _FEATURE_OF_FOLDER[folder]
 
 
+def portable_sources(csrc: Path, with_cublas: bool) -> list[Path]:
+    """What CoreX builds: no PTX, no warp size, and nothing newer than CUDA 10.2."""
+    names = ["bindings.cpp", "common/upload.cu", "hgemm/hgemm.cu"]
+    if with_cublas:
+        names += ["cublas/finish.cu", "cublas/gemm_ex.cpp", "cublas/library.cpp"]
+    return [csrc / name for name in names]
+
+
 def select_sources(csrc: Path, targets: Sequence[Architecture], with_cublas: bool) -> Selection:
     has_hopper = any(target.capability == HOPPER for target in targets)
     targets_of: dict[str | None, Targets] = {

@@ -6,13 +6,13 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from build_support import BuildError, NoKernels
-from build_support.machine import Version, dotted, driver_version
+from build_support.corex import Corex
+from build_support.machine import Version, answer_of, dotted, driver_version
 
 _OLDEST_TOOLKIT = (12, 4)
 _OLDEST_WHEELS = (13, 0)  # the CUDA 12 wheels have no nvcc
@@ -29,25 +29,20 @@ class Toolkit:
         return any((folder / name).exists() for folder in self.include_dirs)
 
     def capabilities(self) -> list[Version]:
-        numbers = re.findall(r"compute_(\d+)(\d)\b", _ask(self.nvcc, "--list-gpu-arch"))
+        numbers = re.findall(r"compute_(\d+)(\d)\b", answer_of(self.nvcc, "--list-gpu-arch"))
         return sorted((int(major), int(minor)) for major, minor in numbers)
-
-
-def _ask(nvcc: Path, *arguments: str) -> str:
-    result = subprocess.run([nvcc, *arguments], capture_output=True, text=True, check=False)
-    return result.stdout + result.stderr
 
 
 def inspect_nvcc(nvcc: Path) -> Toolkit:
     """Asks nvcc where its toolkit is. Its own path does not tell: it may be a wrapper script."""
     if nvcc.resolve().name == "nvcc":
         nvcc = nvcc.resolve()  # through a symlink, nvcc does not find its own files
-    answer = _ask(nvcc, "--version")
+    answer = answer_of(nvcc, "--version")
     release = re.search(r"release (\d+)\.(\d+)", answer)
     if release is None:
         raise BuildError(f"`{nvcc} --version` names no release: {answer.strip()}")
 
-    dry_run = _ask(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
+    dry_run = answer_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
     settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", dry_run, re.MULTILINE))
     top = Path(settings.get("_HERE_", nvcc.parent)).parent
 
@@ -64,7 +59,7 @@ def inspect_nvcc(nvcc: Path) -> Toolkit:
     )
 
 
-def find_toolkit() -> Toolkit | None:
+def find_toolkit() -> Toolkit | Corex | None:
     """The installed toolkit, or None if NVIDIA's wheels can stand in for it; else `NoKernels`."""
     if sys.platform != "linux":
         raise NoKernels("they build only on Linux")
@@ -72,10 +67,14 @@ def find_toolkit() -> Toolkit | None:
         places = [f"{home}/bin"]
         lack = f"CUDA_HOME or CUDA_PATH names {home}, which has no bin/nvcc"
     else:
-        places = [*os.get_exec_path(), "/usr/local/cuda/bin"]
+        places = [*os.get_exec_path(), "/usr/local/corex/bin", "/usr/local/cuda/bin"]
         lack = "there is no nvcc on PATH or in /usr/local/cuda"
 
-    for nvcc in filter(None, (shutil.which("nvcc", path=place) for place in places)):
+    for place in filter(None, places):
+        if corex := Corex.owning(Path(place)):
+            return corex
+        if not (nvcc := shutil.which("nvcc", path=place)):
+            continue
         toolkit = inspect_nvcc(Path(nvcc))
         if toolkit.version >= _OLDEST_TOOLKIT:
             return toolkit

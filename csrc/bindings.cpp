@@ -185,11 +185,15 @@ void bind_layer(py::module_& module) {
 
 PYBIND11_MODULE(_kernels, module) {
   bind_common(module);
+#ifndef __ILUVATAR__  // CoreX builds leave out moe/, quant/ and cuBLASLt
   bind_layer(module);
+#endif
   module.def("plan_hgemm", on_shape_device(&hgemm::plan));
 #ifdef GEMM_DISPATCH_WITH_CUBLAS
   module.def("why_no_cublas", &cublas::why_missing);
   module.def("plan_cublas", on_shape_device(&cublas::plan));
+#endif
+#if defined(GEMM_DISPATCH_WITH_CUBLAS) && !defined(__ILUVATAR__)
   module.def("cublas_lt_algorithms", on_shape_device(&cublas::lt_algorithms));
   module.def("plan_cublas_lt", on_shape_device(&cublas::plan_lt));
 #endif

@@ -45,6 +45,11 @@ def _build() -> str:
     if "skipped" in record:
         return f"no kernels: {record['skipped']}"
     architectures = ", ".join(record["architectures"])
+    if "corex" in record:
+        return (
+            f"portable GEMM kernels for {architectures}, by CoreX in {record['corex']}\n"
+            "routing, quantising and the steps around a layer's GEMMs use torch's ops"
+        )
     return f"kernels for {architectures}, by nvcc {record['nvcc']} with CUTLASS {record['cutlass']}"
 
 

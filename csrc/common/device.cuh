@@ -1,16 +1,19 @@
 // Device-side helpers that every toolchain has: no PTX, no warp size.
 #pragma once
 
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include "common/row_tiles.h"
+#ifdef __ILUVATAR__
+#include "common/soft_bfloat16.h"
+#else
+#include <cuda_bf16.h>
+#endif
 
 namespace gemm_dispatch {
 
 __device__ __forceinline__ float to_float(float value) { return value; }
 __device__ __forceinline__ float to_float(__half value) { return __half2float(value); }
-__device__ __forceinline__ float to_float(__nv_bfloat16 value) { return __bfloat162float(value); }
 
 template <class T>
 __device__ __forceinline__ T round_to(float value);
@@ -22,10 +25,22 @@ template <>
 __device__ __forceinline__ __half round_to(float value) {
   return __float2half_rn(value);
 }
+
+#ifdef __ILUVATAR__
+using BFloat16 = SoftBFloat16;
+__device__ __forceinline__ float to_float(BFloat16 value) { return value.widened(); }
 template <>
-__device__ __forceinline__ __nv_bfloat16 round_to(float value) {
+__device__ __forceinline__ BFloat16 round_to(float value) {
+  return BFloat16::nearest(value);
+}
+#else
+using BFloat16 = __nv_bfloat16;
+__device__ __forceinline__ float to_float(BFloat16 value) { return __bfloat162float(value); }
+template <>
+__device__ __forceinline__ BFloat16 round_to(float value) {
   return __float2bfloat16_rn(value);
 }
+#endif
 
 // Builds a RowTiles with a one-dimensional block of any size.
 struct PortableScan {

@@ -7,6 +7,10 @@
 
 #include <cstdint>
 
+#ifdef __ILUVATAR__
+#include <cuda_runtime.h>  // gives host files the qualifiers below
+#endif
+
 #if defined(__CUDACC__) || defined(__ILUVATAR__)
 #define GD_HOST_DEVICE __host__ __device__ __forceinline__
 #define GD_UNROLL _Pragma("unroll")

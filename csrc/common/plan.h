@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#ifdef __ILUVATAR__
+#undef __noinline__  // old CUDA headers define it, which breaks GCC 12's <memory>
+#endif
 
 #include <cstddef>
 #include <memory>

@@ -5,6 +5,12 @@
 
 namespace gemm_dispatch::cublas {
 
+#ifdef GD_MODERN_CUBLAS
+constexpr cudaDataType kBFloat16Type = CUDA_R_16BF;
+#else
+constexpr cudaDataType kBFloat16Type = cudaDataType(14);  // CUDA 10's headers have no name for it
+#endif
+
 // How an array of `rows` by `cols`, with a unit stride in one of the two, looks to BLAS.
 struct Matrix {
   bool transposed;
@@ -31,7 +37,7 @@ struct ColumnMajorGemm {
   // For `rows` of the shape's rows.
   ColumnMajorGemm(const GemmShape& shape, int rows)
       : type(shape.dtype == DType::kFloat16    ? CUDA_R_16F
-             : shape.dtype == DType::kBFloat16 ? CUDA_R_16BF
+             : shape.dtype == DType::kBFloat16 ? kBFloat16Type
                                                : CUDA_R_32F),
         c(shape.out, rows, shape.n),
         a_is_w(c.transposed),

@@ -36,7 +36,7 @@ void finish_as(const GemmShape& shape, int groups, int rows, const float* sums, 
 void finish(const GemmShape& shape, int groups, int rows, const float* sums, const void* bias,
             void* out, cudaStream_t stream) {
   const auto launch = shape.dtype == DType::kFloat16    ? finish_as<__half>
-                      : shape.dtype == DType::kBFloat16 ? finish_as<__nv_bfloat16>
+                      : shape.dtype == DType::kBFloat16 ? finish_as<BFloat16>
                                                         : finish_as<float>;
   launch(shape, groups, rows, sums, bias, out, stream);
 }

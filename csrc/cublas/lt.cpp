@@ -1,18 +1,15 @@
 // cuBLASLt's algorithms, each named after its whole configuration. A rank among the suggestions
 // would mean a different kernel for each shape and each version of the library.
+#include <cublasLt.h>
+
 #include <map>
 #include <mutex>
 
 #include "cublas/column_major.h"
 #include "cublas/cublas_gemm.h"
 
-#ifdef GD_MODERN_CUBLAS
-#include <cublasLt.h>
-#endif
-
 namespace gemm_dispatch::cublas {
 
-#ifdef GD_MODERN_CUBLAS
 namespace {
 
 constexpr int kSuggestions = 6;
@@ -206,25 +203,20 @@ class LtPlan final : public Plan {
 };
 
 }  // namespace
-#endif
 
 std::vector<std::string> lt_algorithms(const GemmShape& shape) {
   std::vector<std::string> names;
-#ifdef GD_MODERN_CUBLAS
   const RelaxedCapture relaxed;
   for (const Algorithm& algorithm : Matmul(shape).suggestions()) names.push_back(algorithm.name);
-#endif
   return names;
 }
 
 std::unique_ptr<Plan> plan_lt(const GemmShape& shape, const std::string& name) {
-#ifdef GD_MODERN_CUBLAS
   const RelaxedCapture relaxed;
   Matmul matmul(shape);
   for (const Algorithm& algorithm : matmul.suggestions()) {
     if (algorithm.name == name) return std::make_unique<LtPlan>(std::move(matmul), algorithm);
   }
-#endif
   throw std::invalid_argument("cuBLASLt does not offer " + name + " for this shape");
 }
 

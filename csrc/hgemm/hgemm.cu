@@ -36,7 +36,7 @@ std::unique_ptr<Plan> plan_loading(const GemmShape& shape) {
     return std::make_unique<TiledPlan<decltype(element), Tile, kX, kW>>(shape);
   };
   if (shape.dtype == DType::kFloat16) return plan_with(__half{});
-  if (shape.dtype == DType::kBFloat16) return plan_with(__nv_bfloat16{});
+  if (shape.dtype == DType::kBFloat16) return plan_with(BFloat16{});
   if (shape.dtype == DType::kFloat32) return plan_with(float{});
   if constexpr (kX == Loading::kInt8) return plan_with(int{});
   throw std::invalid_argument("only int8 operands have an int32 result");

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/gemm.h"
-#if defined(__CUDACC__) || defined(__ILUVATAR__)
+#ifdef __CUDACC__
 #include "common/device.cuh"
 #endif
 
@@ -36,13 +36,13 @@ struct Choices {
     return 0 <= id && id < shape.experts ? int(id) : -1;
   }
 
-#if defined(__CUDACC__) || defined(__ILUVATAR__)
+#ifdef __CUDACC__
   __device__ __forceinline__ float weight(int token, int slot) const {
     const int64_t at = token * shape.weights_token_stride + slot * shape.weights_slot_stride;
     if (shape.weights_dtype == DType::kFloat32) return static_cast<const float*>(weights)[at];
     return shape.weights_dtype == DType::kFloat16
                ? to_float(static_cast<const __half*>(weights)[at])
-               : to_float(static_cast<const __nv_bfloat16*>(weights)[at]);
+               : to_float(static_cast<const BFloat16*>(weights)[at]);
   }
 #endif
 

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from gemm_dispatch.backends import composed
+from gemm_dispatch.backends.extension import why_no_steps
 from gemm_dispatch.backends.layer import Steps
-from gemm_dispatch.backends.layer_steps import NativeSteps
+from gemm_dispatch.backends.layer_steps import NativeSteps, TorchSteps
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import Array, Device, Problem
 
@@ -27,6 +28,8 @@ class Backend(ABC):
     name: str
     revision: int
     """Raise it when the kernels' speed changes: timings stored for another revision are stale."""
+    is_opt_in = False
+    """Whether a call gets it only when it is forced, or when a table names it."""
 
     @abstractmethod
     def missing(self, device: Device) -> str | None:
@@ -58,4 +61,4 @@ class Backend(ABC):
 
     def layer_steps(self, chunk: LayerProblem) -> Steps:
         """What runs around its GEMMs in a composed layer."""
-        return NativeSteps(chunk)
+        return TorchSteps(chunk) if why_no_steps(chunk.device) else NativeSteps(chunk)

@@ -97,6 +97,8 @@ def _lt_algorithms(problem: Problem) -> list[str]:
         return []
     if not torch.cuda.is_available():
         return []  # the problem describes a card that is not here to ask
+    if not hasattr(kernels(), "cublas_lt_algorithms"):
+        return []  # CoreX has no cuBLASLt
     with torch.cuda.device(problem.device.handle):
         return list(kernels().cublas_lt_algorithms(native_shape(problem)))
 

@@ -54,3 +54,10 @@ def why_no_kernels(device: Device) -> str | None:
         return None
     built = ", ".join(build_record().get("architectures", ["another machine"]))
     return f"the kernels, built for {built}, do not run on {device.name} ({failure}); reinstall"
+
+
+def why_no_steps(device: Device) -> str | None:
+    """The same for the kernels that route, quantise, and run between a layer's GEMMs."""
+    if reason := why_no_kernels(device):
+        return reason
+    return None if hasattr(kernels(), "plan_sort") else "a CoreX build has only the GEMM kernels"

@@ -135,7 +135,8 @@ class TorchSteps:
             experts = padded_map[_limited(experts, len(expert_map))]
         experts = _limited(experts, self._experts)
         order = experts.argsort(stable=True)
-        counts = experts.bincount(minlength=self._experts + 1)[:-1]
+        counts = experts.new_zeros(self._experts + 1)  # `bincount` would synchronise
+        counts = counts.scatter_add_(0, experts, torch.ones_like(experts))[:-1]
         pair_rows = order.argsort().where(experts < self._experts, -1)
         return counts.int(), (order // self._top_k).int(), pair_rows.int()
 

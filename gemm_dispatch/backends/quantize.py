@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gemm_dispatch.backends.extension import kernels, why_no_kernels
+from gemm_dispatch.backends.extension import kernels, why_no_steps
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Scaled, dtype_name
 from gemm_dispatch.quant import codec
@@ -33,7 +33,7 @@ def plan_quantizer(
 ) -> Quantizer:
     """`quantize_rows` for callers that know their `x` in advance, and so can skip the look-up."""
     described = Device.of(device)
-    if why_no_kernels(described) or dtype not in (*HALF_DTYPES, torch.float32) or 0 in shape:
+    if why_no_steps(described) or dtype not in (*HALF_DTYPES, torch.float32) or 0 in shape:
         return functools.partial(_quantize_with_torch, format=format)
     layout = Operand.of((1, *shape), (0, *strides), misalignment, dtype.itemsize)
     return _kernel_quantizer(format, described.handle.index, dtype, *shape, layout)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemm_dispatch.backends.extension import kernels, why_no_kernels
+from gemm_dispatch.backends.extension import kernels, why_no_steps
 from gemm_dispatch.problem import Device, dtype_name
 
 MAX_EXPERTS = 4096
@@ -25,7 +25,7 @@ class Rule(NamedTuple):
 
 
 def kernel_missing(device: Device) -> str | None:
-    return why_no_kernels(device)
+    return why_no_steps(device)
 
 
 def kernel_refusals(logits: Tensor, bias: Tensor | None) -> list[str]:

@@ -138,7 +138,7 @@ def _prepare(logits: Tensor, bias: Tensor | None, rule: Rule, forced: str | None
             _warn_of_torch(missing)
         uses_kernel = not missing and not refusals
     elif uses_kernel := forced != "torch":
-        missing = backend_named(forced).missing(device)
+        missing = backend_named(forced).missing(device) or kernel_missing(device)
         if reasons := [missing] if missing else refusals:
             raise ValueError(f"backend {forced!r} cannot take route: {'; '.join(reasons)}")
     if uses_kernel:
