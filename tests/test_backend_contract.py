@@ -43,7 +43,7 @@ def kernels_for(problems):
     return {
         f"{backend.name}/{candidate}"
         for problem, backend in itertools.product(problems, BACKENDS.values())
-        if not backend.refusals(problem)
+        if not backend.is_opt_in and not backend.refusals(problem)
         for candidate in backend.candidates(problem)
     }
 

@@ -35,7 +35,7 @@ class Explanation:
     def __repr__(self) -> str:
         lines = [self.problem, f"kernel: {self.kernel}", f"why:    {self.source} ({self.detail})"]
         lines += [f"note:   {self.note}"] if self.note else []
-        return "\n".join(lines + [f"  {name:<8}{text}" for name, text in self.backends.items()])
+        return "\n".join(lines + [f"  {name:<7} {text}" for name, text in self.backends.items()])
 
 
 def explain_problem(problem: AnyProblem, forced: str | None) -> Explanation:
@@ -67,4 +67,6 @@ def _standing(backend: Backend, problem: AnyProblem, choice: Choice) -> str:
         if timing.kernel in candidates and timing.revision == backend.revision:
             return f"{candidates[timing.kernel].name}: {timing.microseconds:.1f} us measured"
     best = next(iter(candidates.values()))
+    if backend.is_opt_in:
+        return f"{best.name}: not timed; runs only when forced or tuned"
     return f"{best.name}: about {best.estimate_us:.0f} us estimated"

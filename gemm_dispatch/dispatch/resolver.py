@@ -11,6 +11,10 @@ from gemm_dispatch.dispatch.table import Match, matches
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 
 
+class Refusal(ValueError):
+    """A forced backend cannot take a well-formed call."""
+
+
 @dataclass(frozen=True)
 class Candidate:
     backend: Backend
@@ -68,21 +72,31 @@ def candidates_of(backends: Iterable[Backend], problem: AnyProblem) -> list[Cand
 def automatic_candidates(problem: AnyProblem) -> list[Candidate]:
     """What an unforced call chooses from. The first is the heuristic's choice."""
     # `torch` reads counts on the host, so however fast it is, it only serves what nothing else can.
-    compiled = [backend for backend in BACKENDS.values() if backend.name != "torch"]
+    compiled = [b for b in BACKENDS.values() if b.name != "torch" and not b.is_opt_in]
     return candidates_of(compiled, problem) or candidates_of([BACKENDS["torch"]], problem)
 
 
+def opt_in_candidates(problem: AnyProblem) -> list[Candidate]:
+    """What the tuner tries besides, and only a table can choose."""
+    return candidates_of([backend for backend in BACKENDS.values() if backend.is_opt_in], problem)
+
+
 def resolve(problem: AnyProblem, forced: str | None = None) -> Choice:
+    found = matches(problem)
     if forced is None:
         allowed = automatic_candidates(problem)
+        # Asking an opt-in backend imports its package, so only those that a table names are asked.
+        named = {timing.kernel.partition("/")[0] for match in found for timing in match.timings}
+        opted = [b for b in BACKENDS.values() if b.is_opt_in and b.name in named]
+        allowed += candidates_of(opted, problem)
     else:
         backend = backend_named(forced)
         if reasons := refusals(backend, problem):
-            raise ValueError(f"backend {forced!r} cannot take {problem}: {'; '.join(reasons)}")
+            raise Refusal(f"backend {forced!r} cannot take {problem}: {'; '.join(reasons)}")
         allowed = candidates_of([backend], problem)
 
     current = {(candidate.kernel, candidate.backend.revision): candidate for candidate in allowed}
-    for match in matches(problem):
+    for match in found:
         for timing in match.timings:
             if candidate := current.get((timing.kernel, timing.revision)):
                 return Choice(candidate, match)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
+from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates, opt_in_candidates
 from gemm_dispatch.dispatch.table_file import Entry, Timing
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import Problem
@@ -41,7 +41,8 @@ def tune(
     """Calls `on_failure(kernel, what)` for each wrong kernel; returns None if all were wrong."""
     suites = _suites(workload, rows, top_k)
     problem = suites[0][0].problem()
-    candidates = {candidate.kernel: candidate for candidate in _worth_timing(problem)}
+    entrants = [*_worth_timing(problem), *opt_in_candidates(problem)]
+    candidates = {candidate.kernel: candidate for candidate in entrants}
     heuristic = next(iter(candidates))
     kernels = _checked_kernels(candidates.values(), problem, suites, on_failure)
     if not kernels:
@@ -146,7 +147,11 @@ def _race(
     }
     problems = dict.fromkeys(kernels, problem) | {_TORCH: torch_suites[0][0].problem()}
     contestants |= {(_TORCH, r): torch_calls(problems[_TORCH], torch_suites[r]) for r in routings}
-    eager = [(name, r) for name, r in contestants if _runs_eagerly(name, problems[name])]
+    # An opt-in kernel may not be capturable. Its rivals then pay for the host's time as it does.
+    all_eager = any(candidate.kernel in kernels for candidate in opt_in_candidates(problem))
+    eager = [
+        (name, r) for name, r in contestants if all_eager or _runs_eagerly(name, problems[name])
+    ]
     race = Race(contestants, problem.device.handle, eager=eager)
 
     rough = {name: [race.first_look[name, r] for r in routings] for name in kernels}

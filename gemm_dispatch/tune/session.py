@@ -54,7 +54,7 @@ class Session:
 
     def _is_current(self, entry: Entry) -> bool:
         usable = {name: b for name, b in BACKENDS.items() if b.missing(self._device) is None}
-        if len(usable) > 1:
+        if sum(not backend.is_opt_in for backend in usable.values()) > 1:
             del usable["torch"]  # it was tuned before the kernels were built
         stored = {(timing.kernel.partition("/")[0], timing.revision) for timing in entry.timings}
         return stored <= {(name, backend.revision) for name, backend in usable.items()}

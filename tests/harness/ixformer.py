@@ -6,7 +6,8 @@ import textwrap
 
 import pytest
 
-from gemm_dispatch.backends import ixformer_api
+from gemm_dispatch.backends import BACKENDS, ixformer_api
+from gemm_dispatch.backends.ixformer import IxformerBackend
 
 NEW = {
     "__init__.py": "",
@@ -55,6 +56,7 @@ def installed(folder, files):
     write_package(folder, files)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
+        patch.setitem(BACKENDS, "ixformer", IxformerBackend())
         for name in _imported():
             patch.delitem(sys.modules, name)
         ixformer_api.find.cache_clear()
