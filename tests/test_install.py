@@ -17,6 +17,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernels build o
 
 ROOT = Path(__file__).parent.parent
 OLDEST_TORCH = re.search(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+# Those that meet the most differences between versions for their time.
+TESTS_FOR_OLDEST_TORCH = [
+    *("checkpoints", "compat", "corex_card", "errors", "ixformer", "quantized_calls"),
+    *("quantized_tensor", "route", "torch_versions", "tracing"),
+]
 
 # In place of the real kernels, where the build itself is under test.
 SMALL_SOURCES = {
@@ -74,8 +79,21 @@ def make_sdist(project):
     return sdist
 
 
-def make_environment(folder):
-    run(sys.executable, "-m", "venv", "environment", cwd=folder)
+def python_for_oldest_torch():
+    candidates = [sys.executable] + [
+        shutil.which(name, path=folder)
+        for folder in os.get_exec_path()
+        for name in ("python3.11", "python3.10")
+    ]
+    script = "import sys, ensurepip; sys.exit(sys.version_info >= (3, 12))"
+    for python in filter(None, candidates):
+        if subprocess.run([python, "-c", script], capture_output=True).returncode == 0:
+            return python
+    pytest.skip(f"torch {OLDEST_TORCH} needs Python 3.10 or 3.11")
+
+
+def make_environment(folder, python=sys.executable):
+    run(python, "-m", "venv", "environment", cwd=folder)
     return folder / "environment/bin/python"
 
 
@@ -120,10 +138,11 @@ def no_cuda(tmp_path):
 def sdist_install(tmp_path_factory):
     """The sdist installed beside the oldest supported torch: the interpreter and pip's log."""
     folder = tmp_path_factory.mktemp("sdist")
-    sdist, python = make_sdist(copy_project(folder)), make_environment(folder)
+    sdist = make_sdist(copy_project(folder))
+    python = make_environment(folder, python_for_oldest_torch())
     pip_install = (python, "-m", "pip", "install")
-    run(*pip_install, f"torch=={OLDEST_TORCH}", cwd=folder)
-    # 7.5 takes only the portable kernels, and is the one build that checks they stand alone.
+    run(*pip_install, f"torch=={OLDEST_TORCH}", "numpy<2", "pytest", "hypothesis", cwd=folder)
+    # 7.5 takes only the kernels that every card has, and checks that they stand alone.
     yield python, run(*pip_install, "--verbose", sdist, cwd=folder, TORCH_CUDA_ARCH_LIST="7.5")
     shutil.rmtree(folder)  # gigabytes
 
@@ -144,6 +163,8 @@ def test_incomplete_sdist_lacks_no_file(tmp_path):
 
 def test_torch_abi_extension_needs_no_torch_or_cuda_library():
     kernels = pytest.importorskip("gemm_dispatch._kernels", reason="no kernels were built")
+    if "corex" in record_of(Path(kernels.__file__).parent.parent):
+        pytest.skip("a CoreX build links the vendor's runtime")
     script = "import _kernels; print(open('/proc/self/maps').read())"
     loaded = run(sys.executable, "-c", script, cwd=Path(kernels.__file__).parent)
     assert Path(kernels.__file__).name in loaded
@@ -170,6 +191,14 @@ def test_incomplete_sdist_builds_and_runs(sdist_install, tmp_path):
         assert out.tolist() == [[64] * 64] * 3 + [[128] * 64] * 5, out"""
     run(python, "-c", dedent(script), cwd=tmp_path)
     assert "hgemm" in run(python, "-m", "gemm_dispatch", cwd=tmp_path)
+
+
+@pytest.mark.install
+def test_the_ops_pass_their_tests_on_the_oldest_torch(sdist_install, tmp_path):
+    python, _ = sdist_install
+    shutil.copytree(ROOT / "tests", tmp_path / "tests")  # away from the source tree's package
+    files = [f"tests/test_{name}.py" for name in TESTS_FOR_OLDEST_TORCH]
+    run(python, "-m", "pytest", "-m", "not gpu", *files, cwd=tmp_path, OMP_NUM_THREADS=1)
 
 
 @pytest.mark.install
