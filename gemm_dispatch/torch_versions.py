@@ -32,8 +32,8 @@ def outside_old_compilers(function: _Function) -> _Function:
     if COMPILES_OPS:
         return function
     hidden = cast("Any", torch.compiler.disable(function))
-    vars(hidden).clear()  # or compiling it directly would unwrap it
-    hidden.__wrapped__ = function
+    for link in ("_torchdynamo_orig_callable", "get_compiler_config"):
+        vars(hidden).pop(link, None)  # or compiling it directly would unwrap it
     return cast("_Function", hidden)
 
 

@@ -196,7 +196,8 @@ def test_incomplete_sdist_builds_and_runs(sdist_install, tmp_path):
 @pytest.mark.install
 def test_the_ops_pass_their_tests_on_the_oldest_torch(sdist_install, tmp_path):
     python, _ = sdist_install
-    shutil.copytree(ROOT / "tests", tmp_path / "tests")  # away from the source tree's package
+    for folder in ("tests", "docs"):  # away from the source tree's package
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     files = [f"tests/test_{name}.py" for name in TESTS_FOR_OLDEST_TORCH]
     run(python, "-m", "pytest", "-m", "not gpu", *files, cwd=tmp_path, OMP_NUM_THREADS=1)
 
