@@ -1,8 +1,10 @@
 """From `--model` to the shapes that get tuned."""
 
 import json
+import re
 
 import pytest
+import torch
 
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.tune.jobs import Job, in_order, model_jobs
@@ -24,6 +26,10 @@ FAMILIES = {
     },
     "vision": {"hidden_size": 7, "text_config": MIXTRAL, "vision_config": {"hidden_size": 9}},
     "omni": {"thinker_config": {"text_config": MIXTRAL}},
+    "ernie vl": NARROW
+    | {"model_type": "ernie4_5_vl_moe_text", "moe_num_experts": 8, "moe_k": 2}
+    | {"moe_intermediate_size": [32, 16]},
+    "nested twice": {"llm_config": {"text_config": MIXTRAL}},
     "retyped": MIXTRAL | {"hidden_size": 64.0, "num_local_experts": "8", "num_experts": None},
 }
 
@@ -65,6 +71,18 @@ def test_dense_and_biased_models(read):
         ({}, "no hidden size"),
         (BASE | {"experts_total": 8}, "no number of experts;"),
         (BASE | {"num_experts": 8}, "no number of experts per token"),
+        (BASE | {"model_type": "mixtral"}, "no number of experts;"),
+        ({"model_type": "llama4", "text_config": BASE}, "no number of experts;"),
+        (MIXTRAL | {"num_local_experts": None}, "no number of experts;"),
+        (MIXTRAL | {"num_local_experts": True}, "num_local_experts must"),
+        (MIXTRAL | {"num_experts": 4}, "ambiguous: num_local_experts is 8 and num_experts is 4"),
+        (MIXTRAL | {"model_type": "qwen3_moe"}, "no expert's intermediate size"),
+        (MIXTRAL | {"expert_intermediate_dim": 8}, "no expert's intermediate size"),
+        (BASE | {"text_config": "llama"}, "text_config must be an object"),
+        (BASE | {"model_type": "mamba"}, "no feed-forward layer"),
+        (MIXTRAL | {"model_type": "doge", "is_moe": True}, "make no GEMM"),
+        ("", "empty"),
+        ("version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (MIXTRAL | {"num_experts_per_tok": 9}, "9 of 8"),
         *((MIXTRAL | {"hidden_size": bad}, "hidden_size must") for bad in (-1, 1.5, 1e12, [1, 2])),
     ],
@@ -72,6 +90,36 @@ def test_dense_and_biased_models(read):
 def test_a_bad_config_names_its_file_and_cause(read, config, message):
     with pytest.raises(ValueError, match=f"config.json: .*{message}"):
         read(config)
+
+
+@pytest.mark.parametrize(
+    "off", [{"is_moe": False}, {"enable_moe_block": False}, {"num_local_experts": "1"}]
+)
+def test_experts_that_are_switched_off(read, off):
+    assert read(MIXTRAL | off) == read(BASE)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("qwen3_moe", "qwen3_vl_moe_text", "deepseek_v3", "ernie4_5_moe", "nemotron_h", "gpt_oss"),
+        *("openai_privacy_filter", "switch_transformers", "nllb-moe", "llama", "falcon", "gptj"),
+        *("bloom", "mpt", "gpt_neo", "ctrl", "arcee", "bert", "lfm2", "moshi", "recurrent_gemma"),
+    ],
+)
+def test_sizes_are_those_of_the_weights_that_transformers_makes(read, family):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(family)
+    experts, _, projections, bias = read(config.to_json_string(use_diff=False))
+    with torch.device("meta"):
+        parameters = dict(transformers.AutoModel.from_config(config).named_parameters())
+    part = r"\.experts\." if experts > 1 else r"mlp|ffn|feed_forward|intermediate|\d\.output"
+    names = [name for name in parameters if re.search(part, name) and "norm" not in name.lower()]
+    layer = re.match(r"\D*\d+\.", names[0])[0]
+    own = [name for name in names if name.startswith(layer)]
+    weights = sum(parameters[name].numel() for name in own if not name.endswith("bias"))
+    assert weights == experts * sum(n * k for n, k in projections.values())
+    assert bias == any(name.endswith("bias") for name in own)
 
 
 def test_hub_ids(monkeypatch, tmp_path):

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from gemm_dispatch.dispatch.table_key import SCHEMES, scheme_name
+from gemm_dispatch.tune import model_families as families
 from gemm_dispatch.tune.presets import PRESETS, Model
+from gemm_dispatch.tune.text_file import read_text
 
 # Each family's name for a size; where a config has several, the first wins.
-_HIDDEN = ("moe_latent_size", "hidden_size", "d_model", "n_embd")
+_HIDDEN = ("moe_latent_size", "hidden_size", "d_model", "n_embd", "n_embed")
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _TOP_K = (
     "num_experts_per_tok",
@@ -22,14 +24,12 @@ _TOP_K = (
     "moe_topk",
     "moe_k",
 )
-_INTERMEDIATE = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "d_ff", "n_inner")
-_EXPERT_INTERMEDIATE = ("moe_intermediate_size", "expert_ffn_hidden_size", *_INTERMEDIATE)
+_INTERMEDIATE = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "d_ff", "dff", "n_inner")
+_EXPERT_INTERMEDIATE = ("moe_intermediate_size", "expert_ffn_hidden_size")
+_MOE_SWITCHES = ("enable_moe_block", "is_moe")
 
 _TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
-_UNGATED = ("gpt2", "gpt_bigcode", "gpt_neox", "opt", "phi", "starcoder2", "nemotron", "nemotron_h")
-_BIASED = ("gpt2", "gpt_bigcode", "gpt_neox", "opt", "phi", "starcoder2", "gpt_oss")
 _MAX_SIZE = 1 << 20
-_MAX_FILE_BYTES = 16 << 20
 
 
 def find_model(name: str) -> Model:
@@ -53,33 +53,90 @@ def find_model(name: str) -> Model:
 
 
 def model_from_config(name: str, config: dict[str, Any]) -> Model:
-    scheme = _scheme(config)
-    for section in _TEXT_SECTIONS:
-        if isinstance(config.get(section), dict):
-            config = config[section]
-            scheme = _scheme(config) or scheme
-    if isinstance(config.get("ffn_config"), dict):
-        config = config["ffn_config"] | {k: v for k, v in config.items() if v is not None}
-    family = config.get("model_type")
-    gated, bias = family not in _UNGATED, family in _BIASED or config.get("mlp_bias") is True
+    config = _text_model(config)
+    family = str(config.get("model_type"))
+    if family in families.NO_FEED_FORWARD:
+        raise ValueError(f"a {family} model has no feed-forward layer")
     hidden = _size(config, _HIDDEN, "hidden size")
+    if _has_experts(config, family):
+        experts, top_k, intermediate = _expert_sizes(config, family)
+    else:
+        experts, top_k, intermediate = 1, 1, _dense_intermediate(config, family, hidden)
+    bias = config.get(families.BIAS_FIELD.get(family, "mlp_bias"), family in families.BIASED)
+    return Model(
+        name,
+        experts,
+        top_k,
+        hidden,
+        intermediate,
+        gated=family not in families.UNGATED,
+        bias=bias is True,
+        interleaved=family == "gpt_oss",
+        transposed=family in families.TRANSPOSED,
+        scheme=_scheme(config),
+    )
 
-    if not _has_experts(config):
-        # GPT-2 and its descendants leave the usual width unsaid.
-        defaults = (
-            {"n_inner": 4 * hidden} if "n_embd" in config and not config.get("n_inner") else {}
-        )
-        intermediate = _size(config | defaults, _INTERMEDIATE, "intermediate size")
-        return Model(name, 1, 1, hidden, intermediate, gated, bias, scheme=scheme)
-    experts = _size(config, _EXPERTS, "number of experts")
-    top_k = _size(config, _TOP_K, "number of experts per token")
+
+def _text_model(config: dict[str, Any]) -> dict[str, Any]:
+    """The language model's own fields: the sizes around them may be a vision tower's."""
+    while section := next((name for name in _TEXT_SECTIONS if config.get(name)), None):
+        if not isinstance(config[section], dict):
+            raise ValueError(f"{section} must be an object, got {config[section]!r:.60}")
+        inherited = {name: config.get(name) for name in ("model_type", "quantization_config")}
+        config = _stated(inherited) | _stated(config[section], keep=_EXPERTS)
+    if isinstance(feed_forward := config.get("ffn_config"), dict):
+        return feed_forward | _stated(config)
+    return config
+
+
+def _stated(config: dict[str, Any], keep: tuple[str, ...] = ()) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if value is not None or name in keep}
+
+
+def _dense_intermediate(config: dict[str, Any], family: str, hidden: int) -> int:
+    is_unsaid = all(config.get(name) is None for name in _INTERMEDIATE)
+    if is_unsaid and ("n_embd" in config or family in families.FOUR_TIMES_HIDDEN):
+        return hidden * _size({"expansion_ratio": 4} | config, ("expansion_ratio",), "ratio")
+    if family == "lfm2":
+        return _lfm2_intermediate(config)
+    size = _size(config, _INTERMEDIATE, "intermediate size")
+    return max(size // 2, 1) if family in families.COUNTS_GATE_AND_UP else size
+
+
+def _lfm2_intermediate(config: dict[str, Any]) -> int:
+    size = _size(config, ("block_ff_dim", *_INTERMEDIATE), "intermediate size")
+    if not config.get("block_auto_adjust_ff_dim", True):
+        return size
+    size, factor = 2 * size // 3, config.get("block_ffn_dim_multiplier", 1)
+    if factor is None:
+        return size
+    if type(factor) not in (int, float) or not 1 <= factor * size <= _MAX_SIZE:
+        raise ValueError(f"block_ffn_dim_multiplier gives no usable size, got {factor!r:.60}")
+    step = _size({"block_multiple_of": 256} | config, ("block_multiple_of",), "multiple")
+    return -(-int(factor * size) // step) * step
+
+
+def _expert_sizes(config: dict[str, Any], family: str) -> tuple[int, int, int]:
+    """How many there are, how many a token picks, and their intermediate size."""
+    if family == "doge":
+        raise ValueError("doge's experts are single vectors, and make no GEMM")
+    experts = _agreed_size(config, _EXPERTS, "number of experts")
+    fixed = families.FIXED_TOP_K.get(family)
+    top_k = fixed or _agreed_size(config, _TOP_K, "number of experts per token")
     if top_k > experts:
         raise ValueError(f"a token cannot pick {top_k} of {experts} experts")
-    intermediate = _size(config, _EXPERT_INTERMEDIATE, "expert's intermediate size")
-    sizes, is_gpt_oss = (experts, top_k, hidden, intermediate), family == "gpt_oss"
-    return Model(
-        name, *sizes, gated, bias, interleaved=is_gpt_oss, transposed=is_gpt_oss, scheme=scheme
+
+    match config.get("moe_intermediate_size"):
+        case [text, _vision] if family.startswith("ernie4_5"):
+            config = config | {"moe_intermediate_size": text}
+    # An unknown spelling must not give way to the dense layers' size.
+    has_own_size = families.HAS_NARROW_EXPERTS.search(family) or any(
+        re.match(r"(routed_)?(moe|experts?)_(inter|ffn|hidden).*(size|dim)", name)
+        for name in _stated(config)
     )
+    shared = () if has_own_size else (*_INTERMEDIATE, "decoder_ffn_dim")
+    names = (*_EXPERT_INTERMEDIATE, *shared)
+    return experts, top_k, _size(config, names, "expert's intermediate size")
 
 
 def _scheme(config: dict[str, Any]) -> str:
@@ -107,13 +164,24 @@ def _compressed_scheme(group: object) -> str:
     return ""
 
 
-def _has_experts(config: dict[str, Any]) -> bool:
-    stated = [config[name] for name in _EXPERTS if name in config]
-    if stated:
-        return any(value not in (None, 0, 1) for value in stated)
+def _has_experts(config: dict[str, Any], family: str) -> bool:
+    if any(config.get(name) is False for name in _MOE_SWITCHES):
+        return False
+    if stated := [config[name] for name in _EXPERTS if config.get(name) is not None]:
+        return any(str(value).strip() not in ("0", "1", "0.0", "1.0") for value in stated)
+    if any(name in config for name in _EXPERTS):  # null, as in a family's dense members
+        return any(config.get(name) not in (None, 0, 1) for name in _TOP_K)
     # An unknown spelling must not pass for a dense model.
     hints = (name for name in config if re.search(r"expert|(^|_)moe", name, re.IGNORECASE))
-    return any(config[name] for name in hints)
+    return any(config[name] for name in hints) or bool(families.HAS_EXPERTS.search(family))
+
+
+def _agreed_size(config: dict[str, Any], synonyms: tuple[str, ...], meaning: str) -> int:
+    sizes = {n: _size(config, (n,), meaning) for n in synonyms if config.get(n) is not None}
+    if len(set(sizes.values())) > 1:
+        stated = " and ".join(f"{name} is {size}" for name, size in sizes.items())
+        raise ValueError(f"the {meaning} is ambiguous: {stated}")
+    return _size(config, synonyms, meaning)
 
 
 def _size(config: dict[str, Any], names: tuple[str, ...], meaning: str) -> int:
@@ -133,16 +201,11 @@ def _size(config: dict[str, Any], names: tuple[str, ...], meaning: str) -> int:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path, "a model's config.json")
+    if text.startswith("version https://git-lfs"):
+        raise ValueError("a Git LFS pointer, not the file itself; run `git lfs pull`")
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ValueError(error.strerror) from None
-    if len(content) > _MAX_FILE_BYTES:
-        raise ValueError("too large to be a model's config.json")
-    try:
-        # Only ASCII fields matter, so text in a legacy code page does no harm.
-        config = json.loads(content.decode(json.detect_encoding(content), errors="replace"))
+        config = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"not valid JSON: {error}") from None
     if not isinstance(config, dict):
