@@ -1,4 +1,4 @@
-"""Times every suitable kernel on a model's GEMMs and expert layer, and saves the winners."""
+"""Times every suitable kernel on a model's layers or a list of shapes, and saves the winners."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from gemm_dispatch.dispatch.misses import misses_path, read_misses
 from gemm_dispatch.dispatch.table_file import TableError
@@ -17,11 +18,12 @@ from gemm_dispatch.tune.model_config import find_model
 from gemm_dispatch.tune.presets import PRESETS
 from gemm_dispatch.tune.report import print_entries, print_tables
 from gemm_dispatch.tune.session import Session
+from gemm_dispatch.tune.shape_file import read_shapes
+from gemm_dispatch.tune.shapes import DTYPES, FLOATS, MAX_SIZE, OPS, dtype_named, shape_jobs
 from gemm_dispatch.tune.store import Store
 
 _DEFAULT_SET_SECONDS = 120
-_MAX_COUNT = 1 << 24
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_DEFAULT_DTYPE = "bfloat16"
 _PLAIN = "none"
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
@@ -33,10 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         errors = print_tables(device)
         return max((_complain(error) for error in errors), default=0)
     try:
-        jobs = in_order(_missed_jobs(device) if args.from_misses else _model_jobs(args, device))
+        jobs = in_order(_jobs(args, device))
     except (ValueError, OSError) as error:
         return _complain(error)
-    is_default_set = not (args.model or args.tokens or args.from_misses)
+    is_default_set = not (args.model or args.shapes or args.tokens or args.from_misses)
     try:
         return _tune(jobs, device, args.force, _DEFAULT_SET_SECONDS if is_default_set else math.inf)
     except TableError as error:
@@ -53,18 +55,33 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help=f"a config.json or its folder, a Hub id, a preset ({', '.join(PRESETS)}), or all",
     )
     task.add_argument(
+        "--shapes",
+        type=Path,
+        metavar="FILE",
+        help="a CSV of m,k,n, with optional op, dtype, batch and experts columns",
+    )
+    task.add_argument(
         "--from-misses",
         action="store_true",
         help="tune the shapes recorded by runs with GEMM_DISPATCH_RECORD_MISSES=1",
     )
     task.add_argument("--show", action="store_true", help="print this device's tables")
-    parser.add_argument("--tp", type=_count, help="ranks that split each expert (default: 1)")
-    parser.add_argument("--ep", type=_count, help="ranks that share the experts out (default: 1)")
+    parser.add_argument("--tp", type=parse_count, help="ranks that split each expert (default: 1)")
+    parser.add_argument(
+        "--ep", type=parse_count, help="ranks that share the experts out (default: 1)"
+    )
     parser.add_argument(
         "--dtype",
-        type=lambda name: _DTYPES.get(name.lower(), name.lower().removeprefix("torch.")),
-        choices=list(_DTYPES.values()),
-        help=f"or {', '.join(_DTYPES)} (default: bfloat16)",
+        type=dtype_named,
+        choices=FLOATS,
+        help=f"or {', '.join(DTYPES)} (default: {_DEFAULT_DTYPE})",
+    )
+    parser.add_argument(
+        "--op",
+        type=str.lower,
+        choices=OPS,
+        metavar="NAME",
+        help="for the rows of --shapes that name none: %(choices)s",
     )
     parser.add_argument(
         "--format",
@@ -85,31 +102,42 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--force", action="store_true", help="tune finished entries again")
 
     args = parser.parse_args(argv)
-    describes_models = args.tp or args.ep or args.dtype or args.format or args.tokens
-    if (args.show or args.from_misses) and describes_models:
+    describes_models = args.tp or args.ep or args.format or args.tokens
+    if args.shapes and describes_models:
+        parser.error("--tp, --ep, --format and --tokens do not apply to --shapes")
+    if args.op and not args.shapes:
+        parser.error("--op applies only to --shapes")
+    if (args.show or args.from_misses) and (describes_models or args.dtype):
         parser.error(
             "--tp, --ep, --dtype, --format and --tokens do not apply to --show or --from-misses"
         )
     try:
-        args.tokens = [_count(text) for texts in args.tokens or () for text in texts]
+        args.tokens = [parse_count(text) for texts in args.tokens or () for text in texts]
     except argparse.ArgumentTypeError as error:
         parser.error(f"argument --tokens: {error}")
     return args
 
 
-def _count(text: str) -> int:
+def parse_count(text: str) -> int:
     # A leading zero is the tail of `1,024`, which would otherwise pass for 1 and 24.
-    if not (text.isdecimal() and text[0] != "0" and len(text) < 10 and int(text) <= _MAX_COUNT):
+    if not (text.isdecimal() and text[0] != "0" and len(text) < 10 and int(text) <= MAX_SIZE):
         raise argparse.ArgumentTypeError(
-            f"expected a whole number from 1 to {_MAX_COUNT}, got {text!r}"
+            f"expected a whole number from 1 to {MAX_SIZE}, got {text!r}"
         )
     return int(text)
+
+
+def _jobs(args: argparse.Namespace, device: Device) -> list[Job]:
+    if args.shapes:
+        shapes = read_shapes(args.shapes, args.op or "")
+        return [job for shape in shapes for job in shape_jobs(shape, args.dtype or _DEFAULT_DTYPE)]
+    return _missed_jobs(device) if args.from_misses else _model_jobs(args, device)
 
 
 def _model_jobs(args: argparse.Namespace, device: Device) -> list[Job]:
     given = args.model or default_models(device)
     names = [name for word in given for name in (PRESETS if word == "all" else [word])]
-    tokens, dtype = args.tokens or default_tokens(device), args.dtype or "bfloat16"
+    tokens, dtype = args.tokens or default_tokens(device), args.dtype or _DEFAULT_DTYPE
     models = list(map(find_model, names))
     if args.format:
         schemes = ["" if name == _PLAIN else name for name in args.format]

@@ -95,11 +95,11 @@ class Session:
         needed = elements * getattr(torch, key.dtype).itemsize
         if self._workload is None:  # torch is timed on plain weights
             needed += groups * sum(map(group_bytes, {key, plain_key}))
-        if needed > 0.8 * _free_host_bytes():
+        if needed > 0.8 * free_host_bytes():
             raise MemoryError
 
 
-def _free_host_bytes() -> float:
+def free_host_bytes() -> float:
     def number(path: str, pattern: str) -> float:
         found = re.search(pattern, Path(path).read_text()) if Path(path).exists() else None
         return int(found[1]) if found else math.inf
