@@ -144,3 +144,9 @@ def test_bad_arguments(capsys, monkeypatch, words, message):
     with pytest.raises(SystemExit, match="2"):
         sys.exit(main(words.split()))
     assert message in capsys.readouterr().err
+
+
+def test_an_unknown_forced_backend(capsys, monkeypatch):
+    monkeypatch.setenv("GEMM_DISPATCH_BACKEND", "fast")
+    assert main(SMALL) == 2
+    assert "unknown backend 'fast'" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from gemm_dispatch.dispatch.steering import get_backend
+from gemm_dispatch.dispatch.steering import backend_named, forced_backend
 from gemm_dispatch.probe import report, trial
 from gemm_dispatch.probe.entrants import decode_lineup, matmul_lineup
 from gemm_dispatch.problem import Device
@@ -29,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     shape = Shape(args.m, args.k, args.n, dtype=dtype, experts=args.experts)
     try:
         require_sound(shape)
-        get_backend()  # refuses an unknown name in GEMM_DISPATCH_BACKEND
+        if forced := forced_backend():
+            backend_named(forced)  # refuses an unknown name
     except ValueError as error:
         print(f"error: {error}", file=sys.stderr)
         return _BAD_INPUT
