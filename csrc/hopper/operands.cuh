@@ -1,20 +1,12 @@
 // How operands lie in shared memory: the agreement between a loader and a mainloop.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // wgmma for every multiple of 8 rows
-#include <cute/arch/mma_sm90.hpp>
-#include <cute/atom/mma_traits_sm90_gmma.hpp>
-
 #include "hopper/ring.cuh"
 #include "hopper/tile.h"
 #include "hopper/tilings.h"
+#include "hopper/wgmma.cuh"
 
 namespace gemm_dispatch::hopper {
-
-namespace gmma = cute::SM90::GMMA;
-
-// K for weights stored [N, K], MN for [K, N].
-using gmma::Major;
 
 // Where a thread sits among the consumers.
 struct Seat {

@@ -55,9 +55,7 @@ class StageReader {
   template <class Sum, int kSums>
   __device__ __forceinline__ void multiply(int slab, int k, Sum (&sums)[kSums],
                                            bool adds = true) const {
-    using Total = std::conditional_t<std::is_same_v<Sum, float>, float, int32_t>;
-    using Mma =
-        decltype(gmma::ss_op_selector<X, X, Total, Shape<kSums>, Stages::kMmaMajor, Major::K>());
+    using Mma = typename MmaOf<kSums>::FromMemory;
     const int w = (slab * Stages::kSlices + k / kLine) * Tiling::kSlabCols * kLine +
                   depth_offset<WeightLayout>(k % kLine);
     start<Mma>(sums, adds, std::make_index_sequence<kSums>{}, moved(w_, w), x_at(k));
@@ -67,8 +65,7 @@ class StageReader {
   template <class Sum, int kSums>
   __device__ __forceinline__ void multiply(const uint32_t (&w)[4], int k,
                                            Sum (&sums)[kSums]) const {
-    using Total = std::conditional_t<std::is_same_v<Sum, float>, float, int32_t>;
-    using Mma = decltype(gmma::rs_op_selector<X, X, Total, Shape<kSums>, Major::K, Major::K>());
+    using Mma = typename MmaOf<kSums>::FromRegisters;
     start<Mma>(sums, true, std::make_index_sequence<kSums>{}, w[0], w[1], w[2], w[3], x_at(k));
   }
 
@@ -78,8 +75,7 @@ class StageReader {
   static constexpr int kLine = Stages::kLine;
 
   template <int kSums>
-  using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<kSums / kSumsPerUnit * kRowUnit>,
-                            cute::Int<kMmaDepth>>;
+  using MmaOf = Wgmma<X, kSums / kSumsPerUnit * kRowUnit, Stages::kMmaMajor>;
 
   template <class Mma, class Sum, size_t... kSum, class... Inputs>
   __device__ __forceinline__ static void start(Sum* sums, bool adds, std::index_sequence<kSum...>,
