@@ -19,6 +19,7 @@
 #ifdef GEMM_DISPATCH_WITH_AMPERE
 #include "cutlass/grouped.h"
 #include "gemv/gemv.h"
+#include "prenorm/prenorm.h"
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER
 #include "hopper/hopper.h"
@@ -202,10 +203,12 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("plan_gemv", on_shape_device(&gemv::plan));
   module.def("plan_gemv_pairs", on_shape_device(&gemv::plan_pairs));
   module.def("plan_gemv_weighted_sum", on_shape_device(&gemv::plan_weighted_sum));
+  module.def("plan_gemv_prenorm", on_shape_device(&prenorm::plan));
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER
   module.def("plan_hopper", on_shape_device(&hopper::plan));
   module.def("plan_hopper_gathered", on_shape_device(&hopper::plan_gathered));
+  module.def("plan_hopper_prenorm", on_shape_device(&hopper::plan_prenorm));
   module.def("plan_hopper_pairs", on_shape_device(&hopper::plan_pairs));
   module.def("plan_hopper_weighted_sum", on_shape_device(&hopper::plan_weighted_sum));
 #endif

@@ -30,6 +30,12 @@ __device__ __forceinline__ void round_and_transpose(const float* sums, int units
                                 *static_cast<cute::uint128_t*>(to));
 }
 
+// For epilogues whose consumers meet in shared memory.
+template <class Tiling>
+__device__ __forceinline__ void sync_consumers() {
+  cutlass::arch::NamedBarrier::sync(Tiling::kConsumers * kWarpgroup, 0);
+}
+
 template <class T, class Tiling, class Columns>
 class StoreEpilogue {
   static constexpr int kOutputs = Columns::kOutputs;

@@ -55,7 +55,10 @@ std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multi
                            bool on_demand) {
   const Variant variant{rows, cols, {multicast, k_split}, on_demand};
   const auto grouped = [&](auto kernels) { return kernels.grouped(shape, variant); };
-  if (is_plain(shape)) return with_plain_kernels(shape, grouped);
+  if (is_plain(shape)) {
+    const bool is_aligned = shape.alignment == 16 && shape.n % 8 == 0;
+    return is_aligned ? with_plain_kernels(shape, grouped) : plan_unaligned(shape, variant);
+  }
   const bool is_wide = shape.dtype == DType::kFloat32 || shape.dtype == DType::kInt32;
   if (is_wide || shape.w.col != 1) return plan_integer(shape, variant);
   return with_quantized_kernels(shape, grouped);

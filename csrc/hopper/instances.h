@@ -34,6 +34,9 @@ struct QuantizedKernels {
                                         const Variant& variant);
 };
 
+// For plain operands, if N is no multiple of 8, or out or weights stored [K, N] are not aligned.
+std::unique_ptr<Plan> plan_unaligned(const GemmShape& shape, const Variant& variant);
+
 // For int8 operands with a 32-bit result, or with weights stored [K, N].
 std::unique_ptr<Plan> plan_integer(const GemmShape& shape, const Variant& variant);
 

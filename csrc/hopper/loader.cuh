@@ -5,7 +5,7 @@
 
 namespace gemm_dispatch::hopper {
 
-template <class Stages, class Columns>
+template <class Stages, class Columns, class WeightsLoader = Weights<Stages, Columns>>
 class TmaLoader {
   using Tiling = typename Stages::Tiling;
   using X = typename Stages::X;
@@ -13,9 +13,9 @@ class TmaLoader {
  public:
   static constexpr int kGatherThreads = 0;
 
-  Weights<Stages, Columns> weights;
+  WeightsLoader weights;
 
-  TmaLoader(const decltype(weights)& weights, const GemmShape& shape, const void* x, int batches,
+  TmaLoader(const WeightsLoader& weights, const GemmShape& shape, const void* x, int batches,
             int multicast)
       : weights(weights),
         x_(tensor_map(x, sizeof(X),

@@ -39,7 +39,7 @@ class QuantizingEpilogue {
   __device__ __forceinline__ void write(const Tile&, Sums<Tiling, kUnits>& sums, const Terms& bias,
                                         Seat seat, Storage& storage, Cursor&) const {
     bias_.add(bias, sums);
-    sync_consumers();  // the last tile has been read
+    sync_consumers<Tiling>();  // the last tile has been read
     GD_UNROLL
     for (int unit = 0; unit < kUnits; unit += 4) {
       GD_UNROLL
@@ -56,7 +56,7 @@ class QuantizingEpilogue {
 
   // What does not depend on the tile's width. Eight lanes take a row.
   __device__ __forceinline__ void finish(const Tile& tile, Seat seat, Storage& storage) const {
-    sync_consumers();
+    sync_consumers<Tiling>();
     const int thread = seat.consumer * kWarpgroup + seat.thread(), part = thread % 8;
     const int block = tile.first_col / Tiling::kCols, blocks = ceil_div(cols_, kBlock);
     GD_UNROLL
@@ -82,10 +82,6 @@ class QuantizingEpilogue {
   }
 
  private:
-  __device__ __forceinline__ static void sync_consumers() {
-    cutlass::arch::NamedBarrier::sync(kThreads, 0);
-  }
-
   // Compares bits, among which a NaN is the largest.
   __device__ __forceinline__ static float largest_in_row(const uint4 (&vectors)[2]) {
     uint32_t pair = 0;

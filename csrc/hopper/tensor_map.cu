@@ -43,8 +43,9 @@ CUtensorMap tensor_map(const void* base, int element_bytes,
                        : line_bytes == 32     ? CU_TENSOR_MAP_SWIZZLE_32B
                        : line_bytes == 64     ? CU_TENSOR_MAP_SWIZZLE_64B
                                               : CU_TENSOR_MAP_SWIZZLE_128B;
-  const auto type =
-      element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                         : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const CUresult status =
       encode(&map, type, rank, const_cast<void*>(base), sizes, strides + 1, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -1,4 +1,4 @@
-// TMA descriptors of 8-bit and 16-bit arrays.
+// TMA descriptors of arrays whose elements have 1, 2 or 4 bytes.
 #pragma once
 
 #include <cuda.h>
@@ -19,5 +19,11 @@ enum class Box { kSwizzled, kPacked };
 // The first dimension is the contiguous one. An empty array gets a map that must not be used.
 CUtensorMap tensor_map(const void* base, int element_bytes,
                        std::initializer_list<Dimension> dimensions, Box layout = Box::kSwizzled);
+
+// The most bytes, up to 16, that divide an address and two strides of 16-bit elements.
+inline int alignment_of(const void* address, int64_t stride, int64_t other_stride) {
+  const uint64_t bits = reinterpret_cast<uintptr_t>(address) | 2 * (stride | other_stride) | 16;
+  return int(bits & -bits);
+}
 
 }  // namespace gemm_dispatch::hopper

@@ -42,6 +42,11 @@ using Tilings = std::tuple<
     Tiling<256, 128,   64,   4,    32,  64,    2>,
     Tiling<192, 256,   64,   3,    32,  64,    3>>;
 
+// More for a few rows and weights stored [K, N], whose long runs lie along N.
+using TransposedTilings = std::tuple<
+    Tiling< 16, 128,   64,   5,     8,  16,    2>,
+    Tiling< 16, 256,   64,   6,     8,  16,    2>>;
+
 // For a layer's first GEMM. With the gathering warpgroup a block starts at 128 registers a thread,
 // and no single wgmma may need more.
 using GatherTilings = std::tuple<
@@ -56,6 +61,10 @@ using PairTilings = std::tuple<
     Tiling<  8,  32,  256,   6,     8,  16,    1>,
     Tiling<  8,  64,  256,   4,     8,  16,    1>>;
 
+// Their epilogue holds a whole tile, and has no ring.
+using UnalignedTilings = std::tuple<
+    Tiling<128, 128,   64,   5,    32,  32,    1, 32>>;
+
 template <Format>
 struct QuantizedTilings;
 
@@ -67,7 +76,6 @@ struct QuantizedTilings<Format::kFp8Block> {
     Tiling< 32,  64,  256,   8,    16,  32,    4>,
     Tiling< 64, 128,  256,   4,    16,  32,    3>,
     Tiling<160, 128,  128,   5,    32,  32,    4>,
-    Tiling< 96, 256,  128,   3,    32,  48,    4>,
     Tiling<112, 256,  128,   3,    56,  64,    4>,
     Tiling<120, 256,  128,   4,    24,  32,    3>>;
   using Gather = std::tuple<

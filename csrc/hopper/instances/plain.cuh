@@ -11,7 +11,9 @@ constexpr Major kMajorOf = kStored == WeightsStored::kNK ? Major::K : Major::MN;
 template <DType kType, WeightsStored kStored>
 std::unique_ptr<Plan> PlainKernels<kType, kStored>::grouped(const GemmShape& shape,
                                                             const Variant& variant) {
-  return plan_for_tiling<Tilings>(variant.rows, variant.cols, [&](auto tiling) {
+  using Compiled = std::conditional_t<kStored == WeightsStored::kNK, Tilings,
+                                      decltype(std::tuple_cat(Tilings{}, TransposedTilings{}))>;
+  return plan_for_tiling<Compiled>(variant.rows, variant.cols, [&](auto tiling) {
     using Buffers = Stages<ElementOf<kType>, Format::kPlain, kMajorOf<kStored>, decltype(tiling)>;
     using Made = GroupedPlan<Buffers, TmaLoader, PlainColumns>;
     return std::make_unique<Made>(shape, variant, PlainColumns{});

@@ -1,0 +1,133 @@
+// b is a few rows, so the time is that of reading a. A block streams one tile of a's rows through
+// a ring of stages, with all of b's beside them, which come from L2.
+#pragma once
+
+#include "prenorm/prenorm.h"
+#include "prenorm/results.cuh"
+#include "prenorm/warp_sums.cuh"
+
+namespace gemm_dispatch::prenorm {
+
+struct Range {
+  int first, end;
+
+  __device__ __forceinline__ int size() const { return end - first; }
+
+  __device__ __forceinline__ Range piece(int index, int most) const {
+    return {first + index * most, first + index * most + lesser(size() - index * most, most)};
+  }
+
+  // One of `shares` nearly equal ones, made of whole `unit`s.
+  __device__ __forceinline__ Range share(int index, int shares, int unit) const {
+    const int units = ceil_div(size(), unit), least = units / shares, extra = units % shares;
+    const auto edge = [&](int i) {
+      return lesser(first + (least * i + int(unsigned(extra) * i / shares)) * unit, end);
+    };
+    return {edge(index), edge(index + 1)};
+  }
+};
+
+template <class Loader>
+struct Params {
+  Loader loader;
+  Results results;  // with a part for each share
+  int m, k, parts, ways, tile_rows, col_tiles;
+};
+
+template <class Tiling, class Loader>
+struct Shared {
+  union {
+    typename Tiling::Stage stages[Tiling::kStages];
+    typename WarpSums<Tiling>::Totals totals;
+  };
+  typename Loader::Storage loader;
+};
+
+template <class Tiling, class Loader>
+__global__ void __launch_bounds__(kThreads, 1)
+    tf32_hc_prenorm_gemm_kernel(const __grid_constant__ Params<Loader> params) {
+  constexpr int kCols = Tiling::kCols, kDepth = Tiling::kDepth, kStages = Tiling::kStages;
+  extern __shared__ __align__(1024) unsigned char memory[];
+  auto& shared = *reinterpret_cast<Shared<Tiling, Loader>*>(memory);
+  const Loader& loader = params.loader;
+
+  const int shares = params.parts * params.ways, n = params.results.n;
+  const int share = blockIdx.x / params.col_tiles % shares;
+  const Range rows =
+      Range{0, params.m}.piece(blockIdx.x / params.col_tiles / shares, params.tile_rows);
+  const Range cols = Range{0, n}.piece(blockIdx.x % params.col_tiles, kCols);
+  const Range ks = Range{0, params.k}
+                       .share(share / params.ways, params.parts, kPartBlock)
+                       .share(share % params.ways, params.ways, kDepth);
+  const int steps = ceil_div(ks.size(), kDepth);
+
+  loader.init(shared.loader);
+  await_previous_kernel();
+  WarpSums<Tiling> sums;
+  GD_KEEP_LOOP
+  for (int step = 1 - kStages; step < steps; ++step) {
+    const int ahead = step + kStages - 1;
+    loader.await(shared.loader, step);
+    __syncthreads();  // this step is here for all, and the last one's stage is free
+    if (ahead < steps) {
+      loader.request(shared.loader, ahead, shared.stages[ahead % kStages], rows, cols,
+                     ks.piece(ahead, kDepth));
+    }
+    loader.commit();
+    if (step >= 0) sums.add(shared.stages[step % kStages], rows.size(), ks.size() - step * kDepth);
+  }
+
+  __syncthreads();
+  sums.write(shared.totals);
+  __syncthreads();
+  for (int i = threadIdx.x; i < rows.size() * (kCols + 1); i += kThreads) {
+    const int row = i / (kCols + 1), col = i % (kCols + 1);
+    float total = 0;
+    GD_UNROLL
+    for (const auto& slice : shared.totals) total += slice[row][col];
+    if (col < kCols ? col < cols.size() : cols.first == 0) {
+      params.results.at(share, rows.first + row, col < kCols ? cols.first + col : n) = total;
+    }
+  }
+}
+
+template <class Tiling, template <class> class LoaderOf>
+class PrenormPlan final : public Plan {
+  using Loader = LoaderOf<Tiling>;
+
+ public:
+  PrenormPlan(const GemmShape& shape, Strides squares, int tile_rows, int ways)
+      : shape_(shape),
+        squares_(squares),
+        tile_rows_(tile_rows),
+        ways_(ways),
+        launch_(reinterpret_cast<const void*>(tf32_hc_prenorm_gemm_kernel<Tiling, Loader>),
+                kThreads, sizeof(Shared<Tiling, Loader>)),
+        adder_(shape, ways) {
+    if (tile_rows < 1 || tile_rows > Tiling::kRows || ways < 1) {
+      throw std::invalid_argument("no pre-norm kernel has a tile of this size");
+    }
+  }
+
+  size_t scratch_bytes() const override { return ways_ > 1 ? adder_.scratch_bytes() : 0; }
+
+  void launch(const GemmOperands& operands, cudaStream_t stream) const override {
+    const Results results{static_cast<float*>(operands.out), operands.out_scales, shape_.out,
+                          squares_, shape_.n};
+    const int col_tiles = greater(ceil_div(shape_.n, Tiling::kCols), 1);
+    launch_(ceil_div(shape_.rows, tile_rows_) * col_tiles * shape_.groups * ways_, stream,
+            Params<Loader>{Loader(shape_, operands, tile_rows_),
+                           ways_ > 1 ? adder_.shares_in(operands.scratch) : results, shape_.rows,
+                           shape_.k, shape_.groups, ways_, tile_rows_, col_tiles});
+    if (ways_ > 1) adder_.launch(operands.scratch, results, stream);
+  }
+
+ private:
+  GemmShape shape_;
+  Strides squares_;
+  int tile_rows_, ways_;
+  Launch launch_;
+  ShareAdder adder_;
+};
+
+}  // namespace gemm_dispatch::prenorm

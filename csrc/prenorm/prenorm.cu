@@ -1,0 +1,79 @@
+// The pre-norm GEMM for any card from Ampere on, and for any strides.
+#include "prenorm/kernel.cuh"
+
+namespace gemm_dispatch::prenorm {
+namespace {
+
+// Every thread fills its share of a stage: with cp.async if it can, else an element at a time.
+template <class Tiling>
+class ThreadLoader {
+ public:
+  struct Storage {};
+
+  ThreadLoader(const GemmShape& shape, const GemmOperands& operands, int)
+      : a_(static_cast<const uint16_t*>(operands.x)),
+        b_(static_cast<const float*>(operands.w)),
+        a_strides_(shape.x),
+        b_strides_(shape.w),
+        is_aligned_(shape.alignment == 16 && shape.x.col == 1 && shape.w.col == 1) {}
+
+  __device__ __forceinline__ void init(Storage&) const {}
+
+  __device__ __forceinline__ void request(Storage&, int, typename Tiling::Stage& stage, Range rows,
+                                          Range cols, Range ks) const {
+    fill(stage.a, a_, a_strides_, rows, ks);
+    fill(stage.b, b_, b_strides_, cols, ks);
+  }
+
+  __device__ __forceinline__ void commit() const {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  __device__ __forceinline__ void await(Storage&, int) const {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Tiling::kStages - 2) : "memory");
+  }
+
+ private:
+  // Past the end of `ks` it writes zeros.
+  template <class T, int kVectors>
+  __device__ __forceinline__ void fill(uint4 (*lines)[kVectors], const T* array, Strides strides,
+                                       Range rows, Range ks) const {
+    constexpr int kVector = sizeof(uint4) / sizeof(T);
+    const int vector = threadIdx.x % kVectors, k = ks.first + vector * kVector;
+    const int wanted = greater(lesser(ks.end - k, kVector), 0);
+    for (int row = threadIdx.x / kVectors; row < rows.size(); row += kThreads / kVectors) {
+      const T* from = array + strides.at(0, rows.first + row, wanted ? k : 0);
+      uint4& to = lines[row][vector];
+      if (is_aligned_) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                         uint32_t(__cvta_generic_to_shared(&to))),
+                     "l"(from), "r"(wanted * int(sizeof(T))));
+      } else {
+        alignas(uint4) T values[kVector];
+        GD_UNROLL
+        for (int i = 0; i < kVector; ++i) values[i] = i < wanted ? from[i * strides.col] : T(0);
+        to = *reinterpret_cast<uint4*>(values);
+      }
+    }
+  }
+
+  const uint16_t* a_;
+  const float* b_;
+  Strides a_strides_, b_strides_;
+  bool is_aligned_;
+};
+
+// They fit the 99 KB of shared memory that some cards have.
+template <int kCols>
+using PlanFor = PrenormPlan<Tiling<128, kCols, 128, 2>, ThreadLoader>;
+
+}  // namespace
+
+std::unique_ptr<Plan> plan(const GemmShape& shape, int64_t squares_part, int64_t squares_row,
+                           int tile_rows, int ways) {
+  const Strides squares{squares_part, squares_row, 0};
+  if (shape.n <= 24) return std::make_unique<PlanFor<24>>(shape, squares, tile_rows, ways);
+  return std::make_unique<PlanFor<32>>(shape, squares, tile_rows, ways);
+}
+
+}  // namespace gemm_dispatch::prenorm
