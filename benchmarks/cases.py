@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey
 from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.prenorm_problem import PRENORM_OP
 from gemm_dispatch.tune.presets import PRESETS, Model
 
 GRID_MODELS = ("wide-128", "qwen3-30b", "qwen3-next", "mixtral", "dsv3-tp8")
@@ -33,6 +34,9 @@ DENSE_SHAPES = ((1, 4, 9472, 3584), (1, 256, 11008, 4096), (8, 1, 9472, 3584))
 """B, M, N and K."""
 INT8_SHAPES = ((4096, 4096, 4096), (32, 11008, 4096))
 """M, N and K."""
+PERMUTE102_SHAPE = (25, 2048, 100, 256)
+"""B, M, N and K."""
+PRENORM_ROWS, PRENORM_N, PRENORM_DEPTHS = (13, 137, 4096, 8192), 24, (7168, 28672)
 STORED_KN = "b [K, N]"
 
 
@@ -79,13 +83,16 @@ class Case:
         if self.is_layer:
             sizes = self.groups, self.top_k, self.k, self.n
             return LayerKey(self.dtype, *sizes, w13_scheme=self.format, w2_scheme=self.format)
+        if self.suite == "prenorm":
+            return Key(PRENORM_OP, "float32", self.groups, self.n, self.k)
+        is_stored_kn = self.suite in ("dense", "permute102") or self.projection == STORED_KN
         return Key(
             "group_gemm" if self.is_ragged else "batched_gemm",
             self.dtype,
             self.groups,
             self.n,
             self.k,
-            w_layout="col" if self.suite == "dense" or self.projection == STORED_KN else "row",
+            w_layout="col" if is_stored_kn else "row",
             x_scheme=self.format,
             w_scheme=self.format,
         )
@@ -189,6 +196,24 @@ def _dense(subset: Subset) -> list[Heat]:
     return heats
 
 
+def _permute102(subset: Subset) -> list[Heat]:
+    batch, usual_m, n, k = PERMUTE102_SHAPE
+    dtype = subset.dtype or "float16"
+    return [
+        (Case("permute102", f"permute102 {batch}x({m}x{n}x{k})", "", m, "", dtype, batch, 1, n, k),)
+        for m in subset.tokens or (usual_m,)
+    ]
+
+
+def _prenorm(subset: Subset) -> list[Heat]:
+    n = PRENORM_N
+    return [
+        (Case("prenorm", f"prenorm {m}x{n}x{k}", "", m, "", "bfloat16", 1, 1, n, k),)
+        for m in subset.tokens or PRENORM_ROWS
+        for k in PRENORM_DEPTHS
+    ]
+
+
 def _host(subset: Subset) -> list[Heat]:
     return [
         (subset.case("host", model, projection, tokens),)
@@ -213,6 +238,8 @@ SUITES: dict[str, Callable[[Subset], list[Heat]]] = {
     "quantized-layer": _quantized_layer,
     "int8": _int8,
     "dense": _dense,
+    "permute102": _permute102,
+    "prenorm": _prenorm,
     "host": _host,
     "scaling": _scaling,
 }

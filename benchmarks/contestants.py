@@ -18,8 +18,10 @@ from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.arrays import plain
 from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
-from gemm_dispatch.tune.layer_workload import AnyOperands, LayerOperands
+from gemm_dispatch.tune.layer_workload import LayerOperands
+from gemm_dispatch.tune.prenorm_workload import PrenormOperands
 from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workloads import AnyOperands
 
 
 def loop(case: Case, first: Operands) -> list[Entry]:
@@ -89,8 +91,7 @@ def installed(case: Case, first: Operands) -> list[Entry]:
         return Bound(functools.partial(op, *args, **out))
 
     op, args, out = spell(first)
-    choice = gemm_dispatch.explain(op, *args, **out)
-    return [Entry(choice.kernel, bind, eager=choice.backend == "torch", source=choice.source)]
+    return _chosen(bind, op, *args, **out)
 
 
 def installed_layer(case: Case, first: LayerOperands) -> list[Entry]:
@@ -100,7 +101,42 @@ def installed_layer(case: Case, first: LayerOperands) -> list[Entry]:
     def bind(call: LayerOperands) -> Bound:
         return Bound(functools.partial(gemm_dispatch.fused_moe, *arguments(call), out=call.out))
 
-    choice = gemm_dispatch.explain(gemm_dispatch.fused_moe, *arguments(first), out=first.out)
+    return _chosen(bind, gemm_dispatch.fused_moe, *arguments(first), out=first.out)
+
+
+def installed_permute102(case: Case, first: Operands) -> list[Entry]:
+    op = gemm_dispatch.permute102_baddbmm_permute102
+
+    def arguments(call: Operands) -> tuple[Any, ...]:
+        return call.bias, plain(call.x).transpose(0, 1), plain(call.w).mT
+
+    def bind(call: Operands) -> Bound:
+        multiply = functools.partial(op, *arguments(call))
+        return Bound(lambda: multiply().transpose(0, 1))
+
+    return _chosen(bind, op, *arguments(first))
+
+
+def installed_prenorm(case: Case, first: PrenormOperands) -> list[Entry]:
+    op = gemm_dispatch.tf32_hc_prenorm_gemm
+
+    def bind(call: PrenormOperands) -> Bound:
+        a, b, d, s = call
+
+        def run() -> Tensor:
+            op(a, b, d, s)
+            return call.out
+
+        return Bound(run)
+
+    return _chosen(bind, op, *first)
+
+
+def _chosen(
+    bind: Callable[[Any], Bound], op: Callable[..., Any], *args: Any, **kwargs: Any
+) -> list[Entry]:
+    """The entry of a public op, named for the kernel that these arguments get."""
+    choice = gemm_dispatch.explain(op, *args, **kwargs)
     return [Entry(choice.kernel, bind, eager=choice.backend == "torch", source=choice.source)]
 
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from gemm_dispatch.backends.layer import layer_gemms
 from gemm_dispatch.problem import Problem
-from gemm_dispatch.tune.layer_workload import AnyOperands, LayerOperands
+from gemm_dispatch.tune.layer_workload import LayerOperands
+from gemm_dispatch.tune.prenorm_workload import PrenormOperands
+from gemm_dispatch.tune.workloads import AnyOperands
 
 
 class Peak(NamedTuple):
@@ -33,6 +35,8 @@ def floor_us(calls: Sequence[AnyOperands], peak: Peak) -> float:
     def of(call: AnyOperands) -> float:
         if isinstance(call, LayerOperands):  # what lies between its GEMMs need not reach memory
             read, expert_bytes = len(call.topk_ids.unique()), call.w13[0].nbytes + call.w2[0].nbytes
+        elif isinstance(call, PrenormOperands):
+            read, expert_bytes = 1, call.w.nbytes
         else:
             read = len(call.w) if call.counts is None else int(call.counts.count_nonzero())
             expert_bytes = call.w[0].nbytes

@@ -17,9 +17,11 @@ from benchmarks.cases import Case
 from benchmarks.entry import Entry, quantized
 from benchmarks.records import CANDIDATE, CONTESTANTS, OURS, PEERS
 from gemm_dispatch.quant.tensor import QuantizedTensor
-from gemm_dispatch.tune.layer_workload import AnyOperands, AnyWorkload, LayerWorkload
+from gemm_dispatch.tune.layer_workload import LayerWorkload
+from gemm_dispatch.tune.prenorm_workload import PrenormWorkload
 from gemm_dispatch.tune.routing import sample_counts, sample_ids
-from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workload import MAX_CALLS, Operands, bytes_per_lap
+from gemm_dispatch.tune.workloads import AnyOperands, AnyWorkload
 
 MIN_ROUTINGS = 3
 _SHARED_TOKENS = 16
@@ -39,10 +41,18 @@ _BY_SUITE = {
     "quantized-layer": (OURS,),
     "int8": ("torch", OURS),
     "dense": ("torch", OURS),
+    "permute102": ("torch", OURS),
+    "prenorm": ("torch", "deepgemm", OURS),
     "host": ("torch", OURS),
     "scaling": (OURS,),
 }
 _TORCH_BY_SUITE = {"host": contestants.plain_mm, "int8": contestants.int_mm}
+_OURS_BY_SUITE: dict[str, Contestant] = {
+    "layer": contestants.installed_layer,
+    "quantized-layer": contestants.installed_layer,
+    "permute102": contestants.installed_permute102,
+    "prenorm": contestants.installed_prenorm,
+}
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ class Lineup:
             "loop": contestants.loop,
             "torch": _TORCH_BY_SUITE.get(case.suite, contestants.plain_torch),
             **{name: functools.partial(peers.entries, name, self.peers) for name in PEERS},
-            OURS: contestants.installed_layer if case.is_layer else contestants.installed,
+            OURS: _OURS_BY_SUITE.get(case.suite, contestants.installed),
         }
         names = ("triton_kernels", OURS) if case.format == "mxfp4" else _BY_SUITE[case.suite]
         entered = {name: known[name] for name in names if name in self.contestants}
@@ -74,6 +84,10 @@ class Lineup:
 
 def calls_of(case: Case, workload: AnyWorkload) -> Sequence[AnyOperands]:
     """The same on every run, so that a peer meets only the shapes it was warmed on."""
+    if isinstance(workload, PrenormWorkload):
+        return workload.calls(case.rows)
+    if case.suite == "permute102":
+        return _permuted(case, workload.device)
     if isinstance(workload, LayerWorkload):
         if case.suite == "quantized-layer":
             return workload.calls_with(_shared_ids(case, workload.device))
@@ -98,6 +112,24 @@ def _shared_ids(case: Case, device: torch.device) -> Tensor:
     samples = max(MIN_ROUTINGS, -(-_SHARED_TOKENS // case.tokens))
     sizes = case.tokens, case.groups, case.top_k
     return sample_ids(case.routing, *sizes, samples=samples, seed=case.tokens, device=device)
+
+
+def _permuted(case: Case, device: torch.device) -> list[Operands]:
+    """Views of an `[M, B, K]` input and an `[M, B, N]` result. Each call has its own input."""
+    generator, dtype = torch.Generator(device).manual_seed(0), getattr(torch, case.dtype)
+    batch, m, n, k = case.groups, case.tokens, case.n, case.k
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype, device=device)
+
+    copies = min(-(-bytes_per_lap(device) // (2 * batch * k * (m + n))), MAX_CALLS)
+    bias, out = normal(batch, n), normal(m, batch, n).transpose(0, 1)
+    return [
+        Operands(
+            normal(m, batch, k).transpose(0, 1), (normal(batch, k, n) / k**0.5).mT, bias, None, out
+        )
+        for _ in range(copies)
+    ]
 
 
 def _scaled_by_row(calls: Sequence[Operands]) -> list[Operands]:

@@ -14,9 +14,9 @@ from benchmarks.floor import Peak, floor_us
 from benchmarks.lineup import Lineup, calls_of
 from benchmarks.records import CANDIDATE, OURS, UNQUANTIZED, Record
 from gemm_dispatch.dispatch.table_key import AnyKey
-from gemm_dispatch.tune.layer_workload import AnyOperands, AnyWorkload, workload_for
 from gemm_dispatch.tune.reference import Reference, poison
 from gemm_dispatch.tune.timer import Call, measure
+from gemm_dispatch.tune.workloads import AnyOperands, AnyWorkload, workload_for
 
 FAULT = "GPU fault"
 _HOST_CALLS_PER_LAP = 300

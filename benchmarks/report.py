@@ -16,6 +16,8 @@ _TITLES = {
     "quantized-layer": "Quantised layers",
     "int8": "INT8 GEMMs",
     "dense": "Dense GEMMs",
+    "permute102": "The permuted batched GEMM",
+    "prenorm": "The pre-norm GEMM",
     "host": "Host time",
     "scaling": "Scaling",
 }

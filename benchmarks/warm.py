@@ -15,7 +15,7 @@ from benchmarks.entry import reason
 from benchmarks.lineup import Lineup, calls_of
 from benchmarks.race import is_usable
 from benchmarks.records import PEERS
-from gemm_dispatch.tune.layer_workload import workload_for
+from gemm_dispatch.tune.workloads import workload_for
 
 _BYTES_PER_PROCESS = 1 << 30
 """For its CUDA context."""

@@ -33,7 +33,7 @@ TINY = ["--models", "tiny", "--projections", "w2", "--rounds", "1"]
 
 @pytest.fixture(autouse=True)
 def few_calls(monkeypatch):
-    monkeypatch.setattr(workload, "_MAX_CALLS", 2)
+    monkeypatch.setattr(workload, "MAX_CALLS", 2)
     monkeypatch.setattr(race, "_HOST_CALLS_PER_LAP", 2)
 
 

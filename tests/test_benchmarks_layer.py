@@ -32,7 +32,7 @@ PEERS_FOLDER = Path(__file__).parents[1] / "build" / "peers"
 
 @pytest.fixture(autouse=True)
 def few_calls(monkeypatch):
-    monkeypatch.setattr(workload, "_MAX_CALLS", 2)
+    monkeypatch.setattr(workload, "MAX_CALLS", 2)
 
 
 def mend_interpreter():
@@ -144,7 +144,7 @@ def test_the_stand_ins_on_a_gpu(cuda):
 
 def faults_of_peers(folder):
     cases.MODELS["small"] = Model("small", 8, 2, 96, 48)
-    workload._MAX_CALLS, faults = 1, {}
+    workload.MAX_CALLS, faults = 1, {}
     for (case,) in SUITES["layer"](Subset(["small"], tokens=[1, 9, 400], dtype="float16")):
         call = calls_of(case, LayerWorkload(case.key, CPU))[0]
         for peer in (VllmLayer, SglangLayer):

@@ -28,8 +28,8 @@ from benchmarks.summary import rows_of
 from gemm_dispatch.problem import Device
 from gemm_dispatch.quant import codec
 from gemm_dispatch.tune import timer, workload
-from gemm_dispatch.tune.layer_workload import workload_for
 from gemm_dispatch.tune.reference import Reference
+from gemm_dispatch.tune.workloads import workload_for
 
 CPU = torch.device("cpu")
 QUANTIZED_SUITES = ["fp8", "quantized-layer", "int8"]
@@ -40,7 +40,7 @@ needs_peers = pytest.mark.skipif(
 
 @pytest.fixture(autouse=True)
 def few_calls(monkeypatch):
-    monkeypatch.setattr(workload, "_MAX_CALLS", 2)
+    monkeypatch.setattr(workload, "MAX_CALLS", 2)
     monkeypatch.setattr(lineup, "_SHARED_TOKENS", 1)
     monkeypatch.setattr(timer, "MIN_LAP_US", 1)
 
@@ -146,7 +146,7 @@ def test_vllms_tiles_are_those_for_the_format(tmp_path):
 
 
 def faults_of_vllm(folder):
-    workload._MAX_CALLS, faults = 1, {}
+    workload.MAX_CALLS, faults = 1, {}
     for (case,) in SUITES["fp8"](Subset(["tiny"], ["w13"], [1, 200], dtype="float16")):
         call = calls(case)[0]
         for entry in Vllm(folder).entries(case, call):

@@ -29,6 +29,9 @@ CASES = {
     "transposed": lambda: make_case("group_gemm", CPU, [2, 41], 136, 1032, BF16, w="col", tail=1),
     "batched": lambda: make_case("batched_gemm", CPU, [3, 3], 72, 264, FP16, w="col", bias="row"),
     "odd": lambda: make_case("group_gemm", CPU, [5, 0, 33], 63, 65, BF16, bias="row", tail=1),
+    "n100": lambda: make_case("batched_gemm", CPU, [131, 131], 100, 72, FP16, w="col", bias="row"),
+    "n134": lambda: make_case("group_gemm", CPU, [5, 0, 33], 134, 72, BF16, w="col", tail=1),
+    "n101": lambda: make_case("group_gemm", CPU, [5, 0, 33], 101, 72, BF16, tail=1),
     "lying": lambda: make_case("group_gemm", CPU, [0, 4, 12], 64, 64, BF16).but(
         routing={"expert_counts": torch.tensor([-5, 4, 2**31 - 1])}
     ),

@@ -34,7 +34,7 @@ def entries(device=CPU):
 @pytest.fixture
 def on_cpu(monkeypatch):
     monkeypatch.setattr(Device, "current", lambda: CPU)
-    monkeypatch.setattr("gemm_dispatch.tune.workload._MAX_CALLS", 2)
+    monkeypatch.setattr("gemm_dispatch.tune.workload.MAX_CALLS", 2)
 
 
 @pytest.fixture

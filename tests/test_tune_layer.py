@@ -39,7 +39,7 @@ sizes = st.sampled_from([2, 7, 16, 40])
 @pytest.fixture(autouse=True, scope="module")
 def few_calls():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gemm_dispatch.tune.workload._MAX_CALLS", 2)
+        patch.setattr("gemm_dispatch.tune.workload.MAX_CALLS", 2)
         yield
 
 

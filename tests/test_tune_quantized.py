@@ -18,11 +18,12 @@ from gemm_dispatch.problem import Device
 from gemm_dispatch.tune import timer, workload
 from gemm_dispatch.tune.cli import main
 from gemm_dispatch.tune.jobs import model_jobs
-from gemm_dispatch.tune.layer_workload import LayerWorkload, workload_for
+from gemm_dispatch.tune.layer_workload import LayerWorkload
 from gemm_dispatch.tune.model_config import model_from_config
 from gemm_dispatch.tune.presets import Model
 from gemm_dispatch.tune.reference import Reference
 from gemm_dispatch.tune.workload import Workload
+from gemm_dispatch.tune.workloads import workload_for
 
 CPU = torch.device("cpu")
 CONFIG = {"hidden_size": 64, "intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
@@ -39,7 +40,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=4
 
 @pytest.fixture(autouse=True)
 def few_calls(monkeypatch):
-    monkeypatch.setattr(workload, "_MAX_CALLS", 2)
+    monkeypatch.setattr(workload, "MAX_CALLS", 2)
     monkeypatch.setattr(timer, "MIN_LAP_US", 1)
 
 
@@ -147,7 +148,7 @@ def test_right_layers_pass(schemes, dtype, sizes, gating, bias, tokens):
 
 
 def test_weights_are_cold_by_their_packed_size(monkeypatch):
-    monkeypatch.setattr(workload, "_MAX_CALLS", 64)
+    monkeypatch.setattr(workload, "MAX_CALLS", 64)
     monkeypatch.setattr(workload, "_ASSUMED_CACHE_BYTES", 1 << 13)
     keys = [gemm_key(pair, 1, 64, 64, op="batched_gemm") for pair in (("", ""), *PAIRS[1::2])]
     assert [len(Workload(key, CPU).calls(2)) for key in keys] == [4, 8, 16, 16]

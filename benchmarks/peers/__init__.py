@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 from benchmarks.cases import Case
 from benchmarks.entry import Entry, reason
-from benchmarks.peers.deepgemm import DeepGemm
+from benchmarks.peers.deepgemm import DeepGemm, DeepGemmPrenorm
 from benchmarks.peers.sglang import SglangLayer
 from benchmarks.peers.triton_kernels import TritonKernels, TritonKernelsLayer
 from benchmarks.peers.vllm import Vllm, VllmLayer
-from gemm_dispatch.tune.layer_workload import AnyOperands
+from gemm_dispatch.tune.workloads import AnyOperands
 
 
 class Peer(Protocol):
@@ -33,6 +33,7 @@ _LAYER_PEERS: dict[str, Callable[[Path], Peer]] = {
     "sglang": SglangLayer,
     "triton_kernels": TritonKernelsLayer,
 }
+_PRENORM_PEERS: dict[str, Callable[[Path], Peer]] = {"deepgemm": DeepGemmPrenorm}
 
 
 def entries(name: str, folder: Path | None, case: Case, first: AnyOperands) -> list[Entry]:
@@ -40,7 +41,8 @@ def entries(name: str, folder: Path | None, case: Case, first: AnyOperands) -> l
         raise ImportError("needs --peers, the folder that `python -m benchmarks fetch` fills")
     if not first.out.is_cuda:
         raise ValueError("needs a CUDA device")
-    peer = _load((_LAYER_PEERS if case.is_layer else _PEERS)[name], folder.resolve())
+    known = _LAYER_PEERS if case.is_layer else _PRENORM_PEERS if case.suite == "prenorm" else _PEERS
+    peer = _load(known[name], folder.resolve())
     if isinstance(peer, str):
         raise ImportError(peer)
     return peer.entries(case, first)

@@ -1,4 +1,4 @@
-"""DeepGEMM's contiguous grouped GEMMs, whose tiles are as high as the layout's alignment."""
+"""DeepGEMM's pre-norm GEMM, and its contiguous grouped ones."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of, quantized
 from benchmarks.peers.padding import pad, roomy_rows
 from gemm_dispatch.quant.tensor import QuantizedTensor
+from gemm_dispatch.tune.prenorm_workload import PrenormOperands
 from gemm_dispatch.tune.workload import Operands
 
 # Its default is 128, which at decode writes far more padding than output. Its masked layout would
 # add nothing: that has the same kernel with tiles of 64 or 128, and a serial scan of the experts.
 _ALIGNMENTS = {16: (16, 64), 32: (32, 64), 600: (64, 128), torch.inf: (128,)}
-"""By the most rows per expert that they suit."""
+"""Its tiles' heights, by the most rows per expert that they suit."""
+_PRENORM_SPLITS = (None, 16)
 
 
 class DeepGemm:
@@ -67,3 +69,25 @@ class DeepGemm:
             (w.values, w.scales),
             disable_ue8m0_cast=True,
         )
+
+
+class DeepGemmPrenorm:
+    def __init__(self, folder: Path) -> None:
+        self._library = importlib.import_module("deep_gemm")
+
+    def entries(self, case: Case, first: PrenormOperands) -> list[Entry]:
+        self._library.set_pdl(True)
+        return [Entry(f"splits{s or 1}", functools.partial(self._bind, s)) for s in _PRENORM_SPLITS]
+
+    def _bind(self, splits: int | None, call: PrenormOperands) -> Bound:
+        a, b, *results = call
+        parts = [r.new_empty(splits, *r.shape) for r in results] if splits else results
+
+        def run() -> Tensor:
+            self._library.tf32_hc_prenorm_gemm(a, b, *parts, num_splits=splits)
+            for result, partial in zip(results, parts, strict=True):
+                if splits:
+                    torch.sum(partial, 0, out=result)
+            return call.out
+
+        return Bound(run)

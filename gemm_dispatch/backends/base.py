@@ -12,6 +12,7 @@ from gemm_dispatch.backends.extension import why_no_steps
 from gemm_dispatch.backends.layer import Steps
 from gemm_dispatch.backends.layer_steps import NativeSteps, TorchSteps
 from gemm_dispatch.layer_problem import LayerProblem
+from gemm_dispatch.prenorm_problem import PrenormProblem
 from gemm_dispatch.problem import Array, Device, Problem
 
 Kernel = Callable[[Array, Array, Tensor | None, Tensor | None, Tensor], None]
@@ -22,6 +23,9 @@ LayerKernel = Callable[
     None,
 ]
 """Takes `hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map, out`."""
+
+PrenormKernel = Callable[[Tensor, Tensor, Tensor, Tensor], None]
+"""Takes `a, b, d, s`."""
 
 
 class Backend(ABC):
@@ -62,3 +66,14 @@ class Backend(ABC):
     def layer_steps(self, chunk: LayerProblem) -> Steps:
         """What runs around its GEMMs in a composed layer."""
         return TorchSteps(chunk) if why_no_steps(chunk.device) else NativeSteps(chunk)
+
+    # And for the pre-norm GEMM.
+
+    def prenorm_refusals(self, problem: PrenormProblem) -> list[str]:
+        return ["has no pre-norm kernel"]
+
+    def prenorm_candidates(self, problem: PrenormProblem) -> dict[str, float]:
+        return {}
+
+    def prepare_prenorm(self, problem: PrenormProblem, candidate: str) -> PrenormKernel:
+        raise ValueError(f"{self.name} has no pre-norm kernel {candidate!r}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gemm_dispatch.backends import direct_layer, gemv_layer, gemv_model
-from gemm_dispatch.backends.base import LayerKernel
+from gemm_dispatch.backends.base import LayerKernel, PrenormKernel
 from gemm_dispatch.backends.extension import kernels
 from gemm_dispatch.backends.native import (
     NativeBackend,
@@ -15,8 +15,12 @@ from gemm_dispatch.backends.native import (
     needs_layout,
     needs_whole_vectors,
 )
+from gemm_dispatch.backends.prenorm import Prenorm
 from gemm_dispatch.layer_problem import LayerProblem
+from gemm_dispatch.prenorm_problem import PrenormProblem
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
+
+_PRENORM = Prenorm("gemv", most_rows=128, slowdown=1.4)
 
 
 class GemvBackend(NativeBackend):
@@ -53,6 +57,15 @@ class GemvBackend(NativeBackend):
         if candidate.startswith(direct_layer.PREFIX):
             return gemv_layer.prepare(problem, candidate)
         return super().prepare_layer(problem, candidate)
+
+    def prenorm_refusals(self, problem: PrenormProblem) -> list[str]:
+        return needs_countable_tiles(problem, 16, 24)
+
+    def prenorm_candidates(self, problem: PrenormProblem) -> dict[str, float]:
+        return _PRENORM.candidates(problem)
+
+    def prepare_prenorm(self, problem: PrenormProblem, candidate: str) -> PrenormKernel:
+        return _PRENORM.prepare(problem)
 
 
 def _needs_whole_loads(problem: Problem) -> list[str]:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from gemm_dispatch.backends import composed, hopper_layer
-from gemm_dispatch.backends.base import LayerKernel
+from gemm_dispatch.backends.base import LayerKernel, PrenormKernel
 from gemm_dispatch.backends.extension import kernels
 from gemm_dispatch.backends.hopper_model import (
     EVERY_VARIANT,
     estimate_us,
+    is_unaligned,
     stores_directly,
     variants,
 )
@@ -23,8 +24,12 @@ from gemm_dispatch.backends.native import (
     needs_layout,
     needs_whole_vectors,
 )
+from gemm_dispatch.backends.prenorm import Prenorm
 from gemm_dispatch.layer_problem import LayerProblem
+from gemm_dispatch.prenorm_problem import PrenormProblem
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Problem
+
+_PRENORM = Prenorm("hopper", most_rows=64, slowdown=1.03)
 
 
 class HopperBackend(NativeBackend):
@@ -47,7 +52,7 @@ class HopperBackend(NativeBackend):
             *needs_layout("weights", problem.w, transposable=format in (None, "int8")),
             *needs_layout("out", problem.out),
             *needs_alignment("x", problem.x),
-            *needs_alignment("weights", problem.w),
+            *needs_alignment("weights", problem.w, _weights_alignment(problem)),
             *_needs_of_stores(problem),
             *_needs_of_format(problem),
             *needs_countable_tiles(problem, 32, 32),
@@ -71,9 +76,29 @@ class HopperBackend(NativeBackend):
             return super().prepare_layer(problem, candidate)
         return hopper_layer.prepare(self, problem, candidate)
 
+    def prenorm_refusals(self, problem: PrenormProblem) -> list[str]:
+        return [
+            *needs_layout("a", problem.x),
+            *needs_layout("b", problem.w),
+            *needs_alignment("a", problem.x),
+            *needs_alignment("b", problem.w),
+            *([] if problem.n else ["b needs a row"]),
+            *needs_countable_tiles(problem, 16, 24),
+        ]
+
+    def prenorm_candidates(self, problem: PrenormProblem) -> dict[str, float]:
+        return _PRENORM.candidates(problem)
+
+    def prepare_prenorm(self, problem: PrenormProblem, candidate: str) -> PrenormKernel:
+        return _PRENORM.prepare(problem)
+
+
+def _weights_alignment(problem: Problem) -> int:
+    return 4 if problem.w.layout == "col" and not problem.w.format else VECTOR_BYTES
+
 
 def _needs_of_stores(problem: Problem) -> list[str]:
-    if stores_directly(problem):
+    if stores_directly(problem) or is_unaligned(problem):
         return []
     return [
         *needs_alignment("out", problem.out),

@@ -17,7 +17,12 @@ from torch import Tensor
 from gemm_dispatch.backends import cost, direct_layer, layer
 from gemm_dispatch.backends.base import Backend, LayerKernel
 from gemm_dispatch.backends.extension import kernels
-from gemm_dispatch.backends.hopper_model import Variant, estimate_us, gathering_variants
+from gemm_dispatch.backends.hopper_model import (
+    Variant,
+    estimate_us,
+    gathering_variants,
+    is_unaligned,
+)
 from gemm_dispatch.backends.layer_steps import native_choices
 from gemm_dispatch.backends.native import gemm_addresses, launcher, native_shape
 from gemm_dispatch.backends.quantize import empty_rows, quantize_rows
@@ -84,6 +89,7 @@ def _can_fuse(problem: LayerProblem) -> bool:
         takes_w13 = problem.w13.layout == "row" or gating == "interleaved"
     return (
         takes_w13
+        and not any(map(is_unaligned, layer.layer_gemms(problem)))
         and problem.dtype in HALF_DTYPES
         and x.layout == "row"
         and x.alignment == VECTOR_BYTES

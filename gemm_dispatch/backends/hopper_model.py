@@ -7,7 +7,7 @@ from collections import ChainMap
 from typing import NamedTuple
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.problem import HALF_DTYPES, Problem
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
 
 
 class Variant(NamedTuple):
@@ -40,7 +40,7 @@ def _multicast(*tiles: tuple[int, int]) -> list[Variant]:
 _SHORT = (32, 32), (32, 64), (64, 128)
 _SPLIT = Variant(32, 64, k_split=2), Variant(64, 128, k_split=2), Variant(64, 128, k_split=4)
 _TALL = (256, 128), (192, 256)
-_FP8_TALL = (160, 128), (96, 256), (112, 256), (120, 256)
+_FP8_TALL = (160, 128), (112, 256), (120, 256)
 _NIBBLE = (32, 128), (32, 256), (128, 256)
 _NIBBLE_VARIANTS = _named(
     *in_turn_and_on_demand(*_NIBBLE), *_multicast((128, 256)), Variant(32, 128, k_split=2)
@@ -55,7 +55,11 @@ _VARIANTS = {
     "mxfp4": _NIBBLE_VARIANTS,
 }
 _INTEGER_VARIANTS = _named(*in_turn_and_on_demand((32, 64), (256, 128)), *_multicast((256, 128)))
-EVERY_VARIANT = dict(ChainMap(*_VARIANTS.values(), _INTEGER_VARIANTS))
+_UNALIGNED_VARIANTS = _named(*in_turn_and_on_demand((128, 128)))
+_TRANSPOSED_VARIANTS = _named(Variant(16, 128), Variant(16, 256))
+EVERY_VARIANT = dict(
+    ChainMap(*_VARIANTS.values(), _INTEGER_VARIANTS, _UNALIGNED_VARIANTS, _TRANSPOSED_VARIANTS)
+)
 _GATHERING_TILES = {
     None: ((32, 32), (64, 128), (192, 128), (176, 256)),
     "fp8_block": ((32, 64), (16, 256), (112, 256)),
@@ -71,7 +75,20 @@ def stores_directly(problem: Problem) -> bool:
     return problem.w.format == "int8" and not is_usual
 
 
+def is_unaligned(problem: Problem) -> bool:
+    """Whether it gets the plain kernels that store, and load `[K, N]` weights, without TMA."""
+    return not problem.w.format and (problem.alignment < VECTOR_BYTES or problem.n % 8 != 0)
+
+
 def variants(problem: Problem) -> dict[str, Variant]:
+    if is_unaligned(problem):
+        return _UNALIGNED_VARIANTS
+    if (
+        problem.w.layout == "col"
+        and problem.rows <= 16
+        and not (problem.w.format or problem.counts)
+    ):
+        return _VARIANTS[None] | _TRANSPOSED_VARIANTS
     return _INTEGER_VARIANTS if stores_directly(problem) else _VARIANTS[problem.w.format]
 
 
@@ -84,6 +101,8 @@ def gathering_variants(format: str | None) -> dict[str, Variant]:
 _US_PER_FLOP = 1.4e-7
 _FLOP_COST = {None: 1, "fp8_block": 0.6, "int8": 0.5, "int4": 1.05, "mxfp4": 1.05}
 _US_PER_WIDENED = 1.6e-5
+_US_PER_FP8_BLOCK = 0.25
+"""In a tall tile, where reading the scales competes with the tensor cores for shared memory."""
 _US_PER_HIDDEN_BYTE = 1.4e-6
 """Under load a card is held back by power, so loads cost time even when arithmetic hides them."""
 _US_PER_LOADED_BYTE = 1.6e-5
@@ -99,6 +118,7 @@ _LOCKSTEP = 0.008
 _STREAMING = {
     (8, 32): 0.986,
     (32, 32): 0.986,
+    (16, 128): 0.96,
     (8, 64): 1.0,
     (32, 64): 1.0,
     (64, 128): 1.003,
@@ -144,6 +164,8 @@ def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
     flops_us = 2 * depth * padded * variant.cols * _US_PER_FLOP * _FLOP_COST[problem.w.format]
     if w_bytes < 1:
         flops_us = cost.overlapped(flops_us, depth * variant.cols * _US_PER_WIDENED)
+    if problem.w.format == "fp8_block" and variant.rows > 64:
+        flops_us += depth / 128 * _US_PER_FP8_BLOCK * min(padded / 64, 1)
     multiplying_us = flops_us + loaded * _US_PER_HIDDEN_BYTE
     finishing_us = 2 * rows * variant.cols * _US_PER_STORED_BYTE + _SPLIT_US * (variant.k_split - 1)
     return _TILE_US + max(multiplying_us, loaded * _US_PER_LOADED_BYTE) + finishing_us

@@ -160,11 +160,11 @@ def needs_layout(name: str, operand: Operand, *, transposable: bool = False) -> 
     return [f"{name} needs a unit stride in {where}"]
 
 
-def needs_alignment(name: str, operand: Operand) -> list[str]:
-    if operand.alignment == VECTOR_BYTES:
+def needs_alignment(name: str, operand: Operand, least: int = VECTOR_BYTES) -> list[str]:
+    if operand.alignment >= least:
         return []
     return [
-        f"{name} needs an address and strides that are multiples of {VECTOR_BYTES} bytes, "
+        f"{name} needs an address and strides that are multiples of {least} bytes, "
         f"not {operand.alignment}"
     ]
 

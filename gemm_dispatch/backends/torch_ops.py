@@ -6,15 +6,17 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from gemm_dispatch.backends import torch_quantized
-from gemm_dispatch.backends.base import Backend, Kernel
+from gemm_dispatch.backends import torch_prenorm, torch_quantized
+from gemm_dispatch.backends.base import Backend, Kernel, PrenormKernel
 from gemm_dispatch.backends.layer_steps import TorchSteps
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.layer_problem import LayerProblem
+from gemm_dispatch.prenorm_problem import PrenormProblem
 from gemm_dispatch.problem import HALF_DTYPES, Array, Device, Operand, Problem, Scaled
 from gemm_dispatch.quant.codec import packed_size
 from gemm_dispatch.torch_versions import HAS_CPU_HALF_MATMUL
@@ -146,3 +148,16 @@ class TorchBackend(Backend):
 
     def layer_steps(self, chunk: LayerProblem) -> TorchSteps:
         return TorchSteps(chunk)
+
+    def prenorm_refusals(self, problem: PrenormProblem) -> list[str]:
+        return []
+
+    def prenorm_candidates(self, problem: PrenormProblem) -> dict[str, float]:
+        return {"widened": self.candidates(replace(problem, groups=1))["direct"]}
+
+    def prepare_prenorm(self, problem: PrenormProblem, candidate: str) -> PrenormKernel:
+        def run(a: Tensor, b: Tensor, d: Tensor, s: Tensor) -> None:
+            with torch.no_grad(), _without_autocast(problem.device):
+                torch_prenorm.multiply(problem, a, b, d, s)
+
+        return run

@@ -12,6 +12,7 @@ from gemm_dispatch.dispatch.table import file_stem, user_folder
 from gemm_dispatch.dispatch.table_key import SCHEMES, AnyKey, Key, LayerKey, bucket, key_of
 from gemm_dispatch.formats import DECODE_ROWS, activation_format
 from gemm_dispatch.layer_problem import ACTIVATIONS, AnyProblem
+from gemm_dispatch.prenorm_problem import PRENORM_OP
 from gemm_dispatch.problem import Device
 
 _logged: dict[Path, set[tuple[AnyKey, int]]] = {}
@@ -80,13 +81,15 @@ def _parse(line: bytes) -> tuple[AnyKey, int] | None:
 def _is_sound(key: AnyKey, rows: int) -> bool:
     """Whether the tuner can make operands for it."""
     itemsizes = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4}
+    if key.dtype not in list(itemsizes):
+        return False
+    narrowest = itemsizes["bfloat16" if key.op == PRENORM_OP else key.dtype]
     return (
-        key.dtype in list(itemsizes)
-        and all(layout in ("row", "col", "strided") for layout in key.layouts.values())
+        all(layout in ("row", "col", "strided") for layout in key.layouts.values())
         and all(_is_sound_scheme(key, operand) for operand in key.schemes)
         and type(key.alignment) is int
         and key.alignment in (1, 2, 4, 8, 16)
-        and (key.alignment >= itemsizes[key.dtype] or any(key.schemes.values()))
+        and (key.alignment >= narrowest or any(key.schemes.values()))
         and (_is_sound_layer(key) if isinstance(key, LayerKey) else _is_sound_gemm(key, rows))
     )
 
@@ -102,11 +105,17 @@ def _is_sound_scheme(key: AnyKey, operand: str) -> bool:
 
 def _is_sound_gemm(key: Key, rows: int) -> bool:
     return (
-        key.op in ("group_gemm", "batched_gemm")
+        (key.op in ("group_gemm", "batched_gemm") or _is_sound_prenorm(key))
         and all(map(_is_size, (key.groups, key.n, key.k)))
+        and key.aligned in (("",) if key.alignment == 16 else ("", "x", "x,w"))
         and type(key.bias) is type(key.host_counts) is bool
         and _some_op_has_formats(key, rows)
     )
+
+
+def _is_sound_prenorm(key: Key) -> bool:
+    extras = key.bias, key.host_counts, key.x_scheme, key.w_scheme
+    return (key.op, key.dtype) == (PRENORM_OP, "float32") and not any(extras)
 
 
 def _some_op_has_formats(key: Key, rows: int) -> bool:

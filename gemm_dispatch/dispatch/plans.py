@@ -11,6 +11,7 @@ from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.misses import record_miss
 from gemm_dispatch.dispatch.resolver import refusals, resolve
 from gemm_dispatch.layer_problem import AnyProblem
+from gemm_dispatch.prenorm_problem import PrenormProblem
 
 CAPACITY = 4096
 
@@ -53,7 +54,8 @@ def _warn_of_torch(problem: AnyProblem) -> None:
     global _warned_of_torch
     if not _warned_of_torch:
         _warned_of_torch = True
-        reasons = "; ".join(refusals(BACKENDS["hgemm"], problem))
+        last_resort = "gemv" if isinstance(problem, PrenormProblem) else "hgemm"
+        reasons = "; ".join(refusals(BACKENDS[last_resort], problem))
         warnings.warn(
             f"gemm_dispatch is serving CUDA tensors with its torch backend, which is slow and "
             f"synchronises, because even the fallback kernel is out: {reasons}",

@@ -9,6 +9,7 @@ from gemm_dispatch.backends import BACKENDS, Backend, composed
 from gemm_dispatch.dispatch.steering import backend_named
 from gemm_dispatch.dispatch.table import Match, matches
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
+from gemm_dispatch.prenorm_problem import PrenormProblem
 
 
 class Refusal(ValueError):
@@ -27,11 +28,13 @@ class Candidate:
         return f"{self.backend.name}/{self.name}"
 
     def prepare(self, problem: AnyProblem) -> Callable[..., None]:
-        """A `Kernel`, or for a layer a `LayerKernel`."""
+        """A `Kernel`, a `LayerKernel` or a `PrenormKernel`."""
         if problem.is_empty:
             return lambda *tensors: None
         if isinstance(problem, LayerProblem):
             return self.backend.prepare_layer(problem, self.name)
+        if isinstance(problem, PrenormProblem):
+            return self.backend.prepare_prenorm(problem, self.name)
         return self.backend.prepare(problem, self.name)
 
 
@@ -47,10 +50,14 @@ def refusals(backend: Backend, problem: AnyProblem) -> list[str]:
         return [missing]
     if isinstance(problem, LayerProblem):
         return backend.layer_refusals(problem)
+    if isinstance(problem, PrenormProblem):
+        return backend.prenorm_refusals(problem)
     return backend.refusals(problem)
 
 
 def _estimates(backend: Backend, problem: AnyProblem) -> dict[str, float]:
+    if isinstance(problem, PrenormProblem):
+        return backend.prenorm_candidates(problem)
     if not isinstance(problem, LayerProblem):
         return backend.candidates(problem)
     if problem.multiplies:

@@ -43,6 +43,8 @@ class Key:
     x_scheme: str = ""
     """One of `SCHEMES`, or empty for a plain operand."""
     w_scheme: str = ""
+    aligned: str = ""
+    """Below a full `alignment`, the inputs that have one all the same: `x`, `x,w` or none."""
 
     @staticmethod
     def of(problem: Problem) -> Key:
@@ -60,7 +62,11 @@ class Key:
             host_counts=bool(problem.counts and problem.counts.on_host and problem.device.is_cuda),
             x_scheme=_scheme_of(problem.x),
             w_scheme=_scheme_of(problem.w),
+            aligned=aligned_inputs(problem.x.alignment, problem.w.alignment, problem.alignment),
         )
+
+    def alignment_of(self, operand: str) -> int:
+        return VECTOR_BYTES if operand in self.aligned.split(",") else self.alignment
 
     @property
     def layouts(self) -> dict[str, str]:
@@ -78,6 +84,8 @@ class Key:
         """Its spelling in tables. Defaults are left out, so a new field keeps old keys valid."""
         words = [self.op, self.dtype, f"E={self.groups}", f"N={self.n}", f"K={self.k}"]
         words += _unusual_operands(self)
+        if self.aligned:
+            words.append(f"aligned={self.aligned}")
         if self.bias:
             words.append("bias")
         if self.host_counts:
@@ -169,6 +177,13 @@ def unquantized(key: _Key) -> _Key:
     if isinstance(key, Key):
         return replace(key, x_scheme="", w_scheme="")
     return replace(key, w13_scheme="", w2_scheme="")
+
+
+def aligned_inputs(x: int, w: int, least: int) -> str:
+    """`Key.aligned`, from alignments. No kernel gains from aligned weights beside a crooked x."""
+    if least == VECTOR_BYTES or x < VECTOR_BYTES:
+        return ""
+    return "x,w" if w == VECTOR_BYTES else "x"
 
 
 def _scheme_of(operand: Operand) -> str:

@@ -130,29 +130,32 @@ def require_small_sizes(**tensors: AnyTensor) -> None:
             )
 
 
-def require_distinct_elements(out: Tensor) -> None:
+def require_distinct_elements(out: Tensor, out_name: str = "out") -> None:
     reach = 1
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride < reach and out.numel():
             raise ValueError(
-                f"out must not overlap itself, got shape {list(out.shape)} "
+                f"{out_name} must not overlap itself, got shape {list(out.shape)} "
                 f"with strides {list(out.stride())}"
             )
         reach += stride * (size - 1)
 
 
-def require_no_overlap(out: Tensor, **inputs: AnyTensor | None) -> None:
+def require_no_overlap(out: Tensor, out_name: str = "out", /, **inputs: AnyTensor | None) -> None:
     storage = out.untyped_storage()
     start, size = storage.data_ptr(), storage.nbytes()
     for name, tensor in inputs.items():
         if tensor is None:
             continue
         if isinstance(tensor, QuantizedTensor):
-            require_no_overlap(out, **{name: tensor.values, f"{name}.scales": tensor.scales})
+            parts = {name: tensor.values, f"{name}.scales": tensor.scales}
+            require_no_overlap(out, out_name, **parts)
             continue
         other = tensor.untyped_storage()  # nearly always elsewhere, which is quick to see
         if -other.nbytes() < other.data_ptr() - start < size and _may_overlap(out, tensor):
-            raise ValueError(f"out must not overlap an input, but it shares memory with {name}")
+            raise ValueError(
+                f"{out_name} must not overlap an input, but it shares memory with {name}"
+            )
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:

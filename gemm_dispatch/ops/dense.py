@@ -1,4 +1,4 @@
-"""`batched_gemm` and `gemm`: one strided-batched problem in two spellings."""
+"""`batched_gemm`, `gemm` and FBGEMM's permuted GEMM: three spellings of one problem."""
 
 from __future__ import annotations
 
@@ -37,6 +37,19 @@ def gemm(
     return _call(a, b, bias, False, backend, out)
 
 
+def permute102_baddbmm_permute102(
+    bias: Tensor, a: Tensor, b: Tensor, *, backend: str | None = None
+) -> Tensor:
+    """Computes `a[M, B, K] @ b[B, K, N] + bias[B, N]` for each B, as a contiguous `[M, B, N]`."""
+    out = _permuted_result(bias, a, b)
+    _call(a.transpose(0, 1), b, bias, True, backend, out.transpose(0, 1))
+    return out
+
+
+def permute102_problem(bias: Tensor, a: Tensor, b: Tensor) -> Problem:
+    return _problem(a.transpose(0, 1), b, bias, True, _permuted_result(bias, a, b).transpose(0, 1))
+
+
 def batched_gemm_problem(
     a: Tensor, b: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Problem:
@@ -47,6 +60,14 @@ def gemm_problem(
     a: Tensor, b: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Problem:
     return _problem(a, b, bias, False, out)
+
+
+def _permuted_result(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if type(a) is not Tensor or type(b) is not Tensor or bias is None:
+        checks.require_tensors({"bias": bias, "a": a, "b": b}, {})
+    checks.require_rank("a", a, "MBK")
+    checks.require_rank("b", b, "BKN")
+    return a.new_empty((a.shape[0], a.shape[1], b.shape[2]))
 
 
 def _call(

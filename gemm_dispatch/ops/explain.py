@@ -8,11 +8,12 @@ from typing import Any
 from gemm_dispatch.dispatch.explanation import Explanation, explain_problem
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.layer_problem import AnyProblem
-from gemm_dispatch.ops.dense import batched_gemm_problem, gemm_problem
+from gemm_dispatch.ops.dense import batched_gemm_problem, gemm_problem, permute102_problem
 from gemm_dispatch.ops.grouped import group_gemm_problem
 from gemm_dispatch.ops.integer import int_matmul_problem, int_scaled_matmul_problem
 from gemm_dispatch.ops.layer import fused_moe_problem
 from gemm_dispatch.ops.linear import linear_problem
+from gemm_dispatch.ops.prenorm import prenorm_problem
 
 PROBLEM_OF: dict[str, Callable[..., AnyProblem]] = {
     "group_gemm": group_gemm_problem,
@@ -22,6 +23,8 @@ PROBLEM_OF: dict[str, Callable[..., AnyProblem]] = {
     "fused_moe": fused_moe_problem,
     "int_matmul": int_matmul_problem,
     "int_scaled_matmul": int_scaled_matmul_problem,
+    "permute102_baddbmm_permute102": permute102_problem,
+    "tf32_hc_prenorm_gemm": prenorm_problem,
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 
@@ -40,6 +41,12 @@ class RandomArrays:
     def __init__(self, dtype: torch.dtype, alignment: int, device: torch.device, seed: int) -> None:
         self._dtype, self._alignment, self._device = dtype, alignment, device
         self.generator = torch.Generator(device).manual_seed(seed)
+
+    def aligned_to(self, alignment: int) -> RandomArrays:
+        """Arrays of another alignment, from the same generator."""
+        other = copy.copy(self)
+        other._alignment = alignment
+        return other
 
     def normal(self, shape: tuple[int, ...], layout: str, std: float = 1.0) -> Tensor:
         """In the alignment's class, and with its last two dimensions in `layout`."""

@@ -13,12 +13,15 @@ from torch.nn import functional
 
 from gemm_dispatch.backends.layer import layer_gemms
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
+from gemm_dispatch.prenorm_problem import PrenormProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Problem
 from gemm_dispatch.torch_versions import HAS_CPU_HALF_MATMUL, HAS_GROUPED_MM, is_at_least
 from gemm_dispatch.tune.arrays import plain
-from gemm_dispatch.tune.layer_workload import AnyOperands, LayerOperands
+from gemm_dispatch.tune.layer_workload import LayerOperands
 from gemm_dispatch.tune.plain_layer import activate, sort_choices
+from gemm_dispatch.tune.prenorm_workload import PrenormOperands
 from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workloads import AnyOperands
 
 _GROUPED_MM_MAX_GROUPS = 1023
 _IS_RECENT_TORCH = is_at_least("2.10")
@@ -31,6 +34,9 @@ def torch_calls(problem: AnyProblem, calls: Sequence[AnyOperands]) -> list[Calla
     """
     if problem.dtype == torch.float16 and not (problem.device.is_cuda or HAS_CPU_HALF_MATMUL):
         return [functools.partial(_in_float32, problem, call) for call in calls]
+    if isinstance(problem, PrenormProblem):
+        prenorms = cast("Sequence[PrenormOperands]", calls)
+        return [functools.partial(_prenorm, call) for call in prenorms]
     if isinstance(problem, Problem):
         return [_gemm_call(problem, call) for call in cast("Sequence[Operands]", calls)]
     is_grouped = all(map(_grouped_mm_takes, _unbiased_gemms(problem)))
@@ -97,6 +103,19 @@ def _loop(x: Tensor, w: Tensor, bias: Tensor | None, counts: Tensor) -> Tensor:
         if len(rows)
     ]
     return torch.cat([*parts, rest.new_empty(len(rest), w.shape[1])])
+
+
+def _prenorm(call: PrenormOperands) -> Tensor:
+    """With TF32 allowed. If K is in parts, the first gets all of it."""
+    a, b, d, s = call
+    wide, precision = a.float(), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        torch.mm(wide, b.T, out=d if d.dim() == 2 else d[0])
+    finally:
+        torch.set_float32_matmul_precision(precision)
+    torch.sum(wide.square_(), 1, out=s if s.dim() == 1 else s[0])
+    return call.out
 
 
 def _unbiased_gemms(problem: LayerProblem) -> list[Problem]:

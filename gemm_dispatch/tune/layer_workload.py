@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gemm_dispatch.dispatch.table_key import AnyKey, LayerKey, unquantized
+from gemm_dispatch.dispatch.table_key import LayerKey, unquantized
 from gemm_dispatch.layer_problem import ACTIVATIONS, Activation, LayerProblem
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.layer import fused_moe_problem
 from gemm_dispatch.problem import Array
 from gemm_dispatch.tune.arrays import for_kernels
 from gemm_dispatch.tune.routing import lopsided_ids, sample_ids
-from gemm_dispatch.tune.workload import Operands, Supply, Workload
+from gemm_dispatch.tune.workload import Supply
 
 
 @dataclass(frozen=True)
@@ -143,11 +143,3 @@ class LayerWorkload(Supply):
                 self._random.normal((tokens, key.hidden), key.out_layout),
             )
         return self._per_token[tokens]
-
-
-AnyOperands = Operands | LayerOperands
-AnyWorkload = Workload | LayerWorkload
-
-
-def workload_for(key: AnyKey, device: torch.device) -> AnyWorkload:
-    return LayerWorkload(key, device) if isinstance(key, LayerKey) else Workload(key, device)

@@ -9,20 +9,25 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from gemm_dispatch.backends.torch_prenorm import round_to_tf32
 from gemm_dispatch.formats import DECODE_TOKENS, FORMATS, activation_format, blocks
 from gemm_dispatch.ops.checks import AnyTensor
+from gemm_dispatch.prenorm_problem import parts_of_k
 from gemm_dispatch.problem import HALF_DTYPES
 from gemm_dispatch.quant import codec
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.arrays import SCALE_SPREAD
-from gemm_dispatch.tune.layer_workload import AnyOperands, LayerOperands
+from gemm_dispatch.tune.layer_workload import LayerOperands
 from gemm_dispatch.tune.plain_layer import activate, sort_choices
+from gemm_dispatch.tune.prenorm_workload import PrenormOperands
 from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workloads import AnyOperands
 
 _CHUNK_ELEMENTS = 1 << 26
 _LAYER_CHUNK_ELEMENTS = 1 << 28
 _FP8_SUM_EPS = 2**-8
 """A rounding that outweighs what fp8 tensor cores drop from their sums."""
+_TF32_EPS = 2**-10
 _DEVIATIONS = 7
 """A normal error exceeds so many once in 4e11 elements."""
 
@@ -44,8 +49,7 @@ class Reference:
     def __init__(self, operands: AnyOperands, *, strict: bool = True) -> None:
         self._out = out = operands.out
         self._low, self._high = out.new_zeros(out.shape), out.new_zeros(out.shape)
-        pieces = _gemm(operands, strict) if isinstance(operands, Operands) else _layer(operands)
-        for where, exact, slack in pieces:
+        for where, exact, slack in _pieces(operands, strict):
             self._low[where], self._high[where] = exact - slack, exact + slack
 
     def check(self, run: Callable[[], object]) -> str | None:
@@ -78,6 +82,13 @@ def poison(result: Tensor) -> None:
     result.fill_(torch.nan if result.is_floating_point() else torch.iinfo(result.dtype).min)
 
 
+def _pieces(call: AnyOperands, strict: bool) -> Iterator[tuple[Index, Tensor, Tensor | float]]:
+    """The output in pieces of bounded size, each with its index and its slack."""
+    if isinstance(call, LayerOperands):
+        return _layer(call)
+    return _prenorm(call, strict) if isinstance(call, PrenormOperands) else _gemm(call, strict)
+
+
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_DTYPES else torch.float64
 
@@ -100,7 +111,6 @@ def _summing_slack(terms: int, dtype: torch.dtype) -> float:
 
 
 def _gemm(call: Operands, strict: bool) -> Iterator[tuple[Index, Tensor, Tensor | float]]:
-    """The output in pieces of bounded size, each with its index and its slack."""
     (groups, n, k), dtype = call.w.shape, call.out.dtype
     slack = 0.0
     if dtype.is_floating_point:
@@ -128,6 +138,19 @@ def _gemm(call: Operands, strict: bool) -> Iterator[tuple[Index, Tensor, Tensor 
             yield (*lead, rows, cols), exact, slack + truncation
 
 
+def _prenorm(call: PrenormOperands, strict: bool) -> Iterator[tuple[Index, Tensor, Tensor | float]]:
+    (m, k), n, b = call.x.shape, len(call.w), round_to_tf32(call.w).double()
+    slack, step = _summing_slack(k, torch.float32), max(_CHUNK_ELEMENTS // k, 1)
+    other_rounding = 0 if strict else 8 * _TF32_EPS
+    for (part, ks), first in itertools.product(
+        enumerate(parts_of_k(k, len(call.out))), range(0, m, step)
+    ):
+        a = call.x[first : first + step, ks].double()
+        d, s, end = (a @ b[:, ks].T).flatten(), a.square().sum(1), first + len(a)
+        yield (part, slice(first * n, end * n)), d, slack + other_rounding
+        yield (part, slice(m * n + first, m * n + end)), s, slack * s
+
+
 def _fp8_truncation(x: Tensor, w: Tensor) -> Tensor:
     """Hopper's fp8 tensor cores keep 13 or 14 bits of a block's sum. Blocks err independently."""
     (block,) = FORMATS["fp8_block"].group_sizes
@@ -135,7 +158,7 @@ def _fp8_truncation(x: Tensor, w: Tensor) -> Tensor:
 
 
 def _layer(call: LayerOperands) -> Iterator[tuple[Index, Tensor, Tensor]]:
-    """The same for a layer, a range of tokens at a time."""
+    """A range of tokens at a time."""
     (experts, up, hidden), top_k = call.w13.shape, call.topk_ids.shape[1]
     dtype, all_ids = call.x.dtype, call.local_ids()
     is_decode = len(call.x) <= DECODE_TOKENS

@@ -13,10 +13,13 @@ from gemm_dispatch.dispatch.table_file import Entry, Timing
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import Problem
 from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
-from gemm_dispatch.tune.layer_workload import AnyOperands, AnyWorkload, LayerWorkload
+from gemm_dispatch.tune.layer_workload import LayerWorkload
+from gemm_dispatch.tune.prenorm_workload import PrenormWorkload
 from gemm_dispatch.tune.reference import Reference
 from gemm_dispatch.tune.routing import ZIPF_EXPONENTS
 from gemm_dispatch.tune.timer import Call, Race, measure
+from gemm_dispatch.tune.workload import Workload
+from gemm_dispatch.tune.workloads import AnyOperands, AnyWorkload
 
 MARGIN = 1.03
 """Closer times than this count as a tie, and the heuristic wins ties."""
@@ -30,6 +33,7 @@ _LAYER_ROUNDS = 3
 _LOPSIDED_ROWS_PER_EXPERT = 16
 _TORCH = "torch"
 
+RoutedWorkload = Workload | LayerWorkload
 AnyKernel = Callable[..., None]
 Times = Mapping[str, Sequence[float]]
 """By kernel, its µs under each routing."""
@@ -49,12 +53,14 @@ def tune(
         return None
 
     # Torch has no op for most formats, so it is timed on what they replace.
-    is_quantized = any(workload.key.schemes.values())
-    torch_suites = _suites(workload.unquantized, rows, top_k) if is_quantized else suites
+    torch_suites = suites
+    if isinstance(workload, RoutedWorkload) and any(workload.key.schemes.values()):
+        torch_suites = _suites(workload.unquantized, rows, top_k)
     times, finalists = _race(kernels, heuristic, problem, suites, torch_suites)
     torch_us = statistics.geometric_mean(times.pop(_TORCH))
     winners = challengers({name: times[name] for name in finalists}, heuristic)
     if winners and heuristic in kernels and _can_be_lopsided(problem):
+        assert isinstance(workload, RoutedWorkload)
         contenders = {name: kernels[name] for name in (heuristic, *winners)}
         lopsided = _lopsided_times(contenders, workload, problem)
         winners = [name for name in winners if lopsided[name] <= MARGIN * lopsided[heuristic]]
@@ -82,6 +88,8 @@ def challengers(times: Times, heuristic: str) -> list[str]:
 
 def _suites(workload: AnyWorkload, rows: int, top_k: int) -> Sequence[Sequence[AnyOperands]]:
     """The calls under each routing."""
+    if isinstance(workload, PrenormWorkload):
+        return [workload.calls(rows)]
     if isinstance(workload, LayerWorkload):
         return [workload.calls(rows, routing) for routing in ZIPF_EXPONENTS]
     routings = list(ZIPF_EXPONENTS) if workload.key.is_ragged else ["uniform"]
@@ -174,7 +182,7 @@ def _can_be_lopsided(problem: AnyProblem) -> bool:
 
 
 def _lopsided_times(
-    kernels: Mapping[str, AnyKernel], workload: AnyWorkload, problem: AnyProblem
+    kernels: Mapping[str, AnyKernel], workload: RoutedWorkload, problem: AnyProblem
 ) -> dict[str, float]:
     """Narrow tiles that suit small experts can be ruinous when one expert takes nearly all."""
     calls = workload.lopsided_calls(problem.rows)

@@ -18,10 +18,10 @@ from gemm_dispatch.dispatch.table_file import Entry
 from gemm_dispatch.dispatch.table_key import AnyKey, LayerKey, unquantized
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.jobs import Job
-from gemm_dispatch.tune.layer_workload import AnyWorkload, workload_for
 from gemm_dispatch.tune.search import tune
 from gemm_dispatch.tune.store import Store
 from gemm_dispatch.tune.workload import group_bytes
+from gemm_dispatch.tune.workloads import AnyWorkload, workload_for
 
 
 class Session:

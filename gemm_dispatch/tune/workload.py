@@ -21,7 +21,7 @@ from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.arrays import RandomArrays, for_kernels
 from gemm_dispatch.tune.routing import lopsided_counts, sample_counts
 
-_MAX_CALLS = 64
+MAX_CALLS = 64
 _ASSUMED_CACHE_BYTES = 32 << 20
 
 
@@ -74,16 +74,16 @@ class Supply:
         self.device = device
         self._random = RandomArrays(getattr(torch, key.dtype), key.alignment, device, seed)
         self._group_bytes = group_bytes(key)
-        self._bytes_per_lap = 4 * _cache_bytes(device)
+        self._bytes_per_lap = bytes_per_lap(device)
 
     def _copies(self, groups: int, *, routed: bool) -> int:
         # Two calls may pick the same expert of the same copy; a larger pool makes that rare.
         pool_bytes = self._bytes_per_lap * (4 if routed else 1)
-        return min(math.ceil(pool_bytes / (groups * self._group_bytes)), _MAX_CALLS)
+        return min(math.ceil(pool_bytes / (groups * self._group_bytes)), MAX_CALLS)
 
     def _calls_to_flush(self, groups_read: int) -> int:
         bytes_read = max(groups_read, 1) * self._group_bytes
-        return min(math.ceil(self._bytes_per_lap / bytes_read), _MAX_CALLS)
+        return min(math.ceil(self._bytes_per_lap / bytes_read), MAX_CALLS)
 
 
 class Workload(Supply):
@@ -92,8 +92,11 @@ class Workload(Supply):
     def __init__(self, key: Key, device: torch.device, seed: int = 0) -> None:
         super().__init__(key, device, seed)
         self.key = key
+        self._random_x, random_w = (
+            self._random.aligned_to(key.alignment_of(operand)) for operand in "xw"
+        )
         self.weights = [
-            self._random.weights((key.groups, key.n, key.k), key.w_layout, key.w_scheme)
+            random_w.weights((key.groups, key.n, key.k), key.w_layout, key.w_scheme)
             for _ in range(self._copies(key.groups, routed=key.is_ragged))
         ]
         self.bias = self._random.normal((key.groups, key.n), "row") if key.bias else None
@@ -148,7 +151,7 @@ class Workload(Supply):
             self._activations.clear()
             key = self.key
             lead = (rows,) if key.is_ragged else (key.groups, rows)
-            x = self._random.activations((*lead, key.k), key.x_layout, key.x_scheme)
+            x = self._random_x.activations((*lead, key.k), key.x_layout, key.x_scheme)
             if key.w_scheme and not key.is_ragged:  # these ops allocate their own results
                 out = torch.empty(*lead, key.n, dtype=getattr(torch, key.dtype), device=self.device)
             else:
@@ -161,8 +164,7 @@ def _groups_read(counts: Tensor) -> int:
     return int(counts.count_nonzero()) // len(counts)
 
 
-def _cache_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _ASSUMED_CACHE_BYTES
-    properties = torch.cuda.get_device_properties(device)
-    return getattr(properties, "L2_cache_size", 0) or _ASSUMED_CACHE_BYTES
+def bytes_per_lap(device: torch.device) -> int:
+    """Several times the cache's size."""
+    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return 4 * (getattr(properties, "L2_cache_size", 0) or _ASSUMED_CACHE_BYTES)
