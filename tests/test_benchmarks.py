@@ -106,6 +106,17 @@ def test_every_plain_suite_runs(tmp_path, capsys, monkeypatch):
     assert torch.__version__ in printed
 
 
+def test_the_specialised_ops_race_torch(monkeypatch, tmp_path):
+    monkeypatch.setattr(cases, "PERMUTE102_SHAPE", (3, 5, 12, 16))
+    monkeypatch.setattr(cases, "PRENORM_DEPTHS", (256,))
+    path = tmp_path / "all.csv"
+    options = ["--tokens", "3", "--rounds", "1", "--peak", "1", "100", "--csv", str(path)]
+    assert main(["run", "permute102", "prenorm", *options]) == 0
+    rows = rows_of(records.read(path))
+    assert [row.case.suite for row in rows] == ["permute102", "prenorm"]
+    assert all(row.speedup("torch") and row.speedup("floor") for row in rows)
+
+
 def test_wrong_and_broken_entries_get_a_reason_and_no_time(monkeypatch):
     def faulty(case, first):
         (right,) = contestants.installed(case, first)

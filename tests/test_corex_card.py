@@ -22,10 +22,18 @@ from harness import (
     quantized,
     quantized_layer,
 )
+from test_prenorm import Case as PrenormCase
 from test_route import assert_routes
 from test_route import case as route_case
+from test_unaligned_n import permuted
 
-from gemm_dispatch import QuantizedTensor, available_backends, quantize_activations, route
+from gemm_dispatch import (
+    QuantizedTensor,
+    available_backends,
+    permute102_baddbmm_permute102,
+    quantize_activations,
+    route,
+)
 from gemm_dispatch.backends import BACKENDS, extension
 from gemm_dispatch.backends.quantize import plan_quantizer
 from gemm_dispatch.problem import Device
@@ -89,6 +97,19 @@ def test_counts_on_the_device(device):
     case = make_case("group_gemm", CPU, [1, 0, 2] * 100, 24, 40, FP16, tail=3)
     case.routing = {"expert_counts": case.routing["expert_counts"].to(device)}
     check_on(device, case)
+
+
+def test_the_permuted_gemm(device):
+    case, arguments = permuted(CPU, 19, 3, 100, 72)
+    result = permute102_baddbmm_permute102(*(tensor.to(device) for tensor in arguments))
+    case.check(result.cpu().transpose(0, 1))
+
+
+@pytest.mark.filterwarnings("ignore:gemm_dispatch is serving CUDA tensors")
+def test_the_prenorm_gemm(device):
+    case = PrenormCase.of(CPU, 13, 24, 648, 2)
+    d, s = PrenormCase(case.a.to(device), case.b.to(device), case.splits)()
+    case.check(d.cpu(), s.cpu())
 
 
 @pytest.mark.parametrize("rows", [2, 40])

@@ -95,7 +95,7 @@ def test_only_a_table_chooses_it(here, package):
 
 @pytest.mark.parametrize("is_right", [True, False])
 def test_the_tuner_checks_it_and_then_times_it(here, is_right, tmp_path, monkeypatch):
-    monkeypatch.setattr("gemm_dispatch.tune.workload._MAX_CALLS", 2)
+    monkeypatch.setattr("gemm_dispatch.tune.workload.MAX_CALLS", 2)
     wrong = {"inference/functions.py": "def linear(x, w): return x.new_ones(len(x), len(w))"}
     workload, failed = Workload(Key("batched_gemm", "float16", 1, 24, 40), here.handle), []
     with installed(tmp_path, NEW if is_right else NEW | wrong):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from harness import Guarded, every_kernel, poison, poisoned_allocations
 from harness.reference import Reference, assert_equal
+from harness.versions import require_full_graphs
 
 from gemm_dispatch import explain, tf32_hc_prenorm_gemm
 from gemm_dispatch.dispatch.misses import misses_path
@@ -167,6 +168,7 @@ def test_kernels_stay_inside_their_tensors(cuda, sizes):
 
 @pytest.mark.parametrize("splits", [None, 4])
 def test_it_compiles_whole(device, splits):
+    require_full_graphs()
     case = Case.of(device, 9, 24, 512, splits)
     case.check(*case(torch.compile(tf32_hc_prenorm_gemm, fullgraph=True, backend="aot_eager")))
 

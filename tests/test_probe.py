@@ -27,7 +27,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def probe(device, monkeypatch, capsys):
     monkeypatch.setattr(Device, "current", lambda: Device.of(device))
-    monkeypatch.setattr(workload, "_MAX_CALLS", 2)
+    monkeypatch.setattr(workload, "MAX_CALLS", 2)
     monkeypatch.setattr(timer, "MIN_LAP_US", 1)
     monkeypatch.setattr(trial, "SLOW_ROUND_US", 1e9)
 

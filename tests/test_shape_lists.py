@@ -55,7 +55,7 @@ def write(tmp_path):
 @pytest.fixture
 def quickly(device, monkeypatch):
     monkeypatch.setattr(Device, "current", lambda: Device.of(device))
-    monkeypatch.setattr(workload, "_MAX_CALLS", 2)
+    monkeypatch.setattr(workload, "MAX_CALLS", 2)
     monkeypatch.setattr(timer, "MIN_LAP_US", 1)
 
 
@@ -152,8 +152,9 @@ def test_a_fault_gets_its_line_and_cause(write, text, message):
         ),
         (
             Shape(2048, 256, 100, "permute102_baddbmm_permute102", batch=25),
-            ["float16 E=25 N=100 K=256 w=col align=8 bias"],
+            ["float16 E=25 N=100 K=256 w=col align=8 aligned=x bias"],
         ),
+        (Shape(13, 7168, 24, "tf32_hc_prenorm_gemm"), ["prenorm_gemm float32 E=1 N=24 K=7168"]),
     ],
 )
 def test_what_a_row_stands_for(shape, keys):

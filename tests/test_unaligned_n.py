@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import HALVES, check_every_kernel, every_kernel, make_case, poisoned_allocations
+from harness.versions import require_full_graphs
 
 from gemm_dispatch import explain
 from gemm_dispatch import permute102_baddbmm_permute102 as permute102
@@ -52,6 +53,7 @@ def test_the_usual_case_is_one_kernel(cuda):
 
 
 def test_it_compiles_whole(device):
+    require_full_graphs()
     case, arguments = permuted(device, 5, 3, 12, 16)
     result = torch.compile(permute102, fullgraph=True, backend="aot_eager")(*arguments)
     assert result.is_contiguous()

@@ -95,7 +95,7 @@ def _run(
 ) -> None:
     backend = forced_backend(backend)
     tensors = signature(a), signature(b), signature(d), signature(s)
-    key = ("prenorm", *tensors, num_splits, type(num_splits), backend)
+    key = ("prenorm", *tensors, num_splits, type(num_splits) is int, backend)
     try:
         plan = cached_plan(key)
     except TypeError:  # an unhashable argument, which the checks will name

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from gemm_dispatch.dispatch.table_key import SCHEMES, AnyKey, Key, LayerKey, bucket
+from gemm_dispatch.dispatch.table_key import SCHEMES, AnyKey, Key, LayerKey, aligned_inputs, bucket
 from gemm_dispatch.formats import DECODE_ROWS, activation_format
 from gemm_dispatch.problem import VECTOR_BYTES, Device
 from gemm_dispatch.tune.presets import Model
@@ -58,16 +58,21 @@ def model_jobs(
 
 def _gemm_key(model: Model, dtype: str, ep: int, rows: int, n: int, k: int) -> Key:
     itemsize = getattr(torch, dtype).itemsize
+    x_scheme = activation_format(model.scheme, is_decode=rows <= DECODE_ROWS) or ""
+    x_alignment = math.gcd(VECTOR_BYTES, k if x_scheme else k * itemsize)
+    w_alignment = _row_alignment(model, dtype, k)
+    alignment = math.gcd(n * itemsize, x_alignment, w_alignment)
     return Key(
         "group_gemm" if model.experts > 1 else "batched_gemm",
         dtype,
         model.experts // ep,
         n,
         k,
-        alignment=math.gcd(n * itemsize, k * itemsize, _row_alignment(model, dtype, k)),
+        alignment=alignment,
         bias=model.bias,
-        x_scheme=activation_format(model.scheme, is_decode=rows <= DECODE_ROWS) or "",
+        x_scheme=x_scheme,
         w_scheme=model.scheme,
+        aligned=aligned_inputs(x_alignment, w_alignment, alignment),
     )
 
 

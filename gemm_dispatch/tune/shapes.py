@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.dispatch.table_key import Key
-from gemm_dispatch.ops.dense import batched_gemm_problem, gemm_problem
+from gemm_dispatch.ops.dense import batched_gemm_problem, gemm_problem, permute102_problem
 from gemm_dispatch.ops.grouped import group_gemm_problem
 from gemm_dispatch.ops.integer import int_matmul_problem, int_scaled_matmul_problem
 from gemm_dispatch.ops.linear import linear_problem
+from gemm_dispatch.ops.prenorm import prenorm_problem
 from gemm_dispatch.problem import Problem
 from gemm_dispatch.tune.jobs import Job
 
@@ -69,8 +70,13 @@ def _batched_gemm(s: Shape, new: Callable[..., Tensor]) -> Problem:
 
 
 def _permute102(s: Shape, new: Callable[..., Tensor]) -> Problem:
-    a, out = (new(s.m, s.groups, cols).transpose(0, 1) for cols in (s.k, s.n))
-    return batched_gemm_problem(a, new(s.groups, s.k, s.n), bias=new(s.groups, s.n), out=out)
+    return permute102_problem(new(s.groups, s.n), new(s.m, s.groups, s.k), new(s.groups, s.k, s.n))
+
+
+def _prenorm(s: Shape, new: Callable[..., Tensor]) -> Problem:
+    wide = functools.partial(new, dtype=torch.float32)
+    a = new(s.m, s.k, dtype=torch.bfloat16)
+    return prenorm_problem(a, wide(s.n, s.k), wide(s.m, s.n), wide(s.m))
 
 
 def _integers(s: Shape, new: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
@@ -84,6 +90,7 @@ OPS = {
     "permute102_baddbmm_permute102": Op(_permute102, "batch"),
     "gemm": Op(lambda s, new: gemm_problem(new(s.m, s.k), new(s.k, s.n))),
     "linear": Op(lambda s, new: linear_problem(new(s.m, s.k), new(s.n, s.k))),
+    "tf32_hc_prenorm_gemm": Op(_prenorm, dtypes=("bfloat16",)),
     "int_matmul": Op(
         lambda s, new: int_matmul_problem(*_integers(s, new)), dtypes=(*FLOATS, "int8", "int32")
     ),
