@@ -84,7 +84,7 @@ def test_a_row_has_several_routings_and_the_same_on_every_run():
 
 
 def test_every_plain_suite_runs(tmp_path, capsys, monkeypatch):
-    plain = [suite for suite in SUITES if suite not in ("fp8", "quantized-layer", "int8")]
+    plain = ["grid", "off-grid", "layer", "dense", "host", "scaling"]
     monkeypatch.setattr(cases, "DENSE_SHAPES", ((1, 3, 32, 64), (2, 3, 32, 64)))
     path = tmp_path / "new" / "all.csv"
     options = [*TINY, "--tokens", "3", "--peak", "1", "100", "--csv", str(path)]
