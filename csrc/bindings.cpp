@@ -121,7 +121,8 @@ void bind_common(py::module_& module) {
   py::enum_<Grouping>(module, "Grouping")
       .value("uniform", Grouping::kUniform)
       .value("counts", Grouping::kCounts)
-      .value("offsets", Grouping::kOffsets);
+      .value("offsets", Grouping::kOffsets)
+      .value("masked", Grouping::kMasked);
   py::class_<GemmShape>(module, "GemmShape")
       .def(py::init(&make_shape), "device"_a, "dtype"_a, "groups"_a, "rows"_a, "n"_a, "k"_a, "x"_a,
            "w"_a, "out"_a, "bias"_a, "alignment"_a, "grouping"_a, "counts_are_int64"_a,

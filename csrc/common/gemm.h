@@ -34,6 +34,7 @@ enum class Grouping {
   kUniform,  // every group has `rows` rows, a group stride apart
   kCounts,   // `rows` rows in all, back to back; counts[g] of them are group g's
   kOffsets,  // the same, but counts[g] is where group g ends
+  kMasked,   // laid out as kUniform, but only the first counts[g] rows of group g are wanted
 };
 
 // In elements. A ragged x or out has a group stride of 0, and a bias a row stride of 0.
@@ -68,7 +69,11 @@ struct GemmShape {
   Quantization x_quantization = {}, w_quantization = {};
 
   // How many matrices x and out each are.
-  int batches() const { return grouping == Grouping::kUniform ? groups : 1; }
+  int batches() const { return is_ragged() ? 1 : groups; }
+
+  GD_HOST_DEVICE bool is_ragged() const {
+    return grouping == Grouping::kCounts || grouping == Grouping::kOffsets;
+  }
 };
 
 // For the kernels of an expert layer: see moe/choices.h and moe/steps.h.

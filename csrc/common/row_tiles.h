@@ -7,13 +7,15 @@ namespace gemm_dispatch {
 
 // The groups' boundaries. Counts cannot be trusted: a negative one is 0, an offset never moves
 // backwards, and no group ends past the last row. One extra group, the tail, takes the rows that
-// are left over, so that whoever writes the output zeroes them on the way.
+// are left over, so that whoever writes the output zeroes them on the way. Masked groups all
+// start at row 0, and have no tail.
 struct Groups {
   const int32_t* words;  // an int64 is two, the low one first
   int64_t stride;        // in words
   int size, rows;
   bool is_uniform, is_int64;
   unsigned summed;  // all ones for counts, zero for offsets
+  int packed;       // all ones if groups follow one another, zero if a stride tells them apart
 
   GD_HOST_DEVICE static Groups of(const GemmShape& shape, const void* counts) {
     return {static_cast<const int32_t*>(counts),
@@ -22,10 +24,11 @@ struct Groups {
             shape.rows,
             shape.grouping == Grouping::kUniform,
             shape.counts_are_int64,
-            shape.grouping == Grouping::kCounts ? ~0u : 0u};
+            shape.grouping == Grouping::kOffsets ? 0u : ~0u,
+            shape.is_ragged() ? ~0 : 0};
   }
 
-  // These two lie on the path to a kernel's first load, and are written to need no branch.
+  // These three lie on the path to a kernel's first load, and are written to need no branch.
 
   // A group's count or offset, held to [0, rows]; 0 past the last.
   GD_HOST_DEVICE int entry(int group) const {
@@ -39,12 +42,16 @@ struct Groups {
   // Where a group ends, given where it starts: a capped sum for counts, a maximum for offsets.
   // Either is associative and commutative, with 0 as its identity.
   GD_HOST_DEVICE int advance(int start, int entry) const {
-    return greater(entry, int(lesser<unsigned>(start + (entry & summed), rows)));
+    return greater(entry, int(lesser<unsigned>(start + (entry & summed), rows))) & packed;
+  }
+
+  GD_HOST_DEVICE int rows_of(int start, int entry) const {
+    return (advance(start, entry) - start) | (entry & ~packed);
   }
 
   // No routing makes more tiles than this.
   GD_HOST_DEVICE int64_t max_tiles(int tile_rows) const {
-    if (is_uniform) return int64_t(size) * ceil_div(rows, tile_rows);
+    if (!packed) return int64_t(size) * ceil_div(rows, tile_rows);
     const int64_t occupied = lesser<int64_t>(int64_t(size) + 1, rows);
     return occupied + (rows - occupied) / tile_rows;
   }
@@ -52,7 +59,7 @@ struct Groups {
 
 struct Group {
   int index;      // Groups::size for the tail
-  int first_row;  // 0 for uniform groups, which the group stride tells apart
+  int first_row;  // 0 for groups that a stride tells apart
   int rows;
   int first_tile;
 };
@@ -91,9 +98,8 @@ class RowTiles {
     const auto tiles_in = [&](int chunk) {
       int start = before(row_end_, chunk), tiles = 0;
       for_each_entry(groups, chunk, [&](int, int entry) {
-        const int end = advance(start, entry);
-        tiles += tiles_of(end - start);
-        start = end;
+        tiles += tiles_of(groups.rows_of(start, entry));
+        start = advance(start, entry);
       });
       return tiles;
     };
@@ -123,9 +129,9 @@ class RowTiles {
     }
     Group group{chunk * chunk_size(groups), before(row_end_, chunk), 0, before(tile_end_, chunk)};
     for (;; ++group.index) {
-      group.rows = groups.advance(group.first_row, groups.entry(group.index)) - group.first_row;
+      group.rows = groups.rows_of(group.first_row, groups.entry(group.index));
       if (tile - group.first_tile < tiles_of(group.rows)) return group;
-      group.first_row += group.rows;
+      group.first_row += group.rows & groups.packed;
       group.first_tile += tiles_of(group.rows);
     }
   }
@@ -145,7 +151,8 @@ class RowTiles {
 
   GD_HOST_DEVICE Group tail(const Groups& groups) const {
     const int first_row = row_end_[kRowTileChunks - 1];
-    return {groups.size, first_row, groups.rows - first_row, tile_end_[kRowTileChunks - 1]};
+    const int rows = (groups.rows - first_row) & groups.packed;
+    return {groups.size, first_row, rows, tile_end_[kRowTileChunks - 1]};
   }
 
   // Reads two before using either, so that their cache misses overlap.

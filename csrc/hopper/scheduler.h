@@ -65,7 +65,7 @@ class GroupScheduler {
     if (cluster_.multicast > 1) place.col_tile = place.col_tile * cluster_.multicast + rank;
 
     return {group.index,
-            groups_.is_uniform ? group.index : 0,
+            group.index & ~groups_.packed,
             group.first_row + place.rows.first,
             place.rows.size,
             place.col_tile * Tiling::kCols,
@@ -86,8 +86,13 @@ class GroupScheduler {
     int col_tile;
   };
 
-  // The groups that the early tiles fall in, if the rows are spread evenly.
-  int count_early_groups() const { return int(ceil_div(groups_.size * early_tiles(), max_size())); }
+  // The groups that the early tiles fall in, if the rows are spread evenly. Masked groups are
+  // seldom full, so each is taken to be one tile high.
+  int count_early_groups() const {
+    const bool is_masked = !groups_.packed && !groups_.is_uniform;
+    if (is_masked) return int(ceil_div<int64_t>(early_tiles(), col_tiles_));
+    return int(ceil_div(groups_.size * early_tiles(), max_size()));
+  }
 
   // Where a group's `index`-th tile lies.
   GD_HOST_DEVICE Place place_in_bands(int rows, int index) const {

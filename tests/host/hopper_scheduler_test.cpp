@@ -51,7 +51,7 @@ void check_every_tile(const Routing& routing, int n, int k, Cluster cluster) {
     const Tile first = schedule.tile(index, 0);
     EXPECT(routing, 0 < first.rows && first.rows <= Tiling::kRows && first.first_col < n);
     EXPECT(routing, first.is_tail == (first.group == routing.groups()));
-    EXPECT(routing, first.batch == (routing.grouping == Grouping::kUniform ? first.group : 0));
+    EXPECT(routing, first.batch == (routing.shape().is_ragged() ? 0 : first.group));
 
     // The blocks of a cluster wait for each other, so they must agree on the rows and the steps.
     const int all_steps = first.is_tail ? 0 : ceil_div(k, Tiling::kDepth);

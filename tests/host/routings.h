@@ -64,6 +64,10 @@ struct Routing {
   std::vector<Span> spans() const {
     if (grouping == Grouping::kUniform) return std::vector<Span>(entries.size(), {0, rows});
     std::vector<Span> spans;
+    if (grouping == Grouping::kMasked) {
+      for (const int64_t entry : entries) spans.push_back({0, std::clamp<int64_t>(entry, 0, rows)});
+      return spans;
+    }
     int64_t first = 0;
     for (const int64_t entry : entries) {
       const int64_t end = grouping == Grouping::kOffsets
@@ -78,7 +82,7 @@ struct Routing {
 
 [[noreturn]] inline void fail(const Routing& routing, const char* condition, const char* file,
                               int line) {
-  const char* groupings[] = {"uniform", "counts", "offsets"};
+  const char* groupings[] = {"uniform", "counts", "offsets", "masked"};
   std::fprintf(stderr, "%s:%d: expected %s\n  for %s (%d %s, int%d, stride %d, %d rows)\n", file,
                line, condition, routing.name.c_str(), routing.groups(),
                groupings[int(routing.grouping)], routing.is_int64 ? 64 : 32, routing.stride,
@@ -163,6 +167,13 @@ inline std::vector<Routing> small_routings() {
     add_honest(all, "one row each", std::vector<int64_t>(groups, 1), 0);
     add_honest(all, "all in the last group", last, 0);
     add_lying(all, "noise", 10 * groups, noise);
+  }
+  for (size_t i = 0, unmasked = all.size(); i < unmasked; ++i) {
+    if (all[i].grouping != Grouping::kCounts) continue;
+    Routing masked = all[i];
+    masked.grouping = Grouping::kMasked;
+    masked.rows = std::min(masked.rows, 300);
+    all.push_back(masked);
   }
   for (const int rows : {1, 8, 257, 3500}) {
     all.push_back({"a batch", Grouping::kUniform, rows, std::vector<int64_t>(5)});
