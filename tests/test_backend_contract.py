@@ -70,6 +70,14 @@ def test_the_fallback_takes_everything(op, layout, dtype):
     assert BACKENDS["hgemm"].refusals(on_h100(case)) == []
 
 
+@pytest.mark.parametrize(("multiprocessors", "is_offered"), [(2, False), (4, True)])
+def test_no_cluster_is_larger_than_the_share_of_the_card(multiprocessors, is_offered):
+    share = dataclasses.replace(H100, multiprocessors=multiprocessors)
+    offered = BACKENDS["hopper"].candidates(contiguous_problem(share, None, 1, 8, 128, 16384))
+    assert "64x128_split2" in offered
+    assert ("64x128_split4" in offered) == is_offered
+
+
 def test_the_sanitizer_cases_reach_every_kernel():
     reached = kernels_for(on_h100(case()) for case in SANITIZER_CASES.values())
     sizes = itertools.product([1, 8, 256], [1, 64, 65536], [63, 256, 8192], [65, 256, 16384])

@@ -59,7 +59,12 @@ class HopperBackend(NativeBackend):
         ]
 
     def candidates(self, problem: Problem) -> dict[str, float]:
-        return {name: estimate_us(problem, variant) for name, variant in variants(problem).items()}
+        return {
+            name: estimate_us(problem, variant)
+            for name, variant in variants(problem).items()
+            # MPS can leave a process as few as two multiprocessors.
+            if variant.multicast * variant.k_split <= problem.device.multiprocessors
+        }
 
     def plan(self, shape: Any, candidate: str) -> Any:
         return kernels().plan_hopper(shape, *EVERY_VARIANT[candidate])
