@@ -79,6 +79,14 @@ def make_sdist(project):
     return sdist
 
 
+def make_repository(project):
+    shutil.copy(ROOT / ".gitignore", project)  # which could hide a file that the build needs
+    author = ("-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false")
+    for command in (("init",), ("add", "--all"), (*author, "commit", "--message", "Everything")):
+        run("git", *command, cwd=project)
+    return project
+
+
 def python_for_oldest_torch():
     candidates = [sys.executable] + [
         shutil.which(name, path=folder)
@@ -109,6 +117,35 @@ def compiled_in(log):
     return sorted(re.findall(r"\[\d+/\d+\] .* -c \S+/csrc/(\S+?)'? -o ", log))
 
 
+def files_under(folder):
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {str(path) for path in paths if "__pycache__" not in path.parts}
+
+
+def check_installed(python, architectures, folder):
+    """The package is whole, its kernels load, and it multiplies, away from its source."""
+    (packages,) = python.parent.parent.glob("lib/*/site-packages")
+    sources = {name for name in files_under(ROOT / "gemm_dispatch") if not name.endswith(".so")}
+    assert {"py.typed", "tables/nvidia-h200.json"} < sources
+    assert sources - files_under(packages / "gemm_dispatch") == set()
+    assert record_of(packages)["architectures"] == architectures
+
+    script = """
+        import torch, gemm_dispatch, gemm_dispatch._kernels
+        x, weights = torch.ones(8, 64).bfloat16(), torch.ones(2, 64, 64).bfloat16()
+        weights[1] = 2
+        out = gemm_dispatch.group_gemm(x, weights, torch.tensor([3, 5]))
+        assert out.tolist() == [[64] * 64] * 3 + [[128] * 64] * 5, out"""
+    run(python, "-c", dedent(script), cwd=folder)
+    report = run(python, "-m", "gemm_dispatch", cwd=folder)
+    assert str(packages / "gemm_dispatch/tables") in report and "OK: all" in report
+
+
+def assert_compiled_all_but_hopper(log):
+    sources = (name for name in files_under(ROOT / "csrc") if name.endswith((".cu", ".cpp")))
+    assert compiled_in(log) == sorted(name for name in sources if not name.startswith("hopper/"))
+
+
 def answer_of(project, python=sys.executable):
     script = "import _kernels; print(_kernels.answer())"
     return int(run(python, "-c", script, cwd=project / "gemm_dispatch"))
@@ -134,6 +171,12 @@ def no_cuda(tmp_path):
     return {"CUDA_HOME": folder, "LD_LIBRARY_PATH": libraries}
 
 
+@pytest.fixture
+def new_python(tmp_path):
+    yield make_environment(tmp_path)
+    shutil.rmtree(tmp_path / "environment")  # gigabytes, once it has torch
+
+
 @pytest.fixture(scope="module")
 def sdist_install(tmp_path_factory):
     """The sdist installed beside the oldest supported torch: the interpreter and pip's log."""
@@ -149,12 +192,8 @@ def sdist_install(tmp_path_factory):
 
 def test_incomplete_sdist_lacks_no_file(tmp_path):
     project = copy_project(tmp_path)
-    needed = {
-        str(path.relative_to(project))
-        for folder in ("build_support", "csrc", "gemm_dispatch")
-        for path in (project / folder).rglob("*")
-        if path.is_file()
-    }
+    folders = ("build_support", "csrc", "gemm_dispatch")
+    needed = {f"{folder}/{name}" for folder in folders for name in files_under(project / folder)}
     with tarfile.open(make_sdist(project)) as sdist:
         packed = {name.partition("/")[2] for name in sdist.getnames()}
     assert "csrc/bindings.cpp" in needed
@@ -183,21 +222,32 @@ def test_without_cuda_the_build_records_why_and_drops_old_kernels(tmp_path, no_c
 @pytest.mark.install
 def test_incomplete_sdist_builds_and_runs(sdist_install, tmp_path):
     python, _ = sdist_install
-    script = """
-        import torch, gemm_dispatch, gemm_dispatch._kernels
-        x, weights = torch.ones(8, 64).bfloat16(), torch.ones(2, 64, 64).bfloat16()
-        weights[1] = 2
-        out = gemm_dispatch.group_gemm(x, weights, torch.tensor([3, 5]))
-        assert out.tolist() == [[64] * 64] * 3 + [[128] * 64] * 5, out"""
-    run(python, "-c", dedent(script), cwd=tmp_path)
-    assert "hgemm" in run(python, "-m", "gemm_dispatch", cwd=tmp_path)
+    check_installed(python, ["7.5"], tmp_path)
+
+
+# Each way of installing compiles for other cards, so that CI covers every one of them once.
+@pytest.mark.install
+def test_a_wheel_built_from_the_sdist_runs(new_python, tmp_path):
+    sdist = make_sdist(copy_project(tmp_path))
+    build = (new_python, "-m", "pip", "wheel", "-v", "--no-deps", sdist)
+    assert_compiled_all_but_hopper(run(*build, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="8.0;8.9"))
+    (wheel,) = tmp_path.glob("*.whl")
+    run(new_python, "-m", "pip", "install", wheel, cwd=tmp_path)
+    check_installed(new_python, ["8.0", "8.9"], tmp_path)
+
+
+@pytest.mark.install
+def test_an_install_from_git_runs(new_python, tmp_path):
+    repository = make_repository(copy_project(tmp_path))
+    install = (new_python, "-m", "pip", "install", "-v", f"git+{repository.as_uri()}")
+    assert_compiled_all_but_hopper(run(*install, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="10.0;12.0"))
+    check_installed(new_python, ["10.0", "12.0"], tmp_path)
 
 
 @pytest.mark.install
 def test_the_ops_pass_their_tests_on_the_oldest_torch(sdist_install, tmp_path):
     python, _ = sdist_install
-    for folder in ("tests", "docs"):  # away from the source tree's package
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copytree(ROOT / "tests", tmp_path / "tests")  # away from the source tree's package
     files = [f"tests/test_{name}.py" for name in TESTS_FOR_OLDEST_TORCH]
     run(python, "-m", "pytest", "-m", "not gpu", *files, cwd=tmp_path, OMP_NUM_THREADS=1)
 
