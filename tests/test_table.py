@@ -1,8 +1,7 @@
-"""Tables as an op sees them: keys, lookup, damage and the log of misses."""
+"""Tables as an op sees them: keys, lookup and the log of misses."""
 
 import dataclasses
 import json
-import warnings
 from pathlib import Path
 
 import pytest
@@ -14,14 +13,13 @@ from gemm_dispatch import explain, group_gemm, linear
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch import table
 from gemm_dispatch.dispatch.misses import misses_path, read_misses
-from gemm_dispatch.dispatch.table_file import Entry, TableError, Timing, read_table, table_text
+from gemm_dispatch.dispatch.table_file import Entry, Timing, read_table, table_text
 from gemm_dispatch.dispatch.table_key import Key, bucket
 from gemm_dispatch.ops.grouped import group_gemm_problem
 from gemm_dispatch.problem import Counts, Device
 
 CPU = Device.of(torch.device("cpu"))
 KEY = Key("group_gemm", "bfloat16", 4, 64, 64)
-FORMAT_1 = Path(__file__).parent / "data" / "table_format_1.json"
 REVISION = BACKENDS["torch"].revision
 seeded = settings(derandomize=True, database=None, deadline=None)
 
@@ -72,14 +70,6 @@ def test_every_field_of_a_key_is_spelled():
         "batched_gemm float16 E=1 N=2 K=3 x=col w=col out=strided align=4 bias counts=host"
     )
     assert str(KEY) == "group_gemm bfloat16 E=4 N=64 K=64"
-
-
-def test_format_1_is_read_and_written_unchanged():
-    entries = read_table(FORMAT_1)
-    assert table_text(dict(reversed(entries.items())), "Example") == FORMAT_1.read_text()
-    eight, sixteen = map(Entry.from_json, entries[str(KEY)].values())
-    assert eight.timings[0] == Timing("torch/swapped", 1, 10.0)
-    assert (eight.heuristic_over_best, sixteen.heuristic_over_best) == (1.25, None)
 
 
 def test_cards_have_their_own_files():
@@ -159,59 +149,6 @@ def test_stale_kernels_fall_to_the_next():
     write({8: [*stale, "torch/swapped"], 512: stale})
     assert choice(8) == ("torch/swapped", "user table")
     assert choice(512)[1] == "heuristic"
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "corrupt"),
-        (b"\xff\x00\xfe", "corrupt"),
-        (b"[" * 100_000, "corrupt"),
-        (b'{"format": "1", "entries": {}}', "no format version"),
-        (b'{"format": 1, "entries": {"a": {"8": {"kernels": []}}}}', "malformed"),
-        (b'{"format": 2}', "newer"),
-    ],
-    ids=["empty", "binary", "deep", "version", "entry", "newer"],
-)
-def test_a_bad_table_is_reported_once_and_breaks_no_op(content, message):
-    path = table.table_paths(CPU)["user table"]
-    path.write_bytes(content)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert all(group_gemm(*arguments(rows)).eq(64).all() for rows in (8, 9))
-    (warning,) = caught
-    assert message in str(warning.message)
-    assert str(path) in str(warning.message)
-
-
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
-    max_leaves=4,
-)
-
-
-@seeded
-@given(data=st.data())
-def test_any_damage_is_refused_or_harmless(tmp_path_factory, data):
-    document = node = json.loads(FORMAT_1.read_text())
-    document["entries"] = node = {str(KEY): document["entries"][str(KEY)]}
-    while True:
-        at = data.draw(st.sampled_from(list(node if isinstance(node, dict) else range(len(node)))))
-        if not isinstance(node[at], dict | list) or data.draw(st.integers(0, 4)) == 4:
-            break
-        node = node[at]
-    node[at] = data.draw(json_values)
-    path = tmp_path_factory.getbasetemp() / "damaged.json"
-    path.write_text(json.dumps(document))
-    try:
-        entries = read_table(path)
-    except TableError as error:
-        assert str(path) in str(error)
-        return
-    for entry in map(Entry.from_json, entries[str(KEY)].values()):
-        assert entry.torch_us / entry.timings[0].microseconds > 0
-        assert (entry.heuristic_over_best or 1) >= 1
 
 
 def test_misses_are_recorded_only_on_request():

@@ -66,7 +66,7 @@ def read_table(path: Path) -> Table:
         raise TableError(f"cannot read {path}: {error.strerror}") from None
     try:
         return _checked_entries(content, path)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise TableError(f"{path} is corrupt ({error}); delete it or move it away") from None
 
 
@@ -87,7 +87,10 @@ def table_text(table: Table, device_name: str) -> str:
 def _checked_entries(content: bytes, path: Path) -> Table:
     if len(content) > _MAX_BYTES:
         raise ValueError(f"it is over {_MAX_BYTES >> 20} MB")
-    document = json.loads(content)
+    try:
+        document = json.loads(content)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise ValueError("it has no format version")
@@ -100,6 +103,8 @@ def _checked_entries(content: bytes, path: Path) -> Table:
     if not isinstance(entries, dict):
         raise ValueError("it has no entries")
     for key, buckets in entries.items():
+        if not _is_name(key):
+            raise ValueError(f"the key {key!r:.80} is malformed")
         if not isinstance(buckets, dict):
             raise ValueError(f"{key!r:.80} has no buckets")
         for rows, entry in buckets.items():
@@ -116,7 +121,7 @@ def _is_entry(entry: object) -> bool:
     if not isinstance(entry, dict) or not isinstance(kernels := entry.get("kernels"), list):
         return False
     return (
-        isinstance(entry.get("heuristic"), str)
+        _is_name(entry.get("heuristic"))
         and _is_time(entry.get("torch_us"))
         and len(kernels) > 0
         and all(map(_is_timing, kernels))
@@ -126,7 +131,12 @@ def _is_entry(entry: object) -> bool:
 def _is_timing(timing: object) -> bool:
     if type(timing) is not list or len(timing) != 3:
         return False
-    return type(timing[0]) is str and type(timing[1]) is int and _is_time(timing[2])
+    return _is_name(timing[0]) and type(timing[1]) is int and _is_time(timing[2])
+
+
+def _is_name(value: object) -> bool:
+    # JSON can spell half of a surrogate pair, which `print` cannot.
+    return type(value) is str and value.isprintable()
 
 
 def _is_time(value: Any) -> bool:
