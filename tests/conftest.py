@@ -22,6 +22,8 @@ def pytest_addoption(parser):
         help="try only the candidates whose backend/name starts with a match, "
         "such as 'gemv|hopper' or '(?!cutlass)'",
     )
+    parser.addoption("--cases", type=int, default=100, help="random cases in test_properties.py")
+    parser.addoption("--calls", type=int, default=2000, help="calls in test_memory_growth.py")
 
 
 def pytest_configure(config):

@@ -3,11 +3,22 @@
 import itertools
 
 import torch
-from harness import OPS, check_every_kernel, make_case
+from harness import (
+    FORMATS,
+    OPS,
+    check_every_kernel,
+    choose,
+    int_case,
+    make_case,
+    make_layer,
+    quantized,
+    quantized_layer,
+)
 from harness.memory import LAYOUTS
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from gemm_dispatch.layer_problem import ACTIVATIONS
 from gemm_dispatch.ops.checks import require_no_overlap
 
 quick = settings(
@@ -18,32 +29,110 @@ quick = settings(
     suppress_health_check=list(HealthCheck),
 )
 sizes = st.one_of(st.integers(1, 200), st.integers(1, 40).map(lambda n: 8 * n))
+whole_sizes = st.integers(1, 10).map(lambda n: 32 * n)
 layouts = st.sampled_from(list(LAYOUTS))
+halves = st.sampled_from([torch.bfloat16, torch.float16])
+floats = st.sampled_from([torch.bfloat16, torch.float16] * 3 + [torch.float32])
+counts = st.lists(st.integers(0, 9) | st.integers(0, 150), min_size=1, max_size=6)
+seeds = st.integers(0, 2**31)
 
 
-@settings(quick, max_examples=60)
-@given(data=st.data())
-def test_random_calls(device, data):
-    draw = data.draw
-    op = draw(st.sampled_from(["group_gemm", *OPS]))
-    counts = draw(st.lists(st.integers(0, 9) | st.integers(0, 150), min_size=1, max_size=6))
-    aligned = draw(st.booleans())  # as the fastest kernels need
-    layout = st.just("row_slice") if aligned else layouts
+def draw_layouts(draw):
+    """Half of the cases are aligned throughout, as the fastest kernels need."""
+    return st.just("row_slice") if draw(st.booleans()) else layouts
+
+
+def draw_routing(draw, case):
+    """The same groups, as counts or offsets, of either width, on the device or the host."""
+    if case.op == "group_gemm":
+        name, values = "expert_counts", case.routing["expert_counts"]
+        if draw(st.booleans()):
+            name, values = "offsets", values.cumsum(0)
+        values = values.to(draw(st.sampled_from([torch.int32, torch.int64])))
+        case.routing = {name: values.cpu() if draw(st.integers(0, 3)) == 3 else values}
+    return case
+
+
+def draw_gemm(draw, device, layout):
     case = make_case(
-        op,
+        draw(st.sampled_from(["group_gemm", *OPS])),
         device,
-        counts,
+        draw(counts),
         n=draw(sizes),
         k=draw(sizes),
-        dtype=draw(st.sampled_from([torch.bfloat16, torch.float16])),
+        dtype=draw(floats),
         x=draw(layout),
         w=draw(layout | st.just("col_slice")),
         bias=draw(st.none() | layouts),
         tail=draw(st.integers(0, 20)),
     )
-    if op == "group_gemm" and draw(st.booleans()):
-        case.routing = {"offsets": case.routing["expert_counts"].cumsum(0)}
-    check_every_kernel(case, out=draw(layout))
+    return draw_routing(draw, case)
+
+
+def draw_quantized_gemm(draw, device, layout):
+    case = make_case(
+        draw(st.sampled_from(["group_gemm", "linear"])),
+        device,
+        draw(counts),
+        n=draw(sizes),
+        k=draw(whole_sizes | sizes),
+        dtype=draw(halves),
+        x=draw(layout),
+        bias=draw(st.none() | layouts),
+        tail=draw(st.integers(0, 20)),
+    )
+    return quantized(draw_routing(draw, case), draw(st.sampled_from(FORMATS)))
+
+
+def draw_integer_gemm(draw, device, layout):
+    shape = draw(sizes), draw(sizes), draw(whole_sizes | sizes)
+    b = draw(layout | st.just("col_slice"))
+    return int_case(device, *shape, draw(st.none() | floats), a=draw(layout), b=b)
+
+
+def draw_layer(draw, device, layout):
+    experts, tokens = draw(st.integers(1, 6)), draw(st.integers(1, 4) | st.integers(1, 80))
+    top_k, skew = draw(st.integers(1, min(experts, 4))), draw(st.sampled_from([0, 2]))
+    # Two of the ids, -1 and `experts`, are no expert's.
+    ids = choose(tokens, top_k, experts + 2, skew=skew, seed=draw(seeds)) - 1
+    format = draw(st.none() | st.sampled_from(FORMATS))
+    case = make_layer(
+        device,
+        ids.to(draw(st.sampled_from([torch.int32, torch.int64]))),
+        experts,
+        *(draw(whole_sizes if format else sizes) for _ in range(2)),
+        draw(halves),
+        activation=draw(st.sampled_from(list(ACTIVATIONS))),
+        x=draw(layout),
+        w=draw(layout | st.just("col_slice")),
+        bias=draw(st.none() | layouts),
+        routing=draw(layouts),
+    )
+    return quantized_layer(case, format) if format else case.poison_unused()
+
+
+@settings(quick, max_examples=60)
+@given(data=st.data())
+def test_random_gemms_on_every_kernel(device, data):
+    layout = draw_layouts(data.draw)
+    check_every_kernel(draw_gemm(data.draw, device, layout), out=data.draw(layout))
+
+
+def test_random_calls_on_random_kernels(device, pytestconfig):
+    kinds = [draw_gemm, draw_gemm, draw_quantized_gemm, draw_integer_gemm, draw_layer]
+    cases, turns = pytestconfig.getoption("cases"), itertools.count()
+
+    @settings(quick, max_examples=cases)
+    @given(st.sampled_from(kinds), st.data())
+    def check(draw_case, data):
+        layout = draw_layouts(data.draw)
+        case, out = draw_case(data.draw, device, layout), data.draw(layout)
+        # Seeded by the problem, since hypothesis's own integers favour a few values.
+        check_every_kernel(case, out=out, seed=str(case.problem()))
+        next(turns)
+
+    check()
+    assert next(turns) == cases
 
 
 views = st.tuples(

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import random
 import re
 import textwrap
 
@@ -60,7 +61,7 @@ def preferring(candidate):
     assert served, "no call reached this kernel"
 
 
-def every_kernel(problem, *, without=()):
+def every_kernel(problem, *, without=(), seed=None):
     """Yields a context for each candidate that takes `problem`, except the backends `without`.
 
         for kernel in every_kernel(case.problem()):
@@ -68,6 +69,7 @@ def every_kernel(problem, *, without=()):
                 case.check(case())
 
     An error inside a context is held until the loop ends, so that it hides no other kernel's.
+    With a `seed`, it yields just one of them, at random.
     """
     __tracebackhide__ = True
     backends = [backend for name, backend in BACKENDS.items() if name not in without]
@@ -75,6 +77,8 @@ def every_kernel(problem, *, without=()):
     candidates = [c for c in offered if selection.match(c.kernel)]
     if not candidates:
         pytest.skip("none of the kernels built and selected takes this problem")
+    if seed is not None:
+        candidates = [random.Random(seed).choice(candidates)]
     errors = {}
     for candidate in candidates:
         yield _trial(candidate, problem.device, errors)
@@ -99,15 +103,16 @@ def _trial(candidate, device, errors):
         errors[candidate.kernel] = textwrap.shorten(f"{type(error).__name__}: {error}", 500)
 
 
-def check_every_kernel(case, *, out="row", expected=None, without=()):
+def check_every_kernel(case, *, out="row", expected=None, **which):
     """Checks `case` against float64, or with `expected(result)`, on every kernel.
 
     `out` is the layout of a guarded output; None, like `linear`, has the op allocate its own.
+    `which` goes to `every_kernel`.
     """
     __tracebackhide__ = True
     guarded = case.new_out(out) if out and case.op not in ALLOCATING_OPS else None
     kwargs = {"out": guarded.tensor} if guarded else {}
-    for kernel in every_kernel(case.problem(**kwargs), without=without):
+    for kernel in every_kernel(case.problem(**kwargs), **which):
         with kernel:
             with poisoned_allocations():
                 result = case(**kwargs)
