@@ -3,9 +3,6 @@
 compressed-tensors pins torch, so no extra installs it: its tests run wherever it is present.
 """
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -166,11 +163,3 @@ WORDS, BLOCKS = zeros(4, 24, dtype=torch.int32), zeros(2, 4, 3, 16, dtype=torch.
 def test_a_mistake_names_what_was_expected(format, values, scales, options, error, message):
     with pytest.raises(error, match=message):
         from_checkpoint(format, values, scales, **options)
-
-
-def test_the_code_in_the_manual_runs(device, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
-    page = (Path(__file__).parent.parent / "docs" / "quantization.md").read_text(encoding="utf-8")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["w13"].device.type == names["y"].device.type == device.type

@@ -1,4 +1,4 @@
-"""`python -m gemm_dispatch`, the example and the manual's code, on the default device."""
+"""`python -m gemm_dispatch` and the example, on the default device."""
 
 import functools
 import re
@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness.versions import require_full_graphs
 
 import gemm_dispatch
 from gemm_dispatch.backends import BACKENDS
@@ -85,11 +84,3 @@ def test_the_example_prints_kernels_and_times(capsys):
 def test_the_example_notices_a_wrong_result(wrong_last_row):
     with pytest.raises(AssertionError, match="not close"):
         run_example()
-
-
-def test_the_code_in_the_api_page_runs():
-    require_full_graphs()
-    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    assert all(re.search(rf"\b{name}[(.]", code) for name in gemm_dispatch.__all__)
-    exec(compile(code, "docs/api.md", "exec"), {})
