@@ -1,12 +1,18 @@
 """GEMMs for mixture-of-experts inference, each on the fastest correct kernel for its shape."""
 
-from gemm_dispatch.dispatch.steering import available_backends, get_backend, use_backend
+from gemm_dispatch.dispatch.steering import (
+    available_backends,
+    batch_invariant,
+    get_backend,
+    use_backend,
+)
 from gemm_dispatch.ops.dense import batched_gemm, gemm, permute102_baddbmm_permute102
 from gemm_dispatch.ops.explain import explain
 from gemm_dispatch.ops.grouped import group_gemm
 from gemm_dispatch.ops.integer import int_matmul, int_scaled_matmul
 from gemm_dispatch.ops.layer import fused_moe
 from gemm_dispatch.ops.linear import linear
+from gemm_dispatch.ops.masked import masked_group_gemm
 from gemm_dispatch.ops.prenorm import tf32_hc_prenorm_gemm
 from gemm_dispatch.ops.quantize import quantize_activations
 from gemm_dispatch.ops.route import route
@@ -19,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "QuantizedTensor",
     "available_backends",
+    "batch_invariant",
     "batched_gemm",
     "explain",
     "fused_moe",
@@ -28,6 +35,7 @@ __all__ = [
     "int_matmul",
     "int_scaled_matmul",
     "linear",
+    "masked_group_gemm",
     "permute102_baddbmm_permute102",
     "quantize",
     "quantize_activations",

@@ -45,10 +45,12 @@ def blocks(size: int, block: int) -> int:
     return (size + block - 1) // block if block else 1
 
 
-def quantized_rows(format: str, rows: int, cols: int) -> Operand:
-    """How `[rows, cols]` activations lie once they are quantised: values and scales contiguous."""
+def quantized_rows(format: str, rows: int, cols: int, groups: int = 1) -> Operand:
+    """How activations lie once they are quantised: values and scales contiguous."""
     (group_size,) = FORMATS[format].group_sizes
     per_row = blocks(cols, group_size)
-    scales = Operand.of((1, rows, per_row), (0, per_row, 1), 0, torch.float32.itemsize)
-    values = Operand.of((1, rows, cols), (0, cols, 1), 0, 1)
+    scales = Operand.of(
+        (groups, rows, per_row), (rows * per_row, per_row, 1), 0, torch.float32.itemsize
+    )
+    values = Operand.of((groups, rows, cols), (rows * cols, cols, 1), 0, 1)
     return replace(values, quantization=Quantization(format, group_size, scales))

@@ -67,6 +67,7 @@ class LayerProblem:
     out: Operand
     w13_bias: Operand | None = None
     w2_bias: Operand | None = None
+    batch_invariant: bool = False
 
     op = "fused_moe"
 
@@ -99,7 +100,8 @@ class LayerProblem:
 
     def input_format(self, weights: Operand) -> str | None:
         """What the rows that meet `w13` or `w2` are quantised to; None if they stay plain."""
-        return activation_format(weights.format, is_decode=self.tokens <= DECODE_TOKENS)
+        is_decode = self.tokens <= DECODE_TOKENS and not self.batch_invariant
+        return activation_format(weights.format, is_decode=is_decode)
 
     def __str__(self) -> str:
         formats = "".join(

@@ -133,6 +133,8 @@ class Counts:
     cumulative: bool = False
     dtype: torch.dtype = torch.int32
     stride: int = 1
+    capacity: int | None = None
+    """With one, the groups are masked: each has so many rows in memory, and uses the first few."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,7 @@ class Problem:
     `rows` is per group when batched, and in all when ragged; ragged `x` and `out` have a group
     stride of 0. Weights are always seen as `[group, n, k]`, so `[K, N]` storage is layout `col`.
     `dtype` is that of `out`, the bias, and whichever of `x` and `w` is not quantised.
+    Masked groups lie like a batch but cost what ragged ones do, and `rows` is their expected sum.
     """
 
     device: Device
@@ -155,6 +158,7 @@ class Problem:
     out: Operand
     bias: Operand | None = None
     counts: Counts | None = None
+    batch_invariant: bool = False
 
     @property
     def op(self) -> str:
@@ -163,6 +167,15 @@ class Problem:
     @property
     def total_rows(self) -> int:
         return self.rows if self.counts else self.groups * self.rows
+
+    @property
+    def is_masked(self) -> bool:
+        return self.counts is not None and self.counts.capacity is not None
+
+    @property
+    def stored_rows(self) -> int:
+        """Of one matrix of `x` or `out`."""
+        return (self.counts and self.counts.capacity) or self.rows
 
     @property
     def alignment(self) -> int:
@@ -178,11 +191,14 @@ class Problem:
 
     def __str__(self) -> str:
         groups = f"E={self.groups} T=" if self.counts else f"B={self.groups} M="
+        op = self.op
+        if self.is_masked:
+            op, groups = f"masked_{op}", f"E={self.groups} M={self.stored_rows} expected T="
         stored = {"row": "[N, K]", "col": "[K, N]", "strided": "with no unit stride"}
         weights = "weights"
         if self.w.quantization:
             weights = f"{self.x.format or 'unquantised'} activations, {self.w.quantization} weights"
         return (
-            f"{self.op} {dtype_name(self.dtype)} {groups}{self.rows} N={self.n} K={self.k}, "
+            f"{op} {dtype_name(self.dtype)} {groups}{self.rows} N={self.n} K={self.k}, "
             f"{weights} stored {stored[self.w.layout]}{', with bias' if self.bias else ''}"
         )

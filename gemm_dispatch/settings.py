@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 
 
 def _reader(name: str) -> Callable[[], str]:
@@ -21,3 +22,7 @@ process_backend = _reader("GEMM_DISPATCH_BACKEND")
 checks_device_counts = _switch("GEMM_DISPATCH_CHECK")
 records_misses = _switch("GEMM_DISPATCH_RECORD_MISSES")
 cache_dir_override = _reader("GEMM_DISPATCH_CACHE_DIR")
+
+
+batch_invariance: ContextVar[bool] = ContextVar("gemm_dispatch_batch_invariant", default=False)
+is_batch_invariant = batch_invariance.get

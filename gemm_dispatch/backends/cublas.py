@@ -43,6 +43,8 @@ class CublasBackend(NativeBackend):
         reasons = needs_dtype(
             problem, (*(HALF_DTYPES if has_bfloat16 else (torch.float16,)), torch.float32)
         )
+        if problem.is_masked:
+            return [*reasons, "takes no masked groups"]
         if problem.counts and not problem.counts.on_host:
             reasons.append("needs the expert counts on the host")
         if problem.is_empty or problem.groups == 0 or problem.k == 0:

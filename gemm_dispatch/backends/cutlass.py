@@ -38,7 +38,7 @@ class CutlassBackend(NativeBackend):
     def refusals(self, problem: Problem) -> list[str]:
         if reasons := needs_plain_weights(problem):
             return reasons
-        size = max(problem.rows, problem.n, problem.k)
+        size = max(problem.stored_rows, problem.n, problem.k)
         return [
             *needs_dtype(problem, HALF_DTYPES),
             *needs_layout("x", problem.x),

@@ -18,6 +18,11 @@ MAX_PAIRS = 64
 """Two tokens that share an expert read it twice, so with more pairs than this sorting pays."""
 
 
+def suits(problem: LayerProblem) -> bool:
+    """A batch-invariant layer must round as a large one does."""
+    return problem.rows <= MAX_PAIRS and not problem.batch_invariant
+
+
 def native_shapes(problem: LayerProblem) -> tuple[Any, Any]:
     """The two GEMMs' `GemmShape`s, whose x and out are `[token, choice, column]`."""
 

@@ -72,7 +72,7 @@ def _name(up: str, down: str) -> str:
 def _can_fuse(problem: LayerProblem) -> bool:
     """What the composed layer's GEMMs do not already require."""
     return (
-        problem.rows <= direct_layer.MAX_PAIRS
+        direct_layer.suits(problem)
         and problem.x.layout == "row"
         and problem.x.alignment == VECTOR_BYTES
         and all(

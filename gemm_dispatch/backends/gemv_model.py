@@ -11,7 +11,7 @@ from gemm_dispatch.problem import Problem
 ROWS, COLS = 8, 16
 """Of the smallest tile."""
 
-_WARPS = 8
+_WARPS, _INVARIANT_SPLIT = 8, 4
 
 # Fitted to an H100.
 _SCAN_US, _TILE_US = 1.2, 1.2
@@ -71,6 +71,7 @@ def estimates(problem: Problem) -> dict[str, float]:
         name: _estimate_us(problem, variant)
         for name, variant in VARIANTS.items()
         if variant.rows == ROWS or problem.x.format == "int8"
+        if variant.k_split == _INVARIANT_SPLIT or not problem.batch_invariant
     }
 
 

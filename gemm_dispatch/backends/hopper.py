@@ -59,13 +59,20 @@ class HopperBackend(NativeBackend):
         ]
 
     def candidates(self, problem: Problem) -> dict[str, float]:
-        return {name: estimate_us(problem, variant) for name, variant in variants(problem).items()}
+        return {
+            name: estimate_us(problem, variant)
+            for name, variant in variants(problem).items()
+            if variant.k_split == 1 or not problem.batch_invariant
+        }
 
     def plan(self, shape: Any, candidate: str) -> Any:
         return kernels().plan_hopper(shape, *EVERY_VARIANT[candidate])
 
     def layer_candidates(self, problem: LayerProblem) -> dict[str, float]:
-        return hopper_layer.candidates(self, problem) | super().layer_candidates(problem)
+        fused = hopper_layer.candidates(self, problem)
+        if fused and problem.batch_invariant:
+            return fused
+        return fused | super().layer_candidates(problem)
 
     def every_layer_candidate(self, problem: LayerProblem) -> list[str]:
         """Each fused kernel that takes `problem` at least once, however slow, and the rest."""

@@ -99,7 +99,7 @@ def _can_fuse(problem: LayerProblem) -> bool:
 
 
 def _can_go_direct(problem: LayerProblem) -> bool:
-    return problem.rows <= direct_layer.MAX_PAIRS and not (problem.w13.format or problem.w2.format)
+    return direct_layer.suits(problem) and not problem.is_quantized
 
 
 def _quantizes(first: Problem, variant: Variant) -> bool:

@@ -70,7 +70,9 @@ def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
         sizes = problem.experts, rows, n, k
         format = problem.input_format(w)
         operands = quantized_rows(format, rows, k) if format else scratch(k), w, scratch(n), bias
-        return Problem(problem.device, problem.dtype, *sizes, *operands, Counts())
+        return Problem(
+            problem.device, problem.dtype, *sizes, *operands, Counts(), problem.batch_invariant
+        )
 
     return (
         gemm(problem.projected, problem.hidden, problem.w13, problem.w13_bias),

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from gemm_dispatch.backends.extension import kernels
 from gemm_dispatch.backends.quantize import quantize_rows
+from gemm_dispatch.backends.torch_rows import row_by_row
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Array, dtype_name
 from gemm_dispatch.quant import codec
@@ -126,6 +127,7 @@ class TorchSteps:
     def __init__(self, problem: LayerProblem) -> None:
         self._experts, self._top_k = problem.experts, problem.top_k
         self._activation = TORCH_ACTIVATIONS[problem.activation.name]
+        self._is_invariant = problem.batch_invariant
         self._wide = torch.promote_types(problem.dtype, torch.float32)
 
     def sort(self, ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -144,7 +146,11 @@ class TorchSteps:
         return hidden.index_select(0, row_tokens).contiguous()
 
     def activate(self, projected: Tensor, activated: Tensor) -> None:
-        activated.copy_(self._activation(projected.to(self._wide)))
+        wide = projected.to(self._wide)
+        if self._is_invariant:  # a processor's vector and scalar exponentials differ
+            activated.copy_(row_by_row(lambda row: self._activation(row[None])[0], wide))
+        else:
+            activated.copy_(self._activation(wide))
 
     def quantize(self, rows: Tensor, format: str | None) -> Array:
         return codec.quantize_rows(rows, format) if format else rows

@@ -110,11 +110,13 @@ def _upload(counts: Tensor, device: torch.device) -> Tensor:
 def native_shape(problem: Problem) -> Any:
     counts = problem.counts or Counts()
     grouping = "uniform" if not problem.counts else "offsets" if counts.cumulative else "counts"
+    if problem.is_masked:
+        grouping = "masked"
     return kernels().GemmShape(
         device=problem.device.handle.index,
         dtype=getattr(kernels().DType, dtype_name(problem.dtype)),
         groups=problem.groups,
-        rows=problem.rows,
+        rows=problem.stored_rows,
         n=problem.n,
         k=problem.k,
         x=problem.x.strides,
@@ -176,6 +178,7 @@ def needs_whole_vectors(name: str, size: int) -> list[str]:
 
 def needs_countable_tiles(problem: Problem, tile_rows: int, tile_cols: int) -> list[str]:
     """Kernels number their tiles in 32 bits, with headroom for stepping past the last."""
-    row_tiles = problem.groups + 1 + problem.total_rows // tile_rows
+    rows = problem.groups * problem.stored_rows if problem.is_masked else problem.total_rows
+    row_tiles = problem.groups + 1 + rows // tile_rows
     tiles = row_tiles * -(-problem.n // tile_cols)
     return [] if tiles < 2**30 else [f"the output could have {tiles} tiles, and the limit is 2^30"]

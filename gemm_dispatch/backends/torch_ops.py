@@ -14,6 +14,7 @@ from torch import Tensor
 from gemm_dispatch.backends import torch_prenorm, torch_quantized
 from gemm_dispatch.backends.base import Backend, Kernel, PrenormKernel
 from gemm_dispatch.backends.layer_steps import TorchSteps
+from gemm_dispatch.backends.torch_rows import row_by_row
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.prenorm_problem import PrenormProblem
@@ -35,22 +36,37 @@ def _swapped(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
 
 def _widened(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """Multiplies in fp32, a cache-sized slice of the weights at a time."""
-    x, step = x.float(), max(_WIDENED_ELEMENTS // max(w.shape[1], 1), 1)
+    x, step = x.float(), _slice_rows(w)
     for first in range(0, w.shape[0], step):
         cols = slice(first, first + step)
         _direct(x, w[cols].float(), None if bias is None else bias[:, cols].float(), out[:, cols])
+
+
+def _row_by_row(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    wide, step = torch.promote_types(x.dtype, torch.float32), _slice_rows(w)
+    for first in range(0, w.shape[0], step):
+        cols = slice(first, first + step)
+        product = row_by_row(w[cols].to(wide).mv, x.to(wide))
+        out[:, cols] = product if bias is None else product + bias[:, cols]
+
+
+def _slice_rows(w: Tensor) -> int:
+    return max(_WIDENED_ELEMENTS // max(w.shape[1], 1), 1)
 
 
 _STRATEGIES: dict[str, Callable[[Tensor, Tensor, Tensor | None, Tensor], None]] = {
     "direct": _direct,
     "swapped": _swapped,
     "widened": _widened,
+    "row_by_row": _row_by_row,
 }
 
 
 def _row_ranges(problem: Problem, counts: Tensor | None) -> list[tuple[int, int]]:
     if counts is None or problem.counts is None:
         return [(0, problem.rows)] * problem.groups
+    if problem.is_masked:
+        return [(0, min(count, problem.stored_rows)) for count in counts.tolist()]
     cumulative = problem.counts.cumulative
 
     def advance(start: int, entry: int) -> int:
@@ -107,6 +123,8 @@ class TorchBackend(Backend):
         streaming, arithmetic = weights * problem.dtype.itemsize / 2e4 / speed, flops / 1e5 / speed
         if problem.is_quantized:
             return {"dequantized": 8 * streaming + arithmetic}
+        if problem.batch_invariant:
+            return {"row_by_row": 4 * streaming + 10 * arithmetic}
         if problem.dtype not in HALF_DTYPES:
             return {"direct": streaming + arithmetic, "swapped": 1.1 * (streaming + arithmetic)}
         widened = {"widened": 4 * streaming + arithmetic}
@@ -125,14 +143,14 @@ class TorchBackend(Backend):
             else _STRATEGIES[candidate]
         )
         block_rows = FORMATS[problem.w.format].block_rows if problem.w.format else 1
-        groups, rows, n, k = problem.groups, problem.rows, problem.n, problem.k
+        groups, rows, n, k = problem.groups, problem.stored_rows, problem.n, problem.k
 
         def run(
             x: Array, w: Array, bias: Tensor | None, counts: Tensor | None, out: Tensor
         ) -> None:
             ranges = _row_ranges(problem, counts)
             with torch.no_grad(), _without_autocast(problem.device):
-                if problem.counts:
+                if problem.counts and not problem.is_masked:
                     out[ranges[-1][1] if ranges else 0 :].zero_()
                 x = _array_view(x, problem.x, groups, rows, k)
                 w = _array_view(w, problem.w, groups, n, k, block_rows)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from gemm_dispatch.backends.torch_rows import row_by_row
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.problem import Array, Problem, Quantization, Scaled
 from gemm_dispatch.quant import codec
@@ -37,7 +38,8 @@ def multiply(problem: Problem, x: Array, w: Scaled, bias: Tensor | None, out: Te
             product = _integer_product(wide_x, x_scales, part)
         else:
             dtype = problem.dtype if format.bits == 4 else torch.float32
-            product = wide_x @ _dequantized(part, quantization, k, format.block_rows, dtype).T
+            wide = _dequantized(part, quantization, k, format.block_rows, dtype)
+            product = row_by_row(wide.mv, wide_x) if problem.batch_invariant else wide_x @ wide.T
         out[:, cols] = product if bias is None else product.float() + bias[:, cols]
 
 

@@ -42,6 +42,8 @@ def explain_problem(problem: AnyProblem, forced: str | None) -> Explanation:
     choice = resolve(problem, forced)
     match = choice.match
     source, detail = "heuristic", "lowest estimate; no table entry applies"
+    if problem.batch_invariant:
+        detail = "lowest estimate among the batch-invariant kernels for these weights"
     if match:
         nearness = "" if match.exact else ", the nearest bucket"
         borrowed = problem.dtype == torch.float16 and "bfloat16" in match.key.split()

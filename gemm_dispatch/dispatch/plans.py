@@ -35,7 +35,7 @@ def make_plan(
     if forced is None and not problem.is_empty:
         if problem.device.is_cuda and choice.candidate.backend.name == "torch":
             _warn_of_torch(problem)
-        if choice.match is None or not choice.match.exact:
+        if not problem.batch_invariant and (choice.match is None or not choice.match.exact):
             record_miss(problem)
     plan = Plan(choice.candidate.prepare(problem), out_shape)
     with _writing:

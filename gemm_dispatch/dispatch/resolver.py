@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gemm_dispatch.backends import BACKENDS, Backend, composed
+from gemm_dispatch.dispatch import invariance
 from gemm_dispatch.dispatch.steering import backend_named
 from gemm_dispatch.dispatch.table import Match, matches
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
@@ -48,6 +49,8 @@ class Choice:
 def refusals(backend: Backend, problem: AnyProblem) -> list[str]:
     if missing := backend.missing(problem.device):
         return [missing]
+    if problem.batch_invariant and backend.name not in invariance.PREFERENCE:
+        return ["has no batch-invariant kernel"]
     if isinstance(problem, LayerProblem):
         return backend.layer_refusals(problem)
     if isinstance(problem, PrenormProblem):
@@ -89,6 +92,8 @@ def opt_in_candidates(problem: AnyProblem) -> list[Candidate]:
 
 
 def resolve(problem: AnyProblem, forced: str | None = None) -> Choice:
+    if problem.batch_invariant:
+        return Choice(_invariant_candidate(problem, forced), None)
     found = matches(problem)
     if forced is None:
         allowed = automatic_candidates(problem)
@@ -97,10 +102,7 @@ def resolve(problem: AnyProblem, forced: str | None = None) -> Choice:
         opted = [b for b in BACKENDS.values() if b.is_opt_in and b.name in named]
         allowed += candidates_of(opted, problem)
     else:
-        backend = backend_named(forced)
-        if reasons := refusals(backend, problem):
-            raise Refusal(f"backend {forced!r} cannot take {problem}: {'; '.join(reasons)}")
-        allowed = candidates_of([backend], problem)
+        allowed = _forced_candidates(problem, forced)
 
     current = {(candidate.kernel, candidate.backend.revision): candidate for candidate in allowed}
     for match in found:
@@ -108,3 +110,30 @@ def resolve(problem: AnyProblem, forced: str | None = None) -> Choice:
             if candidate := current.get((timing.kernel, timing.revision)):
                 return Choice(candidate, match)
     return Choice(allowed[0], None)
+
+
+def _forced_candidates(problem: AnyProblem, name: str) -> list[Candidate]:
+    backend = backend_named(name)
+    if reasons := refusals(backend, problem):
+        raise Refusal(f"backend {name!r} cannot take {problem}: {'; '.join(reasons)}")
+    return candidates_of([backend], problem)
+
+
+def _invariant_candidate(problem: AnyProblem, forced: str | None) -> Candidate:
+    usual = invariance.stand_in(problem)
+    if forced is None:
+        offers = (candidates_of([BACKENDS[name]], usual) for name in invariance.PREFERENCE)
+        model = next(filter(None, offers))[0]
+    else:
+        model = _forced_candidates(usual, forced)[0]
+    if problem.is_empty:
+        return model
+    family = invariance.family(model.kernel, problem)
+    for candidate in candidates_of([model.backend], problem):
+        if invariance.family(candidate.kernel, problem) == family:
+            return candidate
+    reasons = refusals(model.backend, problem) or ["its input is not contiguous and aligned"]
+    raise Refusal(
+        f"under batch_invariant() these weights always run on {family}, which cannot take "
+        f"{problem}: {'; '.join(reasons)}. Pass a contiguous copy of the activations, and no `out`"
+    )

@@ -1,4 +1,4 @@
-"""Which backends there are, and which one the user has forced."""
+"""Which backends there are, and how the user has steered the choice."""
 
 from __future__ import annotations
 
@@ -37,6 +37,19 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _scoped_backend.reset(token)
+
+
+@contextlib.contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Inside the `with` block, a row's bits depend neither on the rest of its batch nor on tables.
+
+    It applies to this thread's GEMMs and layers, but not to `tf32_hc_prenorm_gemm`.
+    """
+    token = settings.batch_invariance.set(True)
+    try:
+        yield
+    finally:
+        settings.batch_invariance.reset(token)
 
 
 def available_backends() -> list[str]:

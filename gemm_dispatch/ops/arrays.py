@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
+from gemm_dispatch import settings
 from gemm_dispatch.backends.quantize import quantize_rows
 from gemm_dispatch.formats import DECODE_ROWS, FORMATS, activation_format, quantized_rows
 from gemm_dispatch.ops.checks import AnyTensor, require_quantizable
@@ -37,15 +40,17 @@ def require_pair(x_name: str, x: AnyTensor, w_name: str, w: AnyTensor) -> None:
 
 
 def x_operand(x: AnyTensor, w: AnyTensor) -> Operand:
-    """How `[rows, K]` activations lie when a kernel gets them."""
-    format = _format_to_quantize_to(x, w)
-    return quantized_rows(format, *x.shape) if format else operand(x, "rc")
+    """How `[rows, K]` or `[groups, rows, K]` activations lie when a kernel gets them."""
+    if format := _format_to_quantize_to(x, w):
+        *groups, rows, k = x.shape
+        return quantized_rows(format, rows, k, *groups)
+    return operand(x, "grc"[-len(x.shape) :])
 
 
 def kernel_operands(x: AnyTensor, w: AnyTensor) -> tuple[Array, Array]:
-    """`[rows, K]` activations and their weights, the first quantised if the second needs that."""
+    """Those activations and their weights, the first quantised if the second needs that."""
     if (format := _format_to_quantize_to(x, w)) and isinstance(x, Tensor):
-        return quantize_rows(x, format), as_array(w)
+        return quantize_rows(x.flatten(0, -2), format), as_array(w)
     return as_array(x), as_array(w)
 
 
@@ -63,4 +68,5 @@ def new_result(x: AnyTensor, shape: tuple[int, ...]) -> Tensor:
 def _format_to_quantize_to(x: AnyTensor, w: AnyTensor) -> str | None:
     if isinstance(x, QuantizedTensor) or not isinstance(w, QuantizedTensor):
         return None
-    return activation_format(w.format, is_decode=x.shape[0] <= DECODE_ROWS)
+    is_decode = math.prod(x.shape[:-1]) <= DECODE_ROWS and not settings.is_batch_invariant()
+    return activation_format(w.format, is_decode=is_decode)

@@ -37,7 +37,8 @@ def require_tensors(
                 continue
             raise TypeError(
                 f"{name} must be a plain tensor, got a QuantizedTensor: only the weights of "
-                "group_gemm, linear and fused_moe, and the x of the first two, may be quantised"
+                "the grouped GEMMs, linear and fused_moe, and the x of all but the last, "
+                "may be quantised"
             )
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gemm_dispatch.problem import Counts
 from gemm_dispatch.torch_versions import is_compiling
 
 CountsLike = Tensor | Sequence[int]
@@ -43,6 +44,14 @@ def _as_int64(name: str, entry: int) -> int:
     if abs(value) >= 2**63:
         raise ValueError(f"{name} must hold 64-bit ints, got {value}")
     return value
+
+
+def describe_counts(
+    counts: Tensor, cumulative: bool = False, capacity: int | None = None
+) -> Counts:
+    if counts.is_cpu:
+        return Counts(True, cumulative, torch.int64, 1, capacity)
+    return Counts(False, cumulative, counts.dtype, counts.stride(0), capacity)
 
 
 def require_counts_type(counts: Tensor, cumulative: bool, device: torch.device) -> None:

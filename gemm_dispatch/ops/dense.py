@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from gemm_dispatch import settings
 from gemm_dispatch.dispatch.plans import cached_plan, make_plan
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.ops import checks
@@ -122,6 +123,7 @@ def _problem(
         w=operand(b, lead + "cr"),
         out=result_operand(out, (groups, m, n), a.element_size()),
         bias=None if bias is None else operand(bias, lead + "c"),
+        batch_invariant=settings.is_batch_invariant(),
     )
 
 
@@ -134,7 +136,8 @@ def _run(
     out: Tensor | None,
 ) -> Tensor:
     backend = forced_backend(backend)
-    key = ("matmul", signature(a), signature(b), signature(bias), signature(out), batched, backend)
+    tensors = signature(a), signature(b), signature(bias), signature(out)
+    key = ("matmul", tensors, batched, backend, settings.is_batch_invariant())
     try:
         plan = cached_plan(key)
     except TypeError:  # an unhashable argument, which the checks will name

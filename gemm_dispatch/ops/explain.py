@@ -13,10 +13,12 @@ from gemm_dispatch.ops.grouped import group_gemm_problem
 from gemm_dispatch.ops.integer import int_matmul_problem, int_scaled_matmul_problem
 from gemm_dispatch.ops.layer import fused_moe_problem
 from gemm_dispatch.ops.linear import linear_problem
+from gemm_dispatch.ops.masked import masked_group_gemm_problem
 from gemm_dispatch.ops.prenorm import prenorm_problem
 
 PROBLEM_OF: dict[str, Callable[..., AnyProblem]] = {
     "group_gemm": group_gemm_problem,
+    "masked_group_gemm": masked_group_gemm_problem,
     "batched_gemm": batched_gemm_problem,
     "gemm": gemm_problem,
     "linear": linear_problem,

@@ -16,12 +16,13 @@ from gemm_dispatch.ops.counts import (
     CountsLike,
     as_counts,
     counts_name,
+    describe_counts,
     require_counts_fit,
     require_counts_type,
 )
 from gemm_dispatch.ops.operands import operand, result_operand, signature
 from gemm_dispatch.ops.registration import is_plain_call, plain_and_quantized_ops
-from gemm_dispatch.problem import Counts, Device, Problem
+from gemm_dispatch.problem import Device, Problem
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
 
@@ -140,9 +141,8 @@ def _problem(
         w=operand(weights, "grc"),
         out=result_operand(out, (1, rows, n), x.dtype.itemsize),
         bias=None if bias is None else operand(bias, "gc"),
-        counts=Counts(True, cumulative, torch.int64)
-        if counts.is_cpu
-        else Counts(False, cumulative, counts.dtype, counts.stride(0)),
+        counts=describe_counts(counts, cumulative),
+        batch_invariant=settings.is_batch_invariant(),
     )
 
 
@@ -167,6 +167,7 @@ def _run(
         cumulative,
         output_dim,
         backend,
+        settings.is_batch_invariant(),
     )
     try:
         plan = cached_plan(key)

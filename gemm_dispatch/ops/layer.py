@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from gemm_dispatch import settings
 from gemm_dispatch.dispatch.plans import cached_plan, make_plan
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.layer_problem import ACTIVATIONS, Activation, Choices, LayerProblem
@@ -107,6 +108,7 @@ def fused_moe_problem(
         out=result_operand(out, (1, *shape), hidden.element_size()),
         w13_bias=None if w13_bias is None else operand(w13_bias, "gc"),
         w2_bias=None if w2_bias is None else operand(w2_bias, "gc"),
+        batch_invariant=settings.is_batch_invariant(),
     )
 
 
@@ -193,7 +195,8 @@ def _run(
 ) -> Tensor:
     backend = forced_backend(backend)
     inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
-    key = ("fused_moe", activation, backend, signature(out), *map(signature, inputs))
+    options = activation, backend, settings.is_batch_invariant()
+    key = ("fused_moe", options, signature(out), *map(signature, inputs))
     try:
         plan = cached_plan(key)
     except TypeError:  # an unhashable argument, which the checks will name

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from gemm_dispatch import settings
 from gemm_dispatch.dispatch.plans import Plan, cached_plan, make_plan
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.ops import arrays, checks
@@ -67,6 +68,7 @@ def linear_problem(x: AnyTensor, weight: AnyTensor, bias: Tensor | None = None) 
         w=operand(weight, "rc"),
         out=result_operand(None, (1, rows, n), x.dtype.itemsize),
         bias=None if bias is None else operand(bias, "c"),
+        batch_invariant=settings.is_batch_invariant(),
     )
 
 
@@ -110,7 +112,8 @@ def _plan_in_place(
 ) -> Plan | None:
     """A plan that reads the arguments where they lie, sparing a warm call the cost of views."""
     backend = forced_backend(backend)
-    key = ("linear", signature(x), signature(weight), signature(bias), backend)
+    tensors = signature(x), signature(weight), signature(bias)
+    key = ("linear", tensors, backend, settings.is_batch_invariant())
     if plan := cached_plan(key):
         return plan
     _require_types(x, weight, bias)
@@ -124,7 +127,8 @@ def _run_quantized(
     x: AnyTensor, weight: AnyTensor, bias: Tensor | None, backend: str | None
 ) -> Tensor:
     backend = forced_backend(backend)
-    key = ("linear", signature(x), signature(weight), signature(bias), backend)
+    tensors = signature(x), signature(weight), signature(bias)
+    key = ("linear", tensors, backend, settings.is_batch_invariant())
     if (plan := cached_plan(key)) is None:
         problem, shape = linear_problem(x, weight, bias), _result_shape(x, weight, bias)
         if x.device.type == "meta":

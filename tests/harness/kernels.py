@@ -91,7 +91,7 @@ def _trial(candidate, device, errors):
     trials[tally] += 1
     try:
         with preferring(candidate):
-            yield
+            yield candidate
             if device.is_cuda:
                 torch.cuda.synchronize(device.handle)  # so that a fault is blamed on its kernel
     except Exception as error:
