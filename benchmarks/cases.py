@@ -37,6 +37,7 @@ INT8_SHAPES = ((4096, 4096, 4096), (32, 11008, 4096))
 PERMUTE102_SHAPE = (25, 2048, 100, 256)
 """B, M, N and K."""
 PRENORM_ROWS, PRENORM_N, PRENORM_DEPTHS = (13, 137, 4096, 8192), 24, (7168, 28672)
+MASKED_EXPERTS, MASKED_ROWS, MASKED_CAPACITY = (8, 32), (8, 32, 64, 128, 256), 1024
 STORED_KN = "b [K, N]"
 
 
@@ -45,6 +46,7 @@ class Case:
     """One row. A dense one has no projection or routing, and `tokens` is its M.
 
     A layer has no projection either, and `n` and `k` are its intermediate and hidden sizes.
+    A `masked` row's `tokens` is the mean of an expert's valid rows, and `top_k` its experts.
     An `int8` row has `STORED_KN` in place of a projection if its `b` is.
     """
 
@@ -99,6 +101,8 @@ class Case:
 
     @property
     def gemm(self) -> str:
+        if self.suite == "masked":
+            return f"{self.model} {self.projection} {self.format}".strip()
         return f"{self.model} {self.format if self.is_layer else self.projection}".strip()
 
     def __str__(self) -> str:
@@ -162,6 +166,20 @@ def _fp8(subset: Subset) -> list[Heat]:
         (replace(subset.case("fp8", model, projection, tokens), format="fp8_block"),)
         for model, projection in subset.gemms(FP8_MODELS)
         for tokens in subset.tokens or FP8_TOKENS
+    ]
+
+
+def _masked(subset: Subset) -> list[Heat]:
+    local = [
+        (replace(model, name=f"{model.name}/{experts}", experts=experts, top_k=experts), projection)
+        for model, projection in subset.gemms(["deepseek-v3"])
+        for experts in MASKED_EXPERTS
+    ]
+    return [
+        (replace(subset.case("masked", model, projection, rows), format=format),)
+        for format in ("", "fp8_block")
+        for model, projection in local
+        for rows in subset.tokens or MASKED_ROWS
     ]
 
 
@@ -235,6 +253,7 @@ SUITES: dict[str, Callable[[Subset], list[Heat]]] = {
     "off-grid": _off_grid,
     "layer": _layer,
     "fp8": _fp8,
+    "masked": _masked,
     "quantized-layer": _quantized_layer,
     "int8": _int8,
     "dense": _dense,

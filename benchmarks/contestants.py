@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -91,7 +92,7 @@ def installed(case: Case, first: Operands) -> list[Entry]:
         return Bound(functools.partial(op, *args, **out))
 
     op, args, out = spell(first)
-    return _chosen(bind, op, *args, **out)
+    return chosen(bind, op, *args, **out)
 
 
 def installed_layer(case: Case, first: LayerOperands) -> list[Entry]:
@@ -101,7 +102,17 @@ def installed_layer(case: Case, first: LayerOperands) -> list[Entry]:
     def bind(call: LayerOperands) -> Bound:
         return Bound(functools.partial(gemm_dispatch.fused_moe, *arguments(call), out=call.out))
 
-    return _chosen(bind, gemm_dispatch.fused_moe, *arguments(first), out=first.out)
+    return chosen(bind, gemm_dispatch.fused_moe, *arguments(first), out=first.out)
+
+
+def invariant_layer(case: Case, first: LayerOperands) -> list[Entry]:
+    with gemm_dispatch.batch_invariant():
+        (entry,) = installed_layer(case, first)
+
+    def bind(call: LayerOperands) -> Bound:
+        return Bound(gemm_dispatch.batch_invariant()(entry.bind(call).run))
+
+    return [replace(entry, bind=bind)]
 
 
 def installed_permute102(case: Case, first: Operands) -> list[Entry]:
@@ -114,7 +125,7 @@ def installed_permute102(case: Case, first: Operands) -> list[Entry]:
         multiply = functools.partial(op, *arguments(call))
         return Bound(lambda: multiply().transpose(0, 1))
 
-    return _chosen(bind, op, *arguments(first))
+    return chosen(bind, op, *arguments(first))
 
 
 def installed_prenorm(case: Case, first: PrenormOperands) -> list[Entry]:
@@ -129,10 +140,10 @@ def installed_prenorm(case: Case, first: PrenormOperands) -> list[Entry]:
 
         return Bound(run)
 
-    return _chosen(bind, op, *first)
+    return chosen(bind, op, *first)
 
 
-def _chosen(
+def chosen(
     bind: Callable[[Any], Bound], op: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> list[Entry]:
     """The entry of a public op, named for the kernel that these arguments get."""

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import contestants, peers
+from benchmarks import contestants, masked, peers
 from benchmarks.cases import Case
 from benchmarks.entry import Entry, quantized
-from benchmarks.records import CANDIDATE, CONTESTANTS, OURS, PEERS
+from benchmarks.records import CANDIDATE, CONTESTANTS, INVARIANT, OURS, PEERS
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.layer_workload import LayerWorkload
 from gemm_dispatch.tune.prenorm_workload import PrenormWorkload
@@ -36,7 +36,8 @@ _GROUPED = ("loop", "torch", "deepgemm", "vllm", "triton_kernels", OURS)
 _BY_SUITE = {
     "grid": _GROUPED,
     "off-grid": _GROUPED,
-    "layer": ("torch", "vllm", "sglang", OURS),
+    "layer": ("torch", "vllm", "sglang", INVARIANT, OURS),
+    "masked": ("deepgemm", OURS),
     "fp8": ("deepgemm", "vllm", OURS),
     "quantized-layer": (OURS,),
     "int8": ("torch", OURS),
@@ -50,6 +51,7 @@ _TORCH_BY_SUITE = {"host": contestants.plain_mm, "int8": contestants.int_mm}
 _OURS_BY_SUITE: dict[str, Contestant] = {
     "layer": contestants.installed_layer,
     "quantized-layer": contestants.installed_layer,
+    "masked": masked.installed,
     "permute102": contestants.installed_permute102,
     "prenorm": contestants.installed_prenorm,
 }
@@ -69,6 +71,7 @@ class Lineup:
             "loop": contestants.loop,
             "torch": _TORCH_BY_SUITE.get(case.suite, contestants.plain_torch),
             **{name: functools.partial(peers.entries, name, self.peers) for name in PEERS},
+            INVARIANT: contestants.invariant_layer,
             OURS: _OURS_BY_SUITE.get(case.suite, contestants.installed),
         }
         names = ("triton_kernels", OURS) if case.format == "mxfp4" else _BY_SUITE[case.suite]
@@ -96,10 +99,11 @@ def calls_of(case: Case, workload: AnyWorkload) -> Sequence[AnyOperands]:
         return _scaled_by_row(workload.calls(case.rows))
     if not case.is_ragged:
         return workload.calls(case.rows)
-    calls = workload.calls(case.rows, case.routing, case.top_k, seed=case.tokens)
+    top_k = 1 if case.suite == "masked" else case.top_k  # so that its counts differ
+    calls = workload.calls(case.rows, case.routing, top_k, seed=case.tokens)
     if len(calls) >= MIN_ROUTINGS:
         return calls
-    sizes = (case.rows, case.groups, case.top_k)
+    sizes = (case.rows, case.groups, top_k)
     return workload.calls_with(
         sample_counts(
             case.routing, *sizes, samples=MIN_ROUTINGS, seed=case.tokens, device=workload.device

@@ -19,8 +19,10 @@ EAGER = "eager"
 """The variant of `torch` that reads its offsets on the host, so that no graph can capture it."""
 UNQUANTIZED = "unquantised"
 """Our layer on plain weights, as a rival of each quantised layer in its heat."""
+INVARIANT = "invariant"
+"""Our layer under `batch_invariant()`."""
 PEERS = ("deepgemm", "vllm", "sglang", "triton_kernels")
-CONTESTANTS = ("loop", "torch", *PEERS, OURS)
+CONTESTANTS = ("loop", "torch", *PEERS, INVARIANT, OURS)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ _TITLES = {
     "off-grid": "Off the grid",
     "layer": "The layer grid",
     "fp8": "FP8 GEMMs",
+    "masked": "Masked GEMMs",
     "quantized-layer": "Quantised layers",
     "int8": "INT8 GEMMs",
     "dense": "Dense GEMMs",

@@ -8,7 +8,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from benchmarks.cases import SCALE, Case
-from benchmarks.records import CANDIDATE, CONTESTANTS, EAGER, OURS, PEERS, UNQUANTIZED, Record
+from benchmarks.records import (
+    CANDIDATE,
+    CONTESTANTS,
+    EAGER,
+    INVARIANT,
+    OURS,
+    PEERS,
+    UNQUANTIZED,
+    Record,
+)
 
 FLOOR, BEST_PEER = "floor", "best peer"
 
@@ -107,7 +116,7 @@ def _speedups(rows: Sequence[Row]) -> list[str]:
     counts = sorted({row.case.tokens for row in rows})
     columns = {str(n): [row for row in rows if row.case.tokens == n] for n in counts}
     lines = [["tokens", *columns, "all", "rows", "worst", "worst row"]]
-    for over in (FLOOR, "loop", "torch", *PEERS, BEST_PEER):
+    for over in (FLOOR, "loop", "torch", *PEERS, BEST_PEER, INVARIANT):
         if cells := _means_and_worst(rows, (*columns.values(), rows), over):
             lines.append([over, *cells])
     if len(lines) == 1:

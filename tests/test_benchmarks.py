@@ -117,6 +117,18 @@ def test_the_specialised_ops_race_torch(monkeypatch, tmp_path):
     assert all(row.speedup("torch") and row.speedup("floor") for row in rows)
 
 
+def test_the_masked_suite_runs_in_both_formats(monkeypatch, tmp_path):
+    monkeypatch.setattr(cases, "MASKED_EXPERTS", (2,))
+    monkeypatch.setattr(cases, "MASKED_CAPACITY", 32)
+    path = tmp_path / "all.csv"
+    assert main(["run", "masked", *TINY, "--tokens", "9", "--csv", str(path)]) == 0
+    rows = rows_of(records.read(path))
+    assert [(row.case.format, row.us(OURS) > 0) for row in rows] == [
+        ("", True),
+        ("fp8_block", True),
+    ]
+
+
 def test_wrong_and_broken_entries_get_a_reason_and_no_time(monkeypatch):
     def faulty(case, first):
         (right,) = contestants.installed(case, first)

@@ -1,4 +1,4 @@
-"""DeepGEMM's pre-norm GEMM, and its contiguous grouped ones."""
+"""DeepGEMM's pre-norm GEMM, and its contiguous and masked grouped ones."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of, quantized
+from benchmarks.masked import Buffers
 from benchmarks.peers.padding import pad, roomy_rows
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.prenorm_workload import PrenormOperands
@@ -32,6 +33,8 @@ class DeepGemm:
         if case.dtype != "bfloat16":
             raise ValueError(f"has no {case.dtype} kernel")
         self._library.set_pdl(True)  # as vLLM runs it
+        if case.suite == "masked":
+            return [Entry("masked", functools.partial(self._bind_masked, case.tokens))]
         rows = roomy_rows(counts_of(first))
         alignments = next(choice for most, choice in _ALIGNMENTS.items() if rows <= most)
         return [Entry(f"align{a}", functools.partial(self._bind, a)) for a in alignments]
@@ -50,6 +53,25 @@ class DeepGemm:
             return out
 
         return Bound(run, positions)
+
+    def _bind_masked(self, expected_rows: int, call: Operands) -> Bound:
+        x, out, valid = Buffers.of(call)
+        if isinstance(x, QuantizedTensor):
+            w, scales = quantized(call.w), x.scales.mT.contiguous().mT
+            multiply = functools.partial(
+                self._library.m_grouped_fp8_gemm_nt_masked,
+                (x.values, scales),
+                (w.values, w.scales),
+                disable_ue8m0_cast=True,
+            )
+        else:
+            multiply = functools.partial(self._library.m_grouped_bf16_gemm_nt_masked, x, call.w)
+
+        def run() -> Tensor:
+            multiply(out, call.counts, expected_rows)
+            return out.flatten(0, 1)
+
+        return Bound(run, valid)
 
     def _on_padded_rows(
         self, call: Operands, positions: Tensor, rows: int
