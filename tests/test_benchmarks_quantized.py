@@ -60,10 +60,10 @@ def test_the_rows():
 def test_the_suites_run_and_outlive_their_peers(device, tmp_path, capsys, monkeypatch):
     if device.type == "cpu":
         require_torch("2.4", "_int_mm on the CPU")
-    monkeypatch.setattr(cases, "INT8_SHAPES", ((24, 32, 64),))
+    monkeypatch.setattr(cases, "INT8_SHAPES", ((32, 32, 64),))  # cuBLAS refuses `[K, N]` at 24 rows
     monkeypatch.setattr("benchmarks.__main__.Device.current", lambda: Device.of(device))
     path = tmp_path / "quantized.csv"
-    words = "--models tiny --projections w2 --tokens 24 --rounds 1 --candidates 1 --peak 1 100"
+    words = "--models tiny --projections w2 --tokens 32 --rounds 1 --candidates 1 --peak 1 100"
     assert main(["run", *QUANTIZED_SUITES, *words.split(), "--csv", str(path)]) == 0
 
     rows = [row for row in rows_of(records.read(path)) if row.case.format]
@@ -71,11 +71,11 @@ def test_the_suites_run_and_outlive_their_peers(device, tmp_path, capsys, monkey
     assert all(row.speedup(UNQUANTIZED) for row in rows[1:5])
     assert all(row.speedup("torch") for row in rows[5:])
     assert [(str(r.case), r.contestant) for row in rows for r in row.records if r.error] == [
-        ("tiny w2 at 24", "deepgemm"),
-        ("tiny w2 at 24", "vllm"),
-        ("tiny mxfp4 at 24", "triton_kernels"),
+        ("tiny w2 at 32", "deepgemm"),
+        ("tiny w2 at 32", "vllm"),
+        ("tiny mxfp4 at 32", "triton_kernels"),
     ]
-    assert cells(capsys.readouterr().out, "int_scaled_matmul 24x32x64")
+    assert cells(capsys.readouterr().out, "int_scaled_matmul 32x32x64")
 
 
 def test_every_format_meets_the_same_routing():
