@@ -48,9 +48,9 @@ class NibbleMainloop {
 
  private:
   static constexpr int kPacks = Scales::kPacks, kCols = 2 * Tiling::kSlabs;  // of one thread
-  // Widening e2m1 to fp16 takes the most registers, and with more units ptxas spills some.
+  // Widening e2m1 to fp16 takes the most registers, and beside mma.sync ptxas spills some.
   static constexpr int kMostWarpUnits =
-      std::is_same_v<T, __half> && Stages::kFormat == Format::kMxfp4 ? 1 : 3;
+      std::is_same_v<T, __half> && Stages::kFormat == Format::kMxfp4 ? 0 : 3;
 
   // A thread's share of a stage's weights.
   struct Packs {
