@@ -31,6 +31,7 @@ class DirectEpilogue {
   template <int kUnits, class Cursor>
   __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, kUnits>& sums,
                                         const Terms& bias, Seat seat, Storage&, Cursor&) const {
+    if (Tiling::kSlabCols < kSlab && seat.warp * 16 >= Tiling::kSlabCols) return;
     if constexpr (!kIsInteger) bias_.add(bias, sums);
     const int first_row = seat.lane % 4 * 2, rows = tile.rows - first_row;
     const int first_col = columns_.source(tile.first_col + seat.col<Tiling>(0, 0));

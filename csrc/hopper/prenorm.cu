@@ -59,9 +59,9 @@ class BoxLoader {
   int bytes_;
 };
 
-// More stages, or taller or deeper ones, take longer to fill and gain nothing after that.
+// With a stage fewer, two blocks could land on one multiprocessor while another stands empty.
 template <int kCols>
-using PlanFor = prenorm::PrenormPlan<prenorm::Tiling<64, kCols, 128, 4>, BoxLoader>;
+using PlanFor = prenorm::PrenormPlan<prenorm::Tiling<64, kCols, 128, 5>, BoxLoader>;
 
 }  // namespace
 

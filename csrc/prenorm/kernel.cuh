@@ -18,10 +18,11 @@ struct Range {
   }
 
   // One of `shares` nearly equal ones, made of whole `unit`s.
-  __device__ __forceinline__ Range share(int index, int shares, int unit) const {
-    const int units = ceil_div(size(), unit), least = units / shares, extra = units % shares;
+  __device__ __forceinline__ Range share(int index, Divisor shares, int unit) const {
+    const int units = ceil_div(size(), unit), least = units / shares;
+    const int extra = units - least * shares;
     const auto edge = [&](int i) {
-      return lesser(first + (least * i + int(unsigned(extra) * i / shares)) * unit, end);
+      return lesser(first + (least * i + extra * i / shares) * unit, end);
     };
     return {edge(index), edge(index + 1)};
   }
@@ -31,7 +32,8 @@ template <class Loader>
 struct Params {
   Loader loader;
   Results results;  // with a part for each share
-  int m, k, parts, ways, tile_rows, col_tiles;
+  int m, k, tile_rows;
+  Divisor parts, ways, col_tiles;
 };
 
 template <class Tiling, class Loader>
@@ -51,17 +53,23 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<Shared<Tiling, Loader>*>(memory);
   const Loader& loader = params.loader;
 
-  const int shares = params.parts * params.ways, n = params.results.n;
-  const int share = blockIdx.x / params.col_tiles % shares;
-  const Range rows =
-      Range{0, params.m}.piece(blockIdx.x / params.col_tiles / shares, params.tile_rows);
-  const Range cols = Range{0, n}.piece(blockIdx.x % params.col_tiles, kCols);
-  const Range ks = Range{0, params.k}
-                       .share(share / params.ways, params.parts, kPartBlock)
-                       .share(share % params.ways, params.ways, kDepth);
+  loader.init(shared.loader);
+
+  // Blocks are numbered [row tile, part, way, column tile].
+  int block = blockIdx.x;
+  const auto next_digit = [&](Divisor base) {
+    const int rest = block / base, digit = block - rest * base;
+    block = rest;
+    return digit;
+  };
+  const int n = params.results.n;
+  const Range cols = Range{0, n}.piece(next_digit(params.col_tiles), kCols);
+  const int way = next_digit(params.ways), part = next_digit(params.parts);
+  const Range rows = Range{0, params.m}.piece(block, params.tile_rows);
+  const Range ks =
+      Range{0, params.k}.share(part, params.parts, kPartBlock).share(way, params.ways, kDepth);
   const int steps = ceil_div(ks.size(), kDepth);
 
-  loader.init(shared.loader);
   await_previous_kernel();
   WarpSums<Tiling> sums;
   GD_KEEP_LOOP
@@ -80,14 +88,21 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   sums.write(shared.totals);
   __syncthreads();
-  for (int i = threadIdx.x; i < rows.size() * (kCols + 1); i += kThreads) {
-    const int row = i / (kCols + 1), col = i % (kCols + 1);
+
+  // A thread keeps to one column, and only the first column tile has the squares.
+  constexpr int kPassRows = kThreads / (kCols + 1);
+  const int top = threadIdx.x / (kCols + 1), col = threadIdx.x % (kCols + 1);
+  if (top >= kPassRows || (col < kCols ? col >= cols.size() : cols.first > 0)) return;
+  const int share = part * params.ways + way, result_col = col < kCols ? cols.first + col : n;
+  float* result = &params.results.at(share, rows.first + top, result_col);
+  const int64_t pass_stride = kPassRows * params.results.row_stride(result_col);
+  GD_UNROLL
+  for (int pass = 0; pass < ceil_div(Tiling::kRows, kPassRows); ++pass) {
+    const int row = top + pass * kPassRows;
     float total = 0;
     GD_UNROLL
-    for (const auto& slice : shared.totals) total += slice[row][col];
-    if (col < kCols ? col < cols.size() : cols.first == 0) {
-      params.results.at(share, rows.first + row, col < kCols ? cols.first + col : n) = total;
-    }
+    for (const auto& slice : shared.totals) total += slice[lesser(row, Tiling::kRows - 1)][col];
+    if (row < rows.size()) result[pass * pass_stride] = total;
   }
 }
 
@@ -118,7 +133,8 @@ class PrenormPlan final : public Plan {
     launch_(ceil_div(shape_.rows, tile_rows_) * col_tiles * shape_.groups * ways_, stream,
             Params<Loader>{Loader(shape_, operands, tile_rows_),
                            ways_ > 1 ? adder_.shares_in(operands.scratch) : results, shape_.rows,
-                           shape_.k, shape_.groups, ways_, tile_rows_, col_tiles});
+                           shape_.k, tile_rows_, Divisor(shape_.groups), Divisor(ways_),
+                           Divisor(col_tiles)});
     if (ways_ > 1) adder_.launch(operands.scratch, results, stream);
   }
 

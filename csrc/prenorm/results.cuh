@@ -15,6 +15,10 @@ struct Results {
     return col < n ? products[product_strides.at(part, row, col)]
                    : squares[square_strides.at(part, row, 0)];
   }
+
+  __device__ __forceinline__ int64_t row_stride(int col) const {
+    return col < n ? product_strides.row : square_strides.row;
+  }
 };
 
 // Blocks that split a part of K leave their shares in scratch, and this adds them in a fixed order.

@@ -89,7 +89,10 @@ def variants(problem: Problem) -> dict[str, Variant]:
         and not (problem.w.format or problem.counts)
     ):
         return _VARIANTS[None] | _TRANSPOSED_VARIANTS
-    return _INTEGER_VARIANTS if stores_directly(problem) else _VARIANTS[problem.w.format]
+    if stores_directly(problem):
+        narrow = in_turn_and_on_demand((32, 32)) if problem.w.layout == "row" else []
+        return _INTEGER_VARIANTS | _named(*narrow)
+    return _VARIANTS[problem.w.format]
 
 
 def gathering_variants(format: str | None) -> dict[str, Variant]:

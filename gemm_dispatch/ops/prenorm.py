@@ -14,7 +14,7 @@ from gemm_dispatch.ops.registration import ReturningOp, define_op, is_plain_call
 from gemm_dispatch.prenorm_problem import PrenormProblem
 from gemm_dispatch.problem import Device
 
-_MOST_SPLITS = 1 << 16
+_MOST_SPLITS = 1 << 15
 
 
 def tf32_hc_prenorm_gemm(

@@ -11,7 +11,10 @@ template <DType kType, Major kWeights>
 std::unique_ptr<Plan> plan_as(const GemmShape& shape, const Variant& variant) {
   using T = ElementOf<kType>;
   using Columns = std::conditional_t<kWeights == Major::K, PlainColumns, NeighbouringColumns>;
-  return plan_for_tiling<IntegerTilings>(variant.rows, variant.cols, [&](auto tiling) {
+  using Narrow = std::tuple<std::tuple_element_t<0, QuantizedTilings<Format::kInt8>::Plain>>;
+  using Compiled = std::conditional_t<kWeights == Major::MN, IntegerTilings,
+                                      decltype(std::tuple_cat(IntegerTilings{}, Narrow{}))>;
+  return plan_for_tiling<Compiled>(variant.rows, variant.cols, [&](auto tiling) {
     using Buffers = Stages<T, Format::kInt8, kWeights, decltype(tiling)>;
     using Made = GroupedPlan<Buffers, TmaLoader, Columns, Int8Mainloop<Buffers, Columns>,
                              DirectEpilogue<T, decltype(tiling), Columns>>;
