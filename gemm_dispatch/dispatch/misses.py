@@ -7,6 +7,8 @@ import json
 import warnings
 from pathlib import Path
 
+import torch
+
 from gemm_dispatch import settings
 from gemm_dispatch.dispatch.table import file_stem, user_folder
 from gemm_dispatch.dispatch.table_key import SCHEMES, AnyKey, Key, LayerKey, bucket, key_of
@@ -80,10 +82,9 @@ def _parse(line: bytes) -> tuple[AnyKey, int] | None:
 
 def _is_sound(key: AnyKey, rows: int) -> bool:
     """Whether the tuner can make operands for it."""
-    itemsizes = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4}
-    if key.dtype not in list(itemsizes):
+    if key.dtype not in ("float16", "bfloat16", "float32", "float64", "int32"):
         return False
-    narrowest = itemsizes["bfloat16" if key.op == PRENORM_OP else key.dtype]
+    narrowest = getattr(torch, "bfloat16" if key.op == PRENORM_OP else key.dtype).itemsize
     return (
         all(layout in ("row", "col", "strided") for layout in key.layouts.values())
         and all(_is_sound_scheme(key, operand) for operand in key.schemes)
