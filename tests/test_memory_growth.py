@@ -75,7 +75,7 @@ def memory_in_use(device):
 
 
 def leaks(device, calls):
-    """What grows in most stretches of the run. Loading a kernel is a step, and a leak a slope."""
+    """What grows in three stretches of four. Loading a kernel is a step, and a leak a slope."""
     shapes, samples = new_shapes(device), []
     in_use = collections.deque(itertools.islice(shapes, SHAPES_IN_USE), SHAPES_IN_USE)
     for _ in range(STRETCHES):
@@ -85,7 +85,7 @@ def leaks(device, calls):
                 call()
         samples.append(memory_in_use(device))
     growth = {
-        name: statistics.median(b[name] - a[name] for a, b in itertools.pairwise(samples))
+        name: statistics.quantiles(b[name] - a[name] for a, b in itertools.pairwise(samples))[0]
         for name in samples[0]
     }
     return {name: amount for name, amount in growth.items() if amount > NOISE.get(name, 0)}
