@@ -23,6 +23,9 @@ _VLLM_SPELLINGS = {
 }
 _REQUIRED = ("hidden", "w13", "w2", "topk_weights", "topk_ids")
 _OPTIONAL = ("w13_bias", "w2_bias", "expert_map", "out")
+_Inputs = tuple[
+    Tensor, AnyTensor, AnyTensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None
+]
 
 
 def fused_moe(
@@ -83,9 +86,7 @@ def fused_moe_problem(
 ) -> LayerProblem:
     """The problem that `fused_moe` solves for these arguments."""
     inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
-    _require_types(*inputs, out)
-    shape = _result_shape(*inputs, activation, None, out)
-    checks.require_well_formed(w13=w13, w2=w2)
+    shape = checked_layer_shape(inputs, activation, out)
     checks.require_small_sizes(hidden=hidden, w13=w13, w2=w2, topk_ids=topk_ids)
     mapping = (
         () if expert_map is None else (expert_map.dtype, len(expert_map), expert_map.stride(0))
@@ -110,6 +111,14 @@ def fused_moe_problem(
         w2_bias=None if w2_bias is None else operand(w2_bias, "gc"),
         batch_invariant=settings.is_batch_invariant(),
     )
+
+
+def checked_layer_shape(inputs: _Inputs, activation: str, out: Tensor | None) -> tuple[int, int]:
+    """The result's, once the arguments are found to fit. Sizes may be symbolic."""
+    _require_types(*inputs, out)
+    shape = _result_shape(*inputs, activation, None, out)
+    checks.require_well_formed(w13=inputs[1], w2=inputs[2])
+    return shape
 
 
 def _strides(matrix: Tensor) -> tuple[int, int]:

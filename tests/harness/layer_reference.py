@@ -96,6 +96,10 @@ class LayerReference:
         walk = error + 7 * self._rounding(combine((weight * products).abs()))
         self._walk = walk if formats_in[1] else None
 
+    @property
+    def bounds(self):
+        return self._low, self._high
+
     def _multiply(self, x, w):
         if len(w) > 64 or len(x) == 0:  # tests with many experts have small ones
             return (w[self._experts] @ x[..., None])[..., 0]
