@@ -85,6 +85,7 @@ LAYERS = {
     "top 1": {"top_k": 1},
     "top 0": {"top_k": 0},
     "no hidden size": {"sizes": (0, 32)},
+    "hidden size 1": {"sizes": (1, 32)},
     "odd sizes and strides": {"sizes": (37, 19), "x": "col", "w": "col", "routing": "strided"},
     "float16 with its weights": {"dtype": torch.float16, "weights_dtype": torch.float16},
     "float32": {"dtype": torch.float32},

@@ -28,9 +28,9 @@ class Ranks:
 
     def swap(self, sent: Tensor) -> Tensor:
         """Sends `sent[r]` to rank r, and returns what each rank sent to this one."""
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=self._group)
-        return received
+        received = torch.empty_like(_sendable(sent))
+        dist.all_to_all_single(received, _sendable(sent), group=self._group)
+        return received.view(sent.dtype)
 
     def gather(self, own: Tensor) -> Tensor:
         return self.swap(own.expand(self.count, *own.shape).contiguous())
@@ -38,7 +38,13 @@ class Ranks:
     def swap_rows(
         self, sent: Tensor, sent_rows: list[int], received: Tensor, received_rows: list[int]
     ) -> None:
-        dist.all_to_all_single(received, sent, received_rows, sent_rows, group=self._group)
+        tensors = _sendable(received), _sendable(sent)
+        dist.all_to_all_single(*tensors, received_rows, sent_rows, group=self._group)
+
+
+def _sendable(tensor: Tensor) -> Tensor:
+    """In torch 2.1, gloo has no bf16."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.bfloat16 else tensor
 
 
 class Summary(NamedTuple):
