@@ -21,6 +21,7 @@ from gemm_dispatch.tune.session import Session
 from gemm_dispatch.tune.shape_file import read_shapes
 from gemm_dispatch.tune.shapes import DTYPES, FLOATS, MAX_SIZE, OPS, dtype_named, shape_jobs
 from gemm_dispatch.tune.store import Store
+from gemm_dispatch.tune.team import Team
 
 _DEFAULT_SET_SECONDS = 120
 _DEFAULT_DTYPE = "bfloat16"
@@ -30,17 +31,17 @@ _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
-    device = Device.current()
+    team = Team()
     if args.show:
-        errors = print_tables(device)
+        errors = print_tables(team.device) if team.leads else []
         return max((_complain(error) for error in errors), default=0)
     try:
-        jobs = in_order(_jobs(args, device))
+        jobs = in_order(team.pool(_jobs(args, team.device)))
     except (ValueError, OSError) as error:
         return _complain(error)
     is_default_set = not (args.model or args.shapes or args.tokens or args.from_misses)
     try:
-        return _tune(jobs, device, args.force, _DEFAULT_SET_SECONDS if is_default_set else math.inf)
+        return _tune(jobs, team, args.force, _DEFAULT_SET_SECONDS if is_default_set else math.inf)
     except TableError as error:
         return _complain(error)
 
@@ -156,20 +157,22 @@ def _missed_jobs(device: Device) -> list[Job]:
     return [Job(key, rows) for key, rows in misses]
 
 
-def _tune(jobs: Sequence[Job], device: Device, force: bool, seconds: float) -> int:
-    if not jobs:
-        return 0
-    store = Store(device)
-    session = Session(device, store)
-    done = set() if force else set(filter(session.is_done, jobs))
-    pending = [job for job in jobs if job not in done]
-    print(f"{device.name}: {len(pending)} entries to tune, {len(done)} already done", flush=True)
+def _tune(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:
+    store = Store(team.device)
+    session = Session(team, store)
+    # Ranks on other machines read other files, so an entry is done only if all have it.
+    missing = set(team.pool(job for job in jobs if force or not session.is_done(job)))
+    pending, done = [job for job in jobs if job in missing], set(jobs) - missing
+    if jobs and team.leads:
+        print(f"{team}: {len(pending)} entries to tune, {len(done)} already done", flush=True)
     status = 0
     try:
-        if pending:
-            session.run(pending, seconds)
+        session.run(pending, seconds)
     except KeyboardInterrupt:
         status = _INTERRUPTED
+    # The leader fails for all: if another did, `torchrun` would cut the leader's report short.
+    if not jobs or not team.leads:
+        return status
 
     done.update(session.tuned)
     entries = ((job, store.get(job.key, job.rows)) for job in jobs if job in done)

@@ -16,17 +16,17 @@ from tqdm import tqdm
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.table_file import Entry
 from gemm_dispatch.dispatch.table_key import AnyKey, LayerKey, unquantized
-from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.jobs import Job
 from gemm_dispatch.tune.search import tune
 from gemm_dispatch.tune.store import Store
+from gemm_dispatch.tune.team import Team
 from gemm_dispatch.tune.workload import group_bytes
 from gemm_dispatch.tune.workloads import AnyWorkload, workload_for
 
 
 class Session:
-    def __init__(self, device: Device, store: Store) -> None:
-        self._device, self._store = device, store
+    def __init__(self, team: Team, store: Store) -> None:
+        self._team, self._device, self._store = team, team.device, store
         self._workload: AnyWorkload | None = None
         self.tuned: list[Job] = []
         self.skipped: list[Job] = []
@@ -38,15 +38,27 @@ class Session:
         return entry is not None and self._is_current(entry)
 
     def run(self, jobs: Sequence[Job], seconds: float = math.inf) -> None:
-        """Starts no job after `seconds`."""
+        """Tunes this rank's share, then takes in the others'. Starts no job after `seconds`."""
+        self._work_through(self._team.share(jobs), seconds)
+        own = {job: self._store.get(job.key, job.rows) for job in self.tuned}
+        entries = dict(self._team.pool(own.items()))
+        for job, entry in entries.items():
+            if entry is not None and job not in own:  # the ranks may share no file system
+                self._store.add(job.key, job.rows, entry)
+        self._store.save()
+        self.tuned = list(entries)
+        self.skipped, self.failures = self._team.pool(self.skipped), self._team.pool(self.failures)
+
+    def _work_through(self, jobs: Sequence[Job], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         interval = 0.1 if sys.stderr.isatty() else 10  # a log keeps every redraw
+        hidden = not (jobs and self._team.leads)
         try:
-            with tqdm(jobs, "tuning", unit="entry", mininterval=interval) as progress:
-                for job in progress:
+            with tqdm(jobs, "tuning", unit="entry", mininterval=interval, disable=hidden) as bar:
+                for job in bar:
                     if time.monotonic() > deadline:
                         break
-                    progress.set_postfix_str(f"{job.key}, {job.rows} rows", refresh=False)
+                    bar.set_postfix_str(f"{job.key}, {job.rows} rows", refresh=False)
                     self._attempt(job)
         finally:
             self._workload = None
