@@ -37,6 +37,7 @@ def _serve(pipe, backend, rendezvous, rank, count, environment):
             pipe.send(None)
         except BaseException:  # pytest's failures are no `Exception`s
             pipe.send(traceback.format_exc())
+            os._exit(1)  # or the others would wait out the group's timeout
         faulthandler.cancel_dump_traceback_later()
 
 
