@@ -61,6 +61,7 @@ GIVEN = {
     "docs/quantization.md": tiny_checkpoints,
     "docs/transformers.md": tiny_checkpoints,
 }
+RUN_ON_RANKS = {"docs/parallelism.md"}  # by test_parallel.py
 
 
 def test_no_example_is_in_a_language_that_goes_unchecked():
@@ -68,7 +69,7 @@ def test_no_example_is_in_a_language_that_goes_unchecked():
     assert languages == {"python", "sh", "csv", "json", "text"}
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
+@pytest.mark.parametrize("page", sorted(set(pages_with("python")) - RUN_ON_RANKS))
 def test_the_code_runs(device, page, request):
     code = "\n".join(blocks(page, "python"))
     if "fullgraph" in code:

@@ -19,6 +19,7 @@ PINNED = Path(__file__).parent / "data" / "public_interface.txt"
 MODULES = [
     "gemm_dispatch",
     "gemm_dispatch.integrations.transformers",
+    "gemm_dispatch.parallel",
     *(f"gemm_dispatch.compat.{name}" for name in compat.__all__),
 ]
 COMMANDS = {
