@@ -23,8 +23,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 EXPERTS, MOST_ROWS, MOST_K, N = 4, 1021, 8 * 31, 32
 SHAPES_IN_USE, STRETCHES = 20, 10
-# What a stretch may add. cuBLASLt keeps a bounded cache of its own in host memory.
-NOISE = {"Python objects": 5, "host bytes": 2**20}
+# What a stretch may add. Its own sample is six objects, and cuBLASLt keeps a bounded cache.
+NOISE = {"Python objects": 6, "host bytes": 2**20}
 
 
 def new_shapes(device):
@@ -75,7 +75,10 @@ def memory_in_use(device):
 
 
 def leaks(device, calls):
-    """What grows in three stretches of four. Loading a kernel is a step, and a leak a slope."""
+    """What grows in three stretches of four. Loading a kernel is a step, and a leak a slope.
+
+    The card's free memory counts every process, so no other may be using it.
+    """
     shapes, samples = new_shapes(device), []
     in_use = collections.deque(itertools.islice(shapes, SHAPES_IN_USE), SHAPES_IN_USE)
     for _ in range(STRETCHES):
