@@ -15,10 +15,8 @@ from gemm_dispatch.dispatch.steering import backend_named, forced_backend
 from gemm_dispatch.probe import report, trial
 from gemm_dispatch.probe.entrants import decode_lineup, matmul_lineup
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.cli import parse_count
+from gemm_dispatch.tune.cli import BAD_INPUT, FAILED, INTERRUPTED, complain, parse_count
 from gemm_dispatch.tune.shapes import DTYPES, FLOATS, Shape, dtype_named, require_sound
-
-_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,8 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if forced := forced_backend():
             backend_named(forced)  # refuses an unknown name
     except ValueError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return _BAD_INPUT
+        return complain(error)
 
     if not device.is_cuda:
         os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or it logs the lack of a GPU as an error
@@ -45,17 +42,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             matmul, decode = trial.run(lineups, device.handle)
     except (MemoryError, torch.cuda.OutOfMemoryError):
         print(f"error: {shape} does not fit in the memory of {device.name}", file=sys.stderr)
-        return _BAD_INPUT
+        return BAD_INPUT
     except RuntimeError as error:
         print(f"error: {error}", file=sys.stderr)
-        return _FAILED
+        return FAILED
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
 
     found = report.document(device, shape, matmul, decode)
     print(json.dumps(found, indent=2) if args.json else report.text(found))
     results = *matmul.results, *decode.results
-    return _FAILED if any(result.kernel and result.error for result in results) else 0
+    return FAILED if any(result.kernel and result.error for result in results) else 0
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -26,7 +26,7 @@ from gemm_dispatch.tune.team import Team
 _DEFAULT_SET_SECONDS = 120
 _DEFAULT_DTYPE = "bfloat16"
 _PLAIN = "none"
-_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,16 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     team = Team()
     if args.show:
         errors = print_tables(team.device) if team.leads else []
-        return max((_complain(error) for error in errors), default=0)
+        return max((complain(error) for error in errors), default=0)
     try:
         jobs = in_order(team.pool(_jobs(args, team.device)))
     except (ValueError, OSError) as error:
-        return _complain(error)
+        return complain(error)
     is_default_set = not (args.model or args.shapes or args.tokens or args.from_misses)
     try:
         return _tune(jobs, team, args.force, _DEFAULT_SET_SECONDS if is_default_set else math.inf)
     except TableError as error:
-        return _complain(error)
+        return complain(error)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -169,7 +169,7 @@ def _tune(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:
     try:
         session.run(pending, seconds)
     except KeyboardInterrupt:
-        status = _INTERRUPTED
+        status = INTERRUPTED
     # The leader fails for all: if another did, `torchrun` would cut the leader's report short.
     if not jobs or not team.leads:
         return status
@@ -186,9 +186,9 @@ def _tune(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:
     if session.failures:
         print(*session.failures, sep="\n", file=sys.stderr)
         print("These kernels were left out of the entries. Please report them.", file=sys.stderr)
-    return status or (_FAILED if session.failures or not done else 0)
+    return status or (FAILED if session.failures or not done else 0)
 
 
-def _complain(error: Exception) -> int:
+def complain(error: Exception) -> int:
     print(f"error: {error}", file=sys.stderr)
-    return _BAD_INPUT
+    return BAD_INPUT
