@@ -42,6 +42,13 @@ __device__ __forceinline__ BFloat16 round_to(float value) {
 }
 #endif
 
+// An element of an array whose float type is known only at run time.
+__device__ __forceinline__ float load_as_float(const void* array, DType dtype, int64_t at) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(array)[at];
+  return dtype == DType::kFloat16 ? to_float(static_cast<const __half*>(array)[at])
+                                  : to_float(static_cast<const BFloat16*>(array)[at]);
+}
+
 // Builds a RowTiles with a one-dimensional block of any size.
 struct PortableScan {
   template <class Value, class Combine>

@@ -94,7 +94,7 @@ struct GemmOperands {
   void* scratch;
   const float* x_scales = nullptr;  // int8 may leave either out, which stands for ones
   const void* w_scales = nullptr;
-  float* out_scales = nullptr;  // for a layer's first GEMM that quantises its activations
+  float* out_scales = nullptr;  // of a first GEMM's fp8 activations, or the pre-norm's squares
   RoutingOperands routing = {};
 };
 

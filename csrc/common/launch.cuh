@@ -6,7 +6,7 @@
 namespace gemm_dispatch {
 
 // The previous kernel may still be writing any operand, weights included, so a kernel must touch
-// none before this.
+// none before this. Only a decode step's second GEMM, which knows the kernel before it, reads some.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -26,7 +26,7 @@ __device__ __forceinline__ void await_previous_kernel() {
   admit_next_kernel();
 }
 
-// A launch configuration for a kernel that calls await_previous_kernel().
+// A launch configuration for a kernel that calls wait_for_previous_kernel().
 class Launch {
  public:
   Launch(const void* kernel, int threads, int shared_bytes = 0, int cluster = 1)

@@ -1,4 +1,5 @@
-// GEMMs from the cuBLAS that torch has loaded. Ragged counts must be in host memory.
+// GEMMs from the cuBLAS that torch has loaded. Ragged counts must be in host memory, and groups
+// must not be masked.
 #pragma once
 
 #include <vector>

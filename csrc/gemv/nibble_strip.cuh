@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemv/strips.cuh"
+#include "quant/codes.h"
 #include "quant/widen.cuh"
 
 namespace gemm_dispatch::gemv {
@@ -87,7 +88,7 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
   }
 
   __device__ __forceinline__ float value_of(Scale scale) const {
-    if constexpr (!kIsInt4) return quant::from_e8m0(scale.first);
+    if constexpr (!kIsInt4) return quant::decode_e8m0(Part(scale.first));
     const DType dtype = this->shape_.w_quantization.scales_dtype;
     const float as_half = __half2float(__ushort_as_half(scale.first));
     const uint32_t order = dtype == DType::kFloat32 ? 0x5410 : 0x1054;

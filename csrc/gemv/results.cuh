@@ -46,10 +46,7 @@ class Results {
   }
 
   __device__ __forceinline__ float bias(int64_t at) const {
-    if (shape_.dtype == DType::kFloat32) return static_cast<const float*>(operands_.bias)[at];
-    return shape_.dtype == DType::kFloat16
-               ? to_float(static_cast<const __half*>(operands_.bias)[at])
-               : to_float(static_cast<const __nv_bfloat16*>(operands_.bias)[at]);
+    return load_as_float(operands_.bias, shape_.dtype, at);
   }
 
   template <class T>

@@ -12,8 +12,8 @@
 namespace gemm_dispatch::hopper {
 
 // Sums are (column, row) and out is (row, column): stmatrix transposes four 8 x 8 blocks on the
-// way, each a warp's 8 outputs of one unit. A lane's `to` is where row `lane % 8` of block `lane /
-// 8` goes.
+// way, each a warp's 8 outputs of one unit. A lane's `to` is where row `lane % 8` of block
+// `lane / 8` goes.
 template <class T, class Columns>
 __device__ __forceinline__ void round_and_transpose(const float* sums, int units,
                                                     const Columns& columns, void* to) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "hopper/weights.cuh"
+#include "quant/codes.h"
 #include "quant/widen.cuh"
 
 namespace gemm_dispatch::hopper {
@@ -79,7 +80,7 @@ class GroupScales {
       const Bits bits = *reinterpret_cast<const Bits*>(reinterpret_cast<const char*>(&stage) +
                                                        offset + places[i % kCols]);
       scales[pack][i % kCols] = !kAreE8m0 ? quant::bit_cast<T>(uint16_t(bits))
-                                : kIsHalf ? round_to<T>(quant::from_e8m0(bits))
+                                : kIsHalf ? round_to<T>(quant::decode_e8m0(bits))
                                           : quant::bit_cast<T>(uint16_t(bits << 7));
     }
     // A loop, since an `if` would be predicated and cost the usual case as much.

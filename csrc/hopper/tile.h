@@ -7,11 +7,11 @@ namespace gemm_dispatch::hopper {
 
 struct alignas(16) Tile {
   int group;  // whose weights and bias
-  int batch;  // which matrix of x and out: the group if they are uniform, else 0
+  int batch;  // which matrix of x and out: 0 if the groups are ragged, else the group
   int first_row, rows;
   int first_col;          // may be past the last, for a block that only keeps its cluster company
   int first_step, steps;  // along K
-  bool is_tail;           // rows after the last group's, which become zeros
+  bool is_tail;           // rows that no group owns, which become zeros
 
   GD_HOST_DEVICE bool is_end() const { return rows == 0; }
 };

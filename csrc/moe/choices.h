@@ -39,10 +39,7 @@ struct Choices {
 #ifdef __CUDACC__
   __device__ __forceinline__ float weight(int token, int slot) const {
     const int64_t at = token * shape.weights_token_stride + slot * shape.weights_slot_stride;
-    if (shape.weights_dtype == DType::kFloat32) return static_cast<const float*>(weights)[at];
-    return shape.weights_dtype == DType::kFloat16
-               ? to_float(static_cast<const __half*>(weights)[at])
-               : to_float(static_cast<const BFloat16*>(weights)[at]);
+    return load_as_float(weights, shape.weights_dtype, at);
   }
 #endif
 

@@ -16,10 +16,7 @@ struct Vector {
   int64_t stride;
 
   __device__ float at(int index, int64_t start = 0) const {
-    const int64_t offset = start + index * stride;
-    if (dtype == DType::kFloat32) return static_cast<const float*>(data)[offset];
-    return dtype == DType::kFloat16 ? to_float(static_cast<const __half*>(data)[offset])
-                                    : to_float(static_cast<const __nv_bfloat16*>(data)[offset]);
+    return load_as_float(data, dtype, start + index * stride);
   }
 };
 

@@ -32,7 +32,7 @@ GD_HOST_DEVICE float decode_e2m1(uint32_t code) {
 
 GD_HOST_DEVICE float decode_int4(uint32_t code) { return float(int(code) - 8); }
 
-// As in widen.cuh, the least, 2^-127, comes out as 0, and NaN as infinity.
+// The least, 2^-127, comes out as 0, and NaN as infinity.
 GD_HOST_DEVICE float decode_e8m0(uint32_t code) { return float_with_bits(code << 23); }
 
 // Rounds to nearest even, and saturates.

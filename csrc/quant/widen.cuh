@@ -30,9 +30,6 @@ __device__ __forceinline__ Pair<T> pair_of(float value) {
   }
 }
 
-// The least, 2^-127, comes out as 0, and NaN as infinity.
-__device__ __forceinline__ float from_e8m0(uint8_t bits) { return __uint_as_float(bits << 23); }
-
 // (bits & mask) | others. Written as two operations it takes two, since both have an immediate.
 __device__ __forceinline__ uint32_t masked_into(uint32_t bits, uint32_t mask, uint32_t others) {
   uint32_t result;
