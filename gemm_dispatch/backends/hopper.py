@@ -28,6 +28,7 @@ from gemm_dispatch.backends.prenorm import Prenorm
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.prenorm_problem import PrenormProblem
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Problem
+from gemm_dispatch.quant.codec import PACK
 
 _PRENORM = Prenorm("hopper", most_rows=64, slowdown=1.03)
 
@@ -130,4 +131,8 @@ def _needs_of_format(problem: Problem) -> list[str]:
         reasons.append("int4 scales need a 16-bit dtype, which `weights.to(dtype)` gives them")
     if not scales or scales.layout != "col" or scales.alignment != VECTOR_BYTES:
         reasons.append("4-bit rows need several scales each, stored as `quantize` stores them")
+    # TMA fills missing packs with zero nibbles, which mean -8: times a large scale, that is -inf.
+    lacks_packs = -problem.k % quantization.group_size >= PACK
+    if lacks_packs and problem.dtype == torch.float16:
+        reasons.append(f"in float16, K needs to fill its last group of {quantization.group_size}")
     return reasons

@@ -59,7 +59,7 @@ class KernelRouter:
                 return self(logits, bias)
         weights = logits.new_empty(size=self._out_shape, dtype=torch.float32)
         ids = logits.new_empty(size=self._out_shape, dtype=torch.int32)
-        if self._out_shape[0]:
+        if all(self._out_shape):
             self._launch(
                 logits.data_ptr(),
                 *self._logits,
