@@ -48,9 +48,13 @@ def blocks(size: int, block: int) -> int:
 def quantized_rows(format: str, rows: int, cols: int, groups: int = 1) -> Operand:
     """How activations lie once they are quantised: values and scales contiguous."""
     (group_size,) = FORMATS[format].group_sizes
-    per_row = blocks(cols, group_size)
-    scales = Operand.of(
-        (groups, rows, per_row), (rows * per_row, per_row, 1), 0, torch.float32.itemsize
-    )
-    values = Operand.of((groups, rows, cols), (rows * cols, cols, 1), 0, 1)
+    scales = Operand.contiguous(groups, rows, blocks(cols, group_size), torch.float32.itemsize)
+    values = Operand.contiguous(groups, rows, cols, 1)
     return replace(values, quantization=Quantization(format, group_size, scales))
+
+
+def contiguous_rows(rows: int, cols: int, dtype: torch.dtype, format: str | None = None) -> Operand:
+    """Freshly allocated activations: in `format`, or in `dtype` if there is none."""
+    if format:
+        return quantized_rows(format, rows, cols)
+    return Operand.contiguous(1, rows, cols, dtype.itemsize)

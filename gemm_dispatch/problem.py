@@ -111,6 +111,11 @@ class Operand:
         steps = (stride * itemsize for stride in (group, *outer))
         return Operand(group, row, col, math.gcd(VECTOR_BYTES, address, *steps))
 
+    @staticmethod
+    def contiguous(groups: int, rows: int, cols: int, itemsize: int) -> Operand:
+        """As torch allocates it."""
+        return Operand.of((groups, rows, cols), (rows * cols, cols, 1), 0, itemsize)
+
     @property
     def strides(self) -> tuple[int, int, int]:
         return self.group, self.row, self.col

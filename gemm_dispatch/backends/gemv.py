@@ -49,10 +49,6 @@ class GemvBackend(NativeBackend):
     def layer_candidates(self, problem: LayerProblem) -> dict[str, float]:
         return gemv_layer.candidates(problem) | super().layer_candidates(problem)
 
-    def every_layer_candidate(self, problem: LayerProblem) -> list[str]:
-        """Each fused kernel that takes `problem` at least once, however slow, and the rest."""
-        return [*gemv_layer.every_kernel(problem), *super().layer_candidates(problem)]
-
     def prepare_layer(self, problem: LayerProblem, candidate: str) -> LayerKernel:
         if candidate.startswith(direct_layer.PREFIX):
             return gemv_layer.prepare(problem, candidate)

@@ -6,7 +6,6 @@ so that the second's first loads fill the gap between them.
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import replace
 
@@ -42,16 +41,10 @@ def candidates(problem: LayerProblem) -> dict[str, float]:
     ups = {name: _first_us(first, *variant) for name, variant in FIRSTS.items()}
     downs = {name: _second_us(problem, second, ways) for name, ways in SECONDS.items()}
     return {
-        _name(up, down): cost.LAUNCH_US + up_us + down_us
+        f"{direct_layer.PREFIX}{up}+{down}": cost.LAUNCH_US + up_us + down_us
         for up, up_us in layer.likeliest(ups)
         for down, down_us in layer.likeliest(downs)
     }
-
-
-def every_kernel(problem: LayerProblem) -> list[str]:
-    """Each variant of either GEMM at least once."""
-    pairs = zip(FIRSTS, itertools.cycle(SECONDS))
-    return list(itertools.starmap(_name, pairs)) if _can_fuse(problem) else []
 
 
 def prepare(problem: LayerProblem, candidate: str) -> LayerKernel:
@@ -63,10 +56,6 @@ def prepare(problem: LayerProblem, candidate: str) -> LayerKernel:
         up_plan = kernels().plan_gemv_pairs(first, activation, choices, *FIRSTS[up])
         down_plan = kernels().plan_gemv_weighted_sum(second, choices, SECONDS[down])
     return direct_layer.chained(problem, up_plan, down_plan)
-
-
-def _name(up: str, down: str) -> str:
-    return f"{direct_layer.PREFIX}{up}+{down}"
 
 
 def _can_fuse(problem: LayerProblem) -> bool:

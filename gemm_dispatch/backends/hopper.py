@@ -77,10 +77,6 @@ class HopperBackend(NativeBackend):
             return fused
         return fused | super().layer_candidates(problem)
 
-    def every_layer_candidate(self, problem: LayerProblem) -> list[str]:
-        """Each fused kernel that takes `problem` at least once, however slow, and the rest."""
-        return [*hopper_layer.every_kernel(self, problem), *super().layer_candidates(problem)]
-
     def prepare_layer(self, problem: LayerProblem, candidate: str) -> LayerKernel:
         if candidate.startswith(composed.PREFIX):
             return super().prepare_layer(problem, candidate)

@@ -26,9 +26,9 @@ from gemm_dispatch.backends.hopper_model import (
 from gemm_dispatch.backends.layer_steps import native_choices
 from gemm_dispatch.backends.native import gemm_addresses, launcher, native_shape
 from gemm_dispatch.backends.quantize import empty_rows, quantize_rows
-from gemm_dispatch.formats import quantized_rows
+from gemm_dispatch.formats import contiguous_rows, quantized_rows
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Array, Operand, Problem, Scaled
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Array, Problem, Scaled
 
 _DIRECT_COLS = {"8x32": 32, "8x64": 64}
 _ONE_ROW_TILE_US = 0.05
@@ -54,17 +54,6 @@ def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
         for up, down in itertools.product(_DIRECT_COLS, repeat=2):
             estimates[f"direct_{up}+{down}"] = _direct_us(problem, up, down)
     return estimates
-
-
-def every_kernel(backend: Backend, problem: LayerProblem) -> list[str]:
-    """Each first GEMM once, and each direct second one."""
-    if not _can_fuse(problem):
-        return []
-    (down, _), *_ = layer.likeliest(backend.candidates(layer.layer_gemms(problem)[1]))
-    names = [f"sorted_{up}+{down}" for up in _gathering_variants(problem)]
-    if _can_go_direct(problem):
-        names += [f"direct_{tile}+{tile}" for tile in _DIRECT_COLS]
-    return names
 
 
 def prepare(backend: Backend, problem: LayerProblem, candidate: str) -> LayerKernel:
@@ -141,7 +130,7 @@ def _gathering_gemm(problem: LayerProblem, variant: Variant) -> layer.FirstHalf:
     x_format, out_format = first.x.format, second.x.format
     tokens, size = layer.chunk_of(problem).tokens, (second.rows, second.k)
     x = quantized_rows(x_format, tokens, problem.hidden) if x_format else problem.x
-    out = Operand.of((1, *size), (0, second.k, 1), 0, problem.dtype.itemsize)
+    out = contiguous_rows(*size, problem.dtype)
     shape = native_shape(replace(first, x=x, out=out))
     plan = kernels().plan_hopper_gathered(
         shape, _activation(problem), variant.rows, variant.cols, variant.on_demand

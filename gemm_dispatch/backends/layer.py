@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.layer_steps import NativeSteps
-from gemm_dispatch.formats import quantized_rows
+from gemm_dispatch.formats import contiguous_rows
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import Array, Counts, Operand, Problem
 
@@ -63,13 +63,10 @@ def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
     """One chunk's two ragged GEMMs, from and to contiguous scratch."""
     rows = chunk_of(problem).rows
 
-    def scratch(cols: int) -> Operand:
-        return Operand.of((1, rows, cols), (0, cols, 1), 0, problem.dtype.itemsize)
-
     def gemm(n: int, k: int, w: Operand, bias: Operand | None) -> Problem:
         sizes = problem.experts, rows, n, k
-        format = problem.input_format(w)
-        operands = quantized_rows(format, rows, k) if format else scratch(k), w, scratch(n), bias
+        x = contiguous_rows(rows, k, problem.dtype, problem.input_format(w))
+        operands = x, w, contiguous_rows(rows, n, problem.dtype), bias
         return Problem(
             problem.device, problem.dtype, *sizes, *operands, Counts(), problem.batch_invariant
         )

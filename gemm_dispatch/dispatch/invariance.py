@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gemm_dispatch.formats import quantized_rows
+from gemm_dispatch.formats import contiguous_rows
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
-from gemm_dispatch.problem import Counts, Operand
+from gemm_dispatch.problem import Counts
 
 PREFERENCE = ("hopper", "cutlass", "gemv", "hgemm", "torch")
 """The best over all batch sizes first."""
@@ -19,15 +19,12 @@ _ROWS = 64
 
 
 def stand_in(problem: AnyProblem) -> AnyProblem:
-    def contiguous(cols: int) -> Operand:
-        return Operand.of((1, _ROWS, cols), (0, cols, 1), 0, problem.dtype.itemsize)
-
     if isinstance(problem, LayerProblem):
-        tokens = contiguous(problem.hidden)
+        tokens = contiguous_rows(_ROWS, problem.hidden, problem.dtype)
         return replace(problem, tokens=_ROWS, x=tokens, out=tokens)
-    format = problem.x.format
-    x = quantized_rows(format, _ROWS, problem.k) if format else contiguous(problem.k)
-    return replace(problem, rows=_ROWS, x=x, out=contiguous(problem.n), counts=Counts())
+    x = contiguous_rows(_ROWS, problem.k, problem.dtype, problem.x.format)
+    out = contiguous_rows(_ROWS, problem.n, problem.dtype)
+    return replace(problem, rows=_ROWS, x=x, out=out, counts=Counts())
 
 
 def family(kernel: str, problem: AnyProblem) -> str:

@@ -25,7 +25,12 @@ _plans: dict[Hashable, Plan] = {}
 _writing = threading.Lock()
 _warned_of_torch = False
 
-cached_plan = _plans.get
+
+def cached_plan(key: Hashable) -> Plan | None:
+    try:
+        return _plans.get(key)
+    except TypeError:  # an unhashable argument, which the op's checks will name
+        return None
 
 
 def make_plan(

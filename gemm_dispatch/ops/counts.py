@@ -46,9 +46,7 @@ def _as_int64(name: str, entry: int) -> int:
     return value
 
 
-def describe_counts(
-    counts: Tensor, cumulative: bool = False, capacity: int | None = None
-) -> Counts:
+def describe_counts(counts: Tensor, cumulative: bool, capacity: int | None) -> Counts:
     if counts.is_cpu:
         return Counts(True, cumulative, torch.int64, 1, capacity)
     return Counts(False, cumulative, counts.dtype, counts.stride(0), capacity)
@@ -62,9 +60,24 @@ def require_counts_type(counts: Tensor, cumulative: bool, device: torch.device) 
         raise ValueError(f"{name} must be on x's device {device} or the CPU, got {counts.device}")
 
 
-def require_counts_fit(counts: Tensor, cumulative: bool, rows: int) -> None:
+def require_counts_fit(counts: Tensor, cumulative: bool, x_shape: Sequence[int]) -> None:
     """Reads the values, so it synchronises if they are on a GPU."""
-    values = counts.tolist()
+    if len(x_shape) == 3:
+        _require_masked_fit(counts.tolist(), x_shape[1])
+    else:
+        _require_ragged_fit(counts.tolist(), cumulative, x_shape[0])
+
+
+def _require_masked_fit(counts: list[int], capacity: int) -> None:
+    for expert, count in enumerate(counts):
+        if not 0 <= count <= capacity:
+            raise ValueError(
+                f"expert_counts must be from 0 to x's M = {capacity}, "
+                f"got {count} for expert {expert}"
+            )
+
+
+def _require_ragged_fit(values: list[int], cumulative: bool, rows: int) -> None:
     sizes = [b - a for a, b in itertools.pairwise([0, *values])] if cumulative else values
     if min(sizes, default=0) < 0:
         expert = next(e for e, size in enumerate(sizes) if size < 0)

@@ -138,11 +138,7 @@ def _run(
     backend = forced_backend(backend)
     tensors = signature(a), signature(b), signature(bias), signature(out)
     key = ("matmul", tensors, batched, backend, settings.is_batch_invariant())
-    try:
-        plan = cached_plan(key)
-    except TypeError:  # an unhashable argument, which the checks will name
-        plan = None
-    if plan is None:
+    if (plan := cached_plan(key)) is None:
         checks.require_backend_name(backend)
         problem = _problem(a, b, bias, batched, out)
         out_shape = (*a.shape[:-1], problem.n)

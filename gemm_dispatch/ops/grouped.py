@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-from numbers import Integral
-
-import torch
 from torch import Tensor
 
 from gemm_dispatch import settings
 from gemm_dispatch.dispatch.plans import cached_plan, make_plan
 from gemm_dispatch.dispatch.steering import forced_backend
-from gemm_dispatch.ops import arrays, checks
+from gemm_dispatch.ops import arrays, checks, experts
 from gemm_dispatch.ops.checks import AnyTensor
-from gemm_dispatch.ops.counts import (
-    CountsLike,
-    as_counts,
-    counts_name,
-    describe_counts,
-    require_counts_fit,
-    require_counts_type,
-)
-from gemm_dispatch.ops.operands import operand, result_operand, signature
+from gemm_dispatch.ops.counts import CountsLike, as_counts
+from gemm_dispatch.ops.operands import signature
 from gemm_dispatch.ops.registration import is_plain_call, plain_and_quantized_ops
-from gemm_dispatch.problem import Device, Problem
+from gemm_dispatch.problem import Problem
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
 
@@ -56,7 +46,7 @@ def group_gemm(
     counts, cumulative = as_counts(expert_counts, offsets)
     if x is not None and weights is not None and is_plain_call(x, weights, counts, bias, out):
         return _run(x, weights, counts, cumulative, output_dim, bias, backend, out)
-    _require_types(x, weights, counts, cumulative, output_dim, bias, out)
+    experts.require_types(x, weights, counts, cumulative, bias, out, output_dim=output_dim)
     checks.require_backend_name(backend)
     op = _QUANTIZED_OP if arrays.any_quantized(x, weights) else _PLAIN_OP
     return op(x, weights, counts, cumulative, output_dim, bias, backend, out=out)
@@ -77,21 +67,6 @@ def group_gemm_problem(
     return _problem(x, weights, counts, cumulative, output_dim, bias, out)
 
 
-def _require_types(
-    x: object,
-    weights: object,
-    counts: object,
-    cumulative: bool,
-    output_dim: object,
-    bias: object,
-    out: object,
-) -> None:
-    required = {"x": x, "weights": weights, counts_name(cumulative): counts}
-    checks.require_tensors(required, {"bias": bias, "out": out}, ("x", "weights"))
-    if output_dim is not None and not isinstance(output_dim, (int, torch.SymInt, Integral)):
-        raise TypeError(f"output_dim must be an int, got {type(output_dim).__name__}")
-
-
 def _result_shape(
     x: AnyTensor,
     weights: AnyTensor,
@@ -102,16 +77,7 @@ def _result_shape(
     backend: str | None,
     out: Tensor | None,
 ) -> tuple[int, int]:
-    arrays.require_pair("x", x, "weights", weights)
-    checks.require_rank("x", x, "TK")
-    checks.require_rank("weights", weights, "ENK")
-    (rows, k), (experts, n, _) = x.shape, weights.shape
-    checks.require_shape("weights", weights, "ENK", (experts, n, k))
-    checks.require_shape(counts_name(cumulative), counts, "E", (experts,))
-    checks.require_shape("bias", bias, "EN", (experts, n))
-    checks.require_shape("out", out, "TN", (rows, n))
-    checks.require_alike("x", x, weights=weights, bias=bias, out=out)
-    require_counts_type(counts, cumulative, x.device)
+    rows, n = experts.result_shape(x, weights, counts, cumulative, bias, out, "T")
     if output_dim is not None and output_dim != n:
         raise ValueError(f"output_dim must equal weights' N = {n}, got {output_dim!r}")
     return rows, n
@@ -126,24 +92,9 @@ def _problem(
     bias: Tensor | None,
     out: Tensor | None,
 ) -> Problem:
-    _require_types(x, weights, counts, cumulative, output_dim, bias, out)
-    rows, n = _result_shape(x, weights, counts, cumulative, output_dim, bias, None, out)
-    checks.require_well_formed(x=x, weights=weights)
-    checks.require_small_sizes(x=x, weights=weights)
-    return Problem(
-        Device.of(x.device),
-        x.dtype,
-        groups=weights.shape[0],
-        rows=rows,
-        n=n,
-        k=x.shape[1],
-        x=arrays.x_operand(x, weights),
-        w=operand(weights, "grc"),
-        out=result_operand(out, (1, rows, n), x.dtype.itemsize),
-        bias=None if bias is None else operand(bias, "gc"),
-        counts=describe_counts(counts, cumulative),
-        batch_invariant=settings.is_batch_invariant(),
-    )
+    experts.require_types(x, weights, counts, cumulative, bias, out, output_dim=output_dim)
+    rows, _ = _result_shape(x, weights, counts, cumulative, output_dim, bias, None, out)
+    return experts.problem(x, weights, counts, cumulative, bias, out, rows)
 
 
 def _run(
@@ -169,35 +120,14 @@ def _run(
         backend,
         settings.is_batch_invariant(),
     )
-    try:
-        plan = cached_plan(key)
-    except TypeError:  # an unhashable argument, which the checks will name
-        plan = None
-    if plan is None:
+    if (plan := cached_plan(key)) is None:
         checks.require_backend_name(backend)
         problem = _problem(x, weights, counts, cumulative, output_dim, bias, out)
         out_shape = problem.rows, problem.n
         if x.device.type == "meta":
             return arrays.new_result(x, out_shape) if out is None else out
         plan = make_plan(key, problem, out_shape, backend)
-
-    if out is None:
-        out = arrays.new_result(x, plan.out_shape)
-    else:
-        routing = {counts_name(cumulative): counts}
-        checks.require_no_overlap(out, x=x, weights=weights, bias=bias, **routing)
-        torch.autograd.graph.increment_version(out)
-
-    if counts.is_cpu:
-        require_counts_fit(counts, cumulative, x.shape[0])
-        counts = counts.long().contiguous()
-    elif settings.checks_device_counts() and not torch.cuda.is_current_stream_capturing():
-        require_counts_fit(counts, cumulative, x.shape[0])
-    if type(weights) is QuantizedTensor:
-        plan.kernel(*arrays.kernel_operands(x, weights), bias, counts, out)
-    else:
-        plan.kernel(x, weights, bias, counts, out)
-    return out
+    return experts.launch(plan, x, weights, counts, cumulative, bias, out)
 
 
 _PLAIN_OP, _QUANTIZED_OP = plain_and_quantized_ops(

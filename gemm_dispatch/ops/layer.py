@@ -206,11 +206,7 @@ def _run(
     inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
     options = activation, backend, settings.is_batch_invariant()
     key = ("fused_moe", options, signature(out), *map(signature, inputs))
-    try:
-        plan = cached_plan(key)
-    except TypeError:  # an unhashable argument, which the checks will name
-        plan = None
-    if plan is None:
+    if (plan := cached_plan(key)) is None:
         checks.require_backend_name(backend)
         problem = fused_moe_problem(
             *inputs[:5],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import TypeVar
 
 import torch
@@ -107,13 +108,17 @@ def _broadcast(bias: Tensor | None, weight: AnyTensor) -> Tensor | None:
     return bias
 
 
+def _key(x: AnyTensor, weight: AnyTensor, bias: Tensor | None, backend: str | None) -> Hashable:
+    tensors = signature(x), signature(weight), signature(bias)
+    return "linear", tensors, backend, settings.is_batch_invariant()
+
+
 def _plan_in_place(
     x: Tensor, weight: Tensor, bias: Tensor | None, backend: str | None
 ) -> Plan | None:
     """A plan that reads the arguments where they lie, sparing a warm call the cost of views."""
     backend = forced_backend(backend)
-    tensors = signature(x), signature(weight), signature(bias)
-    key = ("linear", tensors, backend, settings.is_batch_invariant())
+    key = _key(x, weight, bias, backend)
     if plan := cached_plan(key):
         return plan
     _require_types(x, weight, bias)
@@ -127,8 +132,7 @@ def _run_quantized(
     x: AnyTensor, weight: AnyTensor, bias: Tensor | None, backend: str | None
 ) -> Tensor:
     backend = forced_backend(backend)
-    tensors = signature(x), signature(weight), signature(bias)
-    key = ("linear", tensors, backend, settings.is_batch_invariant())
+    key = _key(x, weight, bias, backend)
     if (plan := cached_plan(key)) is None:
         problem, shape = linear_problem(x, weight, bias), _result_shape(x, weight, bias)
         if x.device.type == "meta":

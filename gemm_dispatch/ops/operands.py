@@ -41,6 +41,6 @@ def operand(tensor: AnyTensor, roles: str) -> Operand:
 def result_operand(out: Tensor | None, shape: tuple[int, int, int], itemsize: int) -> Operand:
     """The caller's `out`, or the contiguous `[group, row, col]` tensor that will be allocated."""
     if out is None:
-        return Operand.of(shape, (shape[1] * shape[2], shape[2], 1), 0, itemsize)
+        return Operand.contiguous(*shape, itemsize)
     require_distinct_elements(out)
     return operand(out, "grc"[-out.dim() :])

@@ -96,11 +96,7 @@ def _run(
     backend = forced_backend(backend)
     tensors = signature(a), signature(b), signature(d), signature(s)
     key = ("prenorm", *tensors, num_splits, type(num_splits) is int, backend)
-    try:
-        plan = cached_plan(key)
-    except TypeError:  # an unhashable argument, which the checks will name
-        plan = None
-    if plan is None:
+    if (plan := cached_plan(key)) is None:
         checks.require_backend_name(backend)
         problem = prenorm_problem(a, b, d, s, num_splits)
         if a.is_meta:

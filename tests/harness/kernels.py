@@ -5,13 +5,15 @@ import contextlib
 import random
 import re
 import textwrap
+import threading
+from unittest import mock
 
 import pytest
 import torch
 
-from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends import BACKENDS, layer
 from gemm_dispatch.dispatch import plans
-from gemm_dispatch.dispatch.resolver import Candidate, Choice, candidates_of, refusals, resolve
+from gemm_dispatch.dispatch.resolver import Choice, candidates_of, resolve
 from gemm_dispatch.layer_problem import LayerProblem
 from harness.memory import poisoned_allocations
 
@@ -20,6 +22,7 @@ ALLOCATING_OPS = ("linear", "int_matmul", "int_scaled_matmul")
 selection = re.compile("")
 trials = collections.Counter()
 failures = collections.Counter()
+_pairing = threading.Lock()
 
 
 def card_is_usable():
@@ -31,11 +34,23 @@ def card_is_usable():
 
 
 def candidates_to_try(backend, problem):
-    """What `backend` offers or, if it can list more layer kernels than that, all of those."""
-    is_layer = isinstance(problem, LayerProblem) and problem.multiplies
-    if is_layer and hasattr(backend, "every_layer_candidate") and not refusals(backend, problem):
-        return [Candidate(backend, name, 0) for name in backend.every_layer_candidate(problem)]
-    return candidates_of([backend], problem)
+    """What `backend` offers and, for a layer, each fused kernel that it thinks too slow to pair."""
+    with _pairing:
+        offered = candidates_of([backend], problem)
+        if not isinstance(problem, LayerProblem):
+            return offered
+        with mock.patch.object(layer, "_KERNELS_PER_GEMM", 100):
+            every_pair = candidates_of([backend], problem)
+    tried, seen = [], set()
+    for candidate in every_pair:
+        kind, _, gemms = candidate.name.partition("_")
+        first, second = gemms.split("+")
+        # The second GEMM of a sorted layer is a plain one, which the GEMM tests cover.
+        halves = {(kind, 1, first), (kind, 2, second if kind == "direct" else None)}
+        if kind != "composed" and not halves <= seen:
+            tried.append(candidate)
+            seen |= halves
+    return tried + [c for c in offered if c.name.startswith("composed")]
 
 
 @contextlib.contextmanager
