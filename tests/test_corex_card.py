@@ -19,10 +19,11 @@ from harness import (
     int_case,
     make_case,
     make_layer,
+    make_masked,
+    make_prenorm,
     quantized,
     quantized_layer,
 )
-from test_prenorm import Case as PrenormCase
 from test_route import assert_routes
 from test_route import case as route_case
 from test_unaligned_n import permuted
@@ -99,6 +100,15 @@ def test_counts_on_the_device(device):
     check_on(device, case)
 
 
+def test_masked_groups(device):
+    case = make_masked(CPU, [3, 0, 70], 70, 24, 40, FP16)
+    full = case.full.but(x=case.full.x.to(device), w=case.full.w.to(device))
+    there = case.but(full=full, counts=case.counts.to(device))
+    for kernel in every_kernel(there.problem()):
+        with kernel:
+            case.check(there().cpu())
+
+
 def test_the_permuted_gemm(device):
     case, arguments = permuted(CPU, 19, 3, 100, 72)
     result = permute102_baddbmm_permute102(*(tensor.to(device) for tensor in arguments))
@@ -107,9 +117,9 @@ def test_the_permuted_gemm(device):
 
 @pytest.mark.filterwarnings("ignore:gemm_dispatch is serving CUDA tensors")
 def test_the_prenorm_gemm(device):
-    case = PrenormCase.of(CPU, 13, 24, 648, 2)
-    d, s = PrenormCase(case.a.to(device), case.b.to(device), case.splits)()
-    case.check(d.cpu(), s.cpu())
+    case = make_prenorm(CPU, 13, 24, 648, 2)
+    there = case.but(a=case.a.to(device), b=case.b.to(device))
+    case.check([result.cpu() for result in there()])
 
 
 @pytest.mark.parametrize("rows", [2, 40])

@@ -1,12 +1,11 @@
 """`tf32_hc_prenorm_gemm` on every kernel, against float64."""
 
-import dataclasses
 import json
 
 import pytest
 import torch
-from harness import Guarded, every_kernel, poison, poisoned_allocations
-from harness.reference import Reference, assert_equal
+from harness import check_every_kernel, every_kernel, make_prenorm, poison
+from harness.reference import assert_equal
 from harness.versions import require_full_graphs
 
 from gemm_dispatch import explain, tf32_hc_prenorm_gemm
@@ -18,63 +17,6 @@ from gemm_dispatch.tune import cli
 CPU = torch.device("cpu")
 
 
-def in_tf32(b):
-    """11 significant bits, with ties away from zero."""
-    mantissa, exponent = torch.frexp(b.double())
-    return torch.ldexp((mantissa.abs() * 2048 + 0.5).floor() * mantissa.sign() / 2048, exponent)
-
-
-@dataclasses.dataclass
-class Case:
-    a: torch.Tensor
-    b: torch.Tensor
-    splits: int | None = None
-
-    @staticmethod
-    def of(device, m, n, k, splits=None, a="row", b="row"):
-        generator = torch.Generator(device).manual_seed(0)
-
-        def normal(shape, dtype, layout):
-            values = torch.randn(shape, generator=generator, device=device)
-            return Guarded(shape, dtype, device, layout).tensor.copy_(values)
-
-        return Case(normal((m, k), torch.bfloat16, a), normal((n, k), torch.float32, b), splits)
-
-    @property
-    def shapes(self):
-        rows = (len(self.a),) if self.splits is None else (self.splits, len(self.a))
-        return (*rows, len(self.b)), rows
-
-    def blanks(self):
-        return [poison(self.b.new_empty(shape)) for shape in self.shapes]
-
-    def __call__(self, function=tf32_hc_prenorm_gemm, **kwargs):
-        d, s = self.blanks()
-        function(self.a, self.b, d, s, self.splits, **kwargs)
-        return d, s
-
-    def check(self, d, s):
-        a, b, k = self.a.detach().double(), in_tf32(self.b.detach()), self.a.shape[1]
-        blocks, parts = -(-k // 128), self.splits or 1
-        for part in range(parts):
-            ks = slice(blocks * part // parts * 128, blocks * (part + 1) // parts * 128)
-            x, w, at = a[:, ks], b[:, ks], part if self.splits else ...
-            Reference(x @ w.T, x.abs() @ w.abs().T, k, torch.float32).check(d[at].detach())
-            Reference(x.square().sum(1), x.square().sum(1), k, torch.float32).check(s[at].detach())
-
-    def check_every_kernel(self, d="row", s="row"):
-        results = [
-            Guarded(shape, torch.float32, self.a.device, layout)
-            for shape, layout in zip(self.shapes, (d, s), strict=True)
-        ]
-        arguments = self.a, self.b, *(result.tensor for result in results), self.splits
-        for kernel in every_kernel(prenorm_problem(*arguments)):
-            with kernel:
-                with poisoned_allocations():
-                    assert tf32_hc_prenorm_gemm(*arguments) is None
-                self.check(*(result.take() for result in results))
-
-
 @pytest.mark.parametrize("splits", [None, 1, 3, 16])
 @pytest.mark.parametrize(
     "sizes",
@@ -82,32 +24,32 @@ class Case:
     ids=str,
 )
 def test_any_size(device, sizes, splits):
-    Case.of(device, *sizes, splits).check_every_kernel()
+    check_every_kernel(make_prenorm(device, *sizes, splits))
 
 
 @pytest.mark.parametrize("m", [4099, 40_000])
 def test_many_rows(cuda, m):
-    Case.of(cuda, m, 24, 648).check_every_kernel()
+    check_every_kernel(make_prenorm(cuda, m, 24, 648))
 
 
 @pytest.mark.parametrize("sizes", [(0, 24, 64), (5, 0, 640), (5, 24, 0)], ids=str)
 @pytest.mark.parametrize("splits", [None, 2])
 def test_sizes_of_zero(device, sizes, splits):
-    Case.of(device, *sizes, splits).check_every_kernel()
+    check_every_kernel(make_prenorm(device, *sizes, splits))
 
 
 @pytest.mark.parametrize("layout", ["col", "row_slice", "row_offset", "row_odd", "strided"])
 @pytest.mark.parametrize("operand", "abds")
 def test_any_layout_of_any_operand(device, operand, layout):
-    inputs, results = ({operand: layout} if operand in names else {} for names in ("ab", "ds"))
-    Case.of(device, 37, 24, 1032, 2, **inputs).check_every_kernel(**results)
+    a, b, d, s = (layout if name == operand else "row" for name in "abds")
+    check_every_kernel(make_prenorm(device, 37, 24, 1032, 2, a=a, b=b), out=(d, s))
 
 
 @pytest.mark.parametrize("splits", [None, 16])
 @pytest.mark.parametrize("k", [7168, 7680, 28672])
 @pytest.mark.parametrize("m", [13, 137, 4096, 8192])
 def test_it_agrees_with_cublas_in_tf32(cuda, m, k, splits):
-    case, precision = Case.of(cuda, m, 24, k, splits), torch.get_float32_matmul_precision()
+    case, precision = make_prenorm(cuda, m, 24, k, splits), torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:
         expected = case.a.float() @ case.b.T, case.a.float().square().sum(1)
@@ -120,13 +62,12 @@ def test_it_agrees_with_cublas_in_tf32(cuda, m, k, splits):
 
 
 def test_a_non_finite_value_spoils_only_its_own_row_or_column(device):
-    case = Case.of(device, 20, 24, 256)
-    clean_d, clean_s = case(backend="torch")
+    case = make_prenorm(device, 20, 24, 256)
     case.a[3, 7], case.b[9, 200] = torch.inf, torch.inf
     case.b.view(torch.int32)[5, 100] = 0x7FFFFFFF  # a NaN that rounding by addition would wrap
-    spoilt = torch.zeros_like(clean_d, dtype=torch.bool)
+    spoilt = torch.zeros(20, 24, dtype=torch.bool, device=device)
     spoilt[3] = spoilt[:, 5] = spoilt[:, 9] = True
-    for kernel in every_kernel(prenorm_problem(case.a, case.b, clean_d, clean_s)):
+    for kernel in every_kernel(case.problem()):
         with kernel:
             d, s = case()
             assert_equal(~d.isfinite(), spoilt)
@@ -134,7 +75,7 @@ def test_a_non_finite_value_spoils_only_its_own_row_or_column(device):
 
 
 def test_a_graph_replays_with_the_same_bits(cuda):
-    case = Case.of(cuda, 137, 24, 7168)
+    case = make_prenorm(cuda, 137, 24, 7168)
     (d, s), expected = case.blanks(), case()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -146,7 +87,7 @@ def test_a_graph_replays_with_the_same_bits(cuda):
 
 
 def test_profiles_show_its_name(cuda):
-    case = Case.of(cuda, 13, 24, 7168)
+    case = make_prenorm(cuda, 13, 24, 7168)
     d, s = case()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         tf32_hc_prenorm_gemm(case.a, case.b, d, s)
@@ -158,26 +99,26 @@ def test_profiles_show_its_name(cuda):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("sizes", [(137, 24, 1160, None), (21, 35, 203, 3)], ids=str)
 def test_kernels_stay_inside_their_tensors(cuda, sizes):
-    host = Case.of(CPU, *sizes)
+    host = make_prenorm(CPU, *sizes)
     a, b, d, s = (tensor.to(cuda) for tensor in (host.a, host.b, *host.blanks()))
     for kernel in every_kernel(prenorm_problem(a, b, d, s, host.splits), without=["torch"]):
         with kernel:
             tf32_hc_prenorm_gemm(a, b, d, s, host.splits)
-            host.check(d.cpu(), s.cpu())
+            host.check((d.cpu(), s.cpu()))
 
 
 @pytest.mark.parametrize("splits", [None, 4])
 def test_it_compiles_whole(device, splits):
     require_full_graphs()
-    case = Case.of(device, 9, 24, 512, splits)
-    case.check(*case(torch.compile(tf32_hc_prenorm_gemm, fullgraph=True, backend="aot_eager")))
+    case = make_prenorm(device, 9, 24, 512, splits)
+    case.check(case(torch.compile(tf32_hc_prenorm_gemm, fullgraph=True, backend="aot_eager")))
 
 
 def test_a_parameter_works_and_backward_raises(device):
-    case = Case.of(device, 9, 24, 512, 2)
+    case = make_prenorm(device, 9, 24, 512, 2)
     case.b = torch.nn.Parameter(case.b)
     d, s = case()
-    case.check(d, s)
+    case.check((d, s))
     with pytest.raises(RuntimeError, match="inference only"):
         d.sum().backward()
 
@@ -198,14 +139,14 @@ def test_a_parameter_works_and_backward_raises(device):
     ],
 )
 def test_bad_arguments_are_named(changes, error, message):
-    case = Case.of(CPU, 4, 3, 16)
+    case = make_prenorm(CPU, 4, 3, 16)
     arguments = dict(zip("abds", (case.a, case.b, *case.blanks()), strict=True))
     with pytest.raises(error, match=message):
         tf32_hc_prenorm_gemm(**arguments | changes)
 
 
 def test_the_results_may_not_share_memory():
-    case = Case.of(CPU, 4, 3, 16)
+    case = make_prenorm(CPU, 4, 3, 16)
     d, _ = case.blanks()
     with pytest.raises(ValueError, match=r"d must not overlap .* with s"):
         tf32_hc_prenorm_gemm(case.a, case.b, d, d[:, 0])
@@ -214,10 +155,10 @@ def test_the_results_may_not_share_memory():
 @pytest.mark.parametrize("splits", [None, 3])
 def test_a_missed_shape_is_tuned_and_then_comes_from_the_table(monkeypatch, splits):
     device = Device.current()
-    case = Case.of(device.handle, 21, 24, 648, splits)
+    case = make_prenorm(device.handle, 21, 24, 648, splits)
     monkeypatch.setenv("GEMM_DISPATCH_RECORD_MISSES", "1")
     d, s = case()
     assert json.loads(misses_path(device).read_text())["op"] == "tf32_hc_prenorm_gemm"
     assert cli.main(["--from-misses"]) == 0
     assert explain(tf32_hc_prenorm_gemm, case.a, case.b, d, s, splits).source == "user table"
-    case.check(*case())
+    case.check(case())

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 from harness import (
     FORMATS,
@@ -11,6 +12,8 @@ from harness import (
     int_case,
     make_case,
     make_layer,
+    make_masked,
+    make_prenorm,
     quantized,
     quantized_layer,
 )
@@ -42,14 +45,19 @@ def draw_layouts(draw):
     return st.just("row_slice") if draw(st.booleans()) else layouts
 
 
+def draw_storage(draw, values):
+    """The same integers in either width, on the device or the host."""
+    values = values.to(draw(st.sampled_from([torch.int32, torch.int64])))
+    return values.cpu() if draw(st.integers(0, 3)) == 3 else values
+
+
 def draw_routing(draw, case):
-    """The same groups, as counts or offsets, of either width, on the device or the host."""
+    """The same groups, as counts or offsets."""
     if case.op == "group_gemm":
         name, values = "expert_counts", case.routing["expert_counts"]
         if draw(st.booleans()):
             name, values = "offsets", values.cumsum(0)
-        values = values.to(draw(st.sampled_from([torch.int32, torch.int64])))
-        case.routing = {name: values.cpu() if draw(st.integers(0, 3)) == 3 else values}
+        case.routing = {name: draw_storage(draw, values)}
     return case
 
 
@@ -84,6 +92,32 @@ def draw_quantized_gemm(draw, device, layout):
     return quantized(draw_routing(draw, case), draw(st.sampled_from(FORMATS)))
 
 
+def draw_masked_gemm(draw, device, layout):
+    rows, format = draw(counts), draw(st.sampled_from([None, "fp8_block"]))
+    case = make_masked(
+        device,
+        rows,
+        max(rows) + draw(st.integers(0, 20) | st.integers(0, 150)),
+        n=draw(sizes),
+        k=draw(whole_sizes | sizes if format else sizes),
+        dtype=draw(halves),
+        format=format,
+        given=draw(st.none() | layout),
+        x=draw(layout),
+        w=draw(layout | st.just("col_slice")),
+        bias=draw(st.none() | layouts),
+    )
+    expected_rows = draw(st.none() | st.integers(0, 1000))
+    return case.but(counts=draw_storage(draw, case.counts), expected_rows=expected_rows)
+
+
+def draw_prenorm_gemm(draw, device, layout):
+    n = draw(st.integers(1, 40) | sizes)
+    k = draw(sizes | st.integers(129, 2000))  # it is split in blocks of 128
+    splits = draw(st.none() | st.integers(1, 5))
+    return make_prenorm(device, draw(sizes), n, k, splits, a=draw(layout), b=draw(layout))
+
+
 def draw_integer_gemm(draw, device, layout):
     shape = draw(sizes), draw(sizes), draw(whole_sizes | sizes)
     b = draw(layout | st.just("col_slice"))
@@ -111,15 +145,17 @@ def draw_layer(draw, device, layout):
     return quantized_layer(case, format) if format else case.poison_unused()
 
 
+@pytest.mark.parametrize("draw_case", [draw_gemm, draw_masked_gemm, draw_prenorm_gemm])
 @settings(quick, max_examples=60)
 @given(data=st.data())
-def test_random_gemms_on_every_kernel(device, data):
+def test_random_gemms_on_every_kernel(device, draw_case, data):
     layout = draw_layouts(data.draw)
-    check_every_kernel(draw_gemm(data.draw, device, layout), out=data.draw(layout))
+    check_every_kernel(draw_case(data.draw, device, layout), out=data.draw(layout))
 
 
 def test_random_calls_on_random_kernels(device, pytestconfig):
     kinds = [draw_gemm, draw_gemm, draw_quantized_gemm, draw_integer_gemm, draw_layer]
+    kinds += [draw_masked_gemm, draw_prenorm_gemm]
     cases, turns = pytestconfig.getoption("cases"), itertools.count()
 
     @settings(quick, max_examples=cases)

@@ -3,7 +3,9 @@
 from harness.cases import DTYPES, HALVES, OPS, Case, make_case, ones_case, skewed
 from harness.kernels import check_every_kernel, every_kernel
 from harness.layers import choose, make_layer
+from harness.masked import make_masked
 from harness.memory import Guarded, poison, poisoned_allocations
+from harness.prenorm import make_prenorm
 from harness.quantized import FORMATS, int_case, quantized, quantized_layer
 from harness.streams import capture, hold_stream
 
@@ -22,6 +24,8 @@ __all__ = [
     "int_case",
     "make_case",
     "make_layer",
+    "make_masked",
+    "make_prenorm",
     "ones_case",
     "poison",
     "poisoned_allocations",

@@ -119,5 +119,5 @@ def check_every_kernel(case, *, out="row", expected=None, **which):
             if guarded:
                 assert result is guarded.tensor
                 result = guarded.take()
-            assert result.is_contiguous() or guarded
+            assert guarded or result.is_contiguous()
             (expected or case.check)(result)
