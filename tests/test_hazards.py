@@ -13,6 +13,8 @@ from harness import (
     every_kernel,
     hold_stream,
     make_case,
+    make_masked,
+    make_prenorm,
     ones_case,
     poison,
     skewed,
@@ -125,6 +127,22 @@ def test_pointers_kept_from_an_earlier_call(device, op):
     check_one_after_the_other(first, second)
 
 
+@pytest.mark.parametrize("layout", ["row", "row_offset", "col"])
+@pytest.mark.parametrize("operand", ["x", "w"])
+def test_a_masked_call_after_another(device, operand, layout):
+    """With other pointers, an odd one, or another layout."""
+    sizes = [24, 0, 40], 48, 64, 64
+    second = make_masked(device, *sizes, **{operand: layout}, seed=1)
+    check_one_after_the_other(make_masked(device, *sizes), second)
+
+
+@pytest.mark.parametrize("layout", ["row", "row_offset", "col"])
+@pytest.mark.parametrize("operand", ["a", "b"])
+def test_a_prenorm_call_after_another(device, operand, layout):
+    second = make_prenorm(device, 40, 24, 512, **{operand: layout}, seed=1)
+    check_one_after_the_other(make_prenorm(device, 40, 24, 512), second)
+
+
 def test_many_groups(device):
     check_every_kernel(make_case("group_gemm", device, [1] * 4097, 64, 64))
 
@@ -176,6 +194,32 @@ def test_32_bit_offsets_in_any_tensor(cuda, op, operand, dim, w):
     for kernel in every_kernel(case.problem(out=out), without=["torch"]):
         with kernel:
             dense.check(case(out=poison(out)))
+
+
+@pytest.mark.parametrize("operand", ["x", "out"])
+def test_32_bit_offsets_between_masked_groups(cuda, operand):
+    require_free_memory(cuda, 6)
+    case = make_masked(cuda, [9, 2, 6], 16, 64, 64)
+    out = case.new_out().tensor
+    if operand == "out":
+        out = spread_past_32_bits(out, 0)
+    else:
+        case.full = case.full.but(x=spread_past_32_bits(case.full.x, 0))
+    for kernel in every_kernel(case.problem(out=out), without=["torch"]):
+        with kernel:
+            case.check(case(out=poison(out)))
+
+
+@pytest.mark.parametrize("operand", "abds")
+def test_32_bit_offsets_in_the_prenorm_gemm(cuda, operand):
+    require_free_memory(cuda, 10)
+    dense = make_prenorm(cuda, 17, 24, 512)
+    tensors = dict(zip("abds", (dense.a, dense.b, *dense.blanks()), strict=True))
+    a, b, d, s = (tensors | {operand: spread_past_32_bits(tensors[operand], 0)}).values()
+    case = dense.but(a=a, b=b)
+    for kernel in every_kernel(case.problem(out=(d, s)), without=["torch"]):
+        with kernel:
+            dense.check(case(out=(poison(d), poison(s))))
 
 
 @pytest.mark.parametrize(
@@ -230,31 +274,50 @@ def test_capture_of_a_shape_not_seen_before(cuda, op):
             case.check(result)
 
 
+def call_on_two_streams(cases, streams, outs):
+    """The two cases write `outs` in turn, each on its own stream, and all at once."""
+    cases[0]()
+    hold_stream(2)
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
+    for turn, out in enumerate(outs):
+        with torch.cuda.stream(streams[turn % 2]):
+            cases[turn % 2](out=out)
+    torch.cuda.synchronize()
+
+
 def test_shared_scratch(cuda):
     cases = [ones_case(cuda, [4096, 0]), ones_case(cuda, [0, 4096])]
     streams = [torch.cuda.Stream() for _ in cases]
     for kernel in every_kernel(cases[0].problem(), without=["torch"]):
         with kernel:
             outs = [cases[0].new_out().tensor for _ in range(8)]
-            cases[0]()
-            hold_stream(2)
-            for stream in streams:
-                stream.wait_stream(torch.cuda.current_stream())
-            for turn, out in enumerate(outs):
-                with torch.cuda.stream(streams[turn % 2]):
-                    cases[turn % 2](out=out)
-            torch.cuda.synchronize()
+            call_on_two_streams(cases, streams, outs)
             for turn, out in enumerate(outs):
                 assert_equal(out, torch.full_like(out, (64, 128)[turn % 2]))
 
 
+def test_shared_scratch_in_the_prenorm_gemm(cuda):
+    """So few rows split K among the blocks, whose shares wait in scratch."""
+    cases = [make_prenorm(cuda, 13, 24, 1024, seed=seed) for seed in (0, 1)]
+    streams = [torch.cuda.Stream() for _ in cases]
+    for kernel in every_kernel(cases[0].problem(), without=["torch"]):
+        with kernel:
+            outs = [cases[0].blanks() for _ in range(8)]
+            call_on_two_streams(cases, streams, outs)
+            for turn, out in enumerate(outs):
+                cases[turn % 2].check(out)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-@pytest.mark.parametrize("op", OPS)
-def test_wrong_device(op):
+def test_wrong_device():
     with torch.cuda.device(0):
-        for index in (0, 1):
-            check_every_kernel(make_case(op, torch.device("cuda", index), [3, 70], 64, 64))
+        for card in (torch.device("cuda", 0), torch.device("cuda", 1)):
+            for op in OPS:
+                check_every_kernel(make_case(op, card, [3, 70], 64, 64))
+            check_every_kernel(make_masked(card, [3, 70], 70, 64, 64))
+            check_every_kernel(make_prenorm(card, 13, 24, 1024))
             assert torch.cuda.current_device() == 0
 
 
