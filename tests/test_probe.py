@@ -140,7 +140,7 @@ def test_a_profiler_that_sees_no_kernels_is_reported(monkeypatch):
 )
 def test_bad_arguments(capsys, monkeypatch, words, message):
     monkeypatch.setattr(Device, "current", lambda: Device.of(CPU))
-    monkeypatch.setattr("gemm_dispatch.tune.contiguous.free_host_bytes", lambda: 1 << 30)
+    monkeypatch.setattr("gemm_dispatch.tune.host_memory._free_bytes", lambda: 1 << 30)
     with pytest.raises(SystemExit, match="2"):
         sys.exit(main(words.split()))
     assert message in capsys.readouterr().err

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.table_file import Entry
-from gemm_dispatch.dispatch.table_key import AnyKey, LayerKey, unquantized
+from gemm_dispatch.dispatch.table_key import unquantized
+from gemm_dispatch.tune.host_memory import require_host_memory
 from gemm_dispatch.tune.jobs import Job
 from gemm_dispatch.tune.search import tune
 from gemm_dispatch.tune.store import Store
 from gemm_dispatch.tune.team import Team
-from gemm_dispatch.tune.workload import group_bytes
 from gemm_dispatch.tune.workloads import AnyWorkload, workload_for
 
 
@@ -75,8 +73,10 @@ class Session:
         if self._workload is not None and self._workload.key != job.key:
             self._workload = None
             torch.cuda.empty_cache()
+        # Torch is timed on plain weights.
+        new_weights = () if self._workload else {job.key, unquantized(job.key)}
         try:
-            self._require_host_memory(job)
+            require_host_memory(job.key, job.rows, self._device.handle, new_weights)
             self._workload = self._workload or workload_for(job.key, self._device.handle)
             entry = tune(self._workload, job.rows, job.top_k, functools.partial(self._fail, job))
         except (torch.cuda.OutOfMemoryError, MemoryError):
@@ -90,31 +90,3 @@ class Session:
     def _fail(self, job: Job, kernel: str, what: str) -> None:
         self.failures.append(f"FAILED CHECK: {kernel} on {job.key}, {job.rows} rows: {what}")
         tqdm.write(self.failures[-1], sys.stderr)
-
-    def _require_host_memory(self, job: Job) -> None:
-        """Linux grants an allocation that cannot fit, and kills the process when it is used."""
-        if self._device.is_cuda:
-            return
-        key = job.key
-        plain_key: AnyKey
-        if isinstance(key, LayerKey):
-            groups, plain_key = key.experts, unquantized(key)
-            elements = 6 * job.rows * (key.hidden + key.intermediate)  # the reference's wide rows
-        else:
-            groups, plain_key = key.groups, unquantized(key)
-            rows = job.rows if key.is_ragged else key.groups * job.rows
-            elements = rows * (key.k + 5 * key.n)  # the output, and two bounds for each routing
-        needed = elements * getattr(torch, key.dtype).itemsize
-        if self._workload is None:  # torch is timed on plain weights
-            needed += groups * sum(map(group_bytes, {key, plain_key}))
-        if needed > 0.8 * free_host_bytes():
-            raise MemoryError
-
-
-def free_host_bytes() -> float:
-    def number(path: str, pattern: str) -> float:
-        found = re.search(pattern, Path(path).read_text()) if Path(path).exists() else None
-        return int(found[1]) if found else math.inf
-
-    machine = 1024 * number("/proc/meminfo", r"MemAvailable:\s*(\d+)")
-    return min(machine, number("/sys/fs/cgroup/memory.max", r"(\d+)"))
