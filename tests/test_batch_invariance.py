@@ -34,8 +34,10 @@ def assert_families_agree(cases):
                     assert_equal(result, seen[0][: len(result)])
 
 
-def test_batch_variance(device):
-    case = make_case("linear", device, [1024 if device.type == "cuda" else 65], 2880, 2880)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_batch_variance(device, dtype):
+    """Rounding to bf16 can hide another order of summing, which fp32 shows."""
+    case = make_case("linear", device, [1024 if device.type == "cuda" else 65], 2880, 2880, dtype)
     with batch_invariant():
         whole = case()
         for first, rows in ((0, 1), (5, 16), (1, 64)):
