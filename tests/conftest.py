@@ -31,6 +31,7 @@ def pytest_configure(config):
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     config.addinivalue_line("markers", "gpu: runs on a CUDA device, and skips without one")
     config.addinivalue_line("markers", "sanitizer: every kernel, briefly, for compute-sanitizer")
+    config.addinivalue_line("filterwarnings", "ignore:`torch.jit.script")  # inside torch
     kernels.selection = re.compile(config.getoption("kernels"))
 
 

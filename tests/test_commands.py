@@ -15,10 +15,7 @@ from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.problem import Device
 
 ROOT = Path(__file__).parent.parent
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:`torch.jit.script"),  # inside torch
-    *([pytest.mark.gpu] if torch.cuda.is_available() else []),
-]
+pytestmark = [pytest.mark.gpu] if torch.cuda.is_available() else []
 
 
 @pytest.fixture(autouse=True)

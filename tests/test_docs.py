@@ -20,7 +20,6 @@ PAGES = {
     for pattern in ("README.md", "benchmarks/*.md", "docs/*.md")
     for path in sorted(ROOT.glob(pattern))
 }
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")  # inside torch
 
 
 def fenced(page):

@@ -8,20 +8,13 @@ import pytest
 import torch
 from harness import choose, make_layer, poison
 from test_backend_contract import A100, H100
-from test_tracing import compiled
+from test_tracing import compiled, fresh_compiler  # noqa: F401
 from torch import ones
 
 from gemm_dispatch import fused_moe
 from gemm_dispatch.backends import BACKENDS
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")  # inside torch
-
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 def standalone(device=CPU, tokens=5, top_k=3, experts=7, hidden=24, intermediate=16):

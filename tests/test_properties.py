@@ -17,6 +17,7 @@ from harness import (
     quantized,
     quantized_layer,
 )
+from harness.examples import seeded
 from harness.memory import LAYOUTS
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -25,9 +26,7 @@ from gemm_dispatch.layer_problem import ACTIVATIONS
 from gemm_dispatch.ops.checks import require_no_overlap
 
 quick = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
+    seeded,
     phases=[Phase.generate],  # shrinking would rerun every kernel hundreds of times
     suppress_health_check=list(HealthCheck),
 )

@@ -41,8 +41,6 @@ from gemm_dispatch.dispatch.table_file import Entry, Timing, table_text
 from gemm_dispatch.dispatch.table_key import key_of
 from gemm_dispatch.problem import Device
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")  # inside torch
-
 CPU = torch.device("cpu")
 FP16, BF16 = torch.float16, torch.bfloat16
 OPS = ["group_gemm", "linear", "fused_moe"]

@@ -12,8 +12,6 @@ from torch.autograd import forward_ad
 from gemm_dispatch import route, use_backend
 from gemm_dispatch.backends.route import MAX_EXPERTS
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")  # inside torch
-
 INF, NAN = math.inf, math.nan
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 DEEPSEEK = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
+from harness.examples import seeded
+from hypothesis import given
 from hypothesis import strategies as st
 
 import gemm_dispatch
@@ -65,7 +66,7 @@ def test_every_spelling_gives_the_clean_result(write, name):
         assert read_shapes(write(SAME_AS_CLEAN[name], encoding)) == SHAPES, encoding
 
 
-@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@seeded
 @given(
     st.lists(st.fixed_dictionaries(dict.fromkeys("mkn", st.integers(1, 200_000))), min_size=1),
     st.permutations("mkn"),

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from harness.examples import seeded
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gemm_dispatch import explain, group_gemm, linear
@@ -21,7 +22,6 @@ from gemm_dispatch.problem import Counts, Device
 CPU = Device.of(torch.device("cpu"))
 KEY = Key("group_gemm", "bfloat16", 4, 64, 64)
 REVISION = BACKENDS["torch"].revision
-seeded = settings(derandomize=True, database=None, deadline=None)
 
 
 def arguments(rows, dtype=torch.bfloat16):

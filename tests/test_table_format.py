@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from harness.examples import seeded
+from hypothesis import given
 from hypothesis import strategies as st
 
 import gemm_dispatch
@@ -30,7 +31,6 @@ from gemm_dispatch.tune.report import print_tables
 CPU = Device.of(torch.device("cpu"))
 FORMAT_1 = Path(__file__).parent / "data" / "table_format_1.json"
 USUAL = "group_gemm bfloat16 E=4 N=64 K=64"
-seeded = settings(derandomize=True, database=None, deadline=None)
 
 
 def ones(*shape, dtype=torch.bfloat16):

@@ -12,8 +12,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gemm_dispatch import gemm, group_gemm, linear
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")  # inside torch
-
 CPU = torch.device("cpu")
 OPS_WITH_OUT = OPS[:-1]
 # Sizes differ within a call, or torch would assume that they are always equal.

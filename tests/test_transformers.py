@@ -24,8 +24,6 @@ from tiny_models import (  # noqa: E402
     tiny_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")  # inside torch
-
 
 @pytest.fixture(autouse=True)
 def seeded_inference():

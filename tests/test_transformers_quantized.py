@@ -6,10 +6,11 @@ import weakref
 
 import pytest
 import torch
-from harness import capture
+from harness import FORMATS, capture
 
 transformers = pytest.importorskip("transformers")
 
+from test_transformers import seeded_inference  # noqa: E402, F401
 from tiny_models import (  # noqa: E402
     COMMON,
     FAMILIES,
@@ -30,17 +31,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear  #
 from gemm_dispatch import quantize  # noqa: E402
 from gemm_dispatch.integrations.transformers import layer, quantize_experts  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")  # inside torch
-
-FORMATS = ["fp8_block", "int8", "int4", "mxfp4"]
 NAMES = ("gate_up_proj", "down_proj")
-
-
-@pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from harness.examples import seeded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -31,7 +32,6 @@ KEY = LayerKey("bfloat16", 4, 2, 64, 32)
 CONFIG = {"hidden_size": 64, "intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
 GPT_OSS = {"gating": "interleaved", "w13_layout": "col", "w2_layout": "col"}
 GPT_OSS |= {"w13_bias": True, "w2_bias": True}
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 layouts = st.sampled_from(["row", "col", "strided"])
 sizes = st.sampled_from([2, 7, 16, 40])
 
@@ -149,7 +149,7 @@ def test_choices_are_distinct_and_can_be_lopsided():
     assert lopsided_ids(50, 8, 2).flatten().bincount().tolist() == [47, 47] + [1] * 6
 
 
-@seeded
+@settings(seeded, max_examples=60)
 @given(
     st.builds(
         LayerKey,

@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+from harness.examples import seeded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,12 +19,11 @@ from gemm_dispatch.tune.timer import MIN_LAP_US, measure
 from gemm_dispatch.tune.workload import Workload
 
 CPU = torch.device("cpu")
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 layouts = st.sampled_from(["row", "col", "strided"])
 sizes = st.integers(2, 40)
 
 
-@seeded
+@settings(seeded, max_examples=60)
 @given(st.sampled_from(["uniform", "skewed"]), st.integers(1, 500), sizes, st.integers(1, 8))
 def test_counts_are_those_of_a_top_k_router(routing, rows, experts, top_k):
     top_k = min(top_k, experts)
@@ -43,7 +43,7 @@ def test_routing_is_uneven_and_skew_is_more_so(device):
     assert lopsided_counts(4096, 128).tolist() == [[3969] + [1] * 127]
 
 
-@seeded
+@settings(seeded, max_examples=60)
 @given(
     st.builds(
         Key,

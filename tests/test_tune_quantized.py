@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from harness.examples import seeded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,7 +36,6 @@ PAIRS = [
     ("", "int4-g32"),
     ("", "mxfp4"),
 ]
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,7 @@ def test_spellings():
     )
 
 
-@seeded
+@settings(seeded, max_examples=40)
 @given(
     st.sampled_from(PAIRS),
     st.sampled_from(["bfloat16", "float16", "float32"]),
@@ -131,7 +131,7 @@ def test_a_layers_check_finds_a_wrong_scale(device, scheme, tokens):
         assert fault(call, replace(call, **{name: wrong}))
 
 
-@seeded
+@settings(seeded, max_examples=40)
 @given(
     st.tuples(*[st.sampled_from(["", *SCHEMES])] * 2),
     st.sampled_from(["bfloat16", "float16", "float32"]),
