@@ -74,7 +74,7 @@ class Session:
             self._workload = None
             torch.cuda.empty_cache()
         # Torch is timed on plain weights.
-        new_weights = () if self._workload else {job.key, unquantized(job.key)}
+        new_weights = () if self._workload else {job.key, unquantized(job.key)}  # type: ignore[type-var]
         try:
             require_host_memory(job.key, job.rows, self._device.handle, new_weights)
             self._workload = self._workload or workload_for(job.key, self._device.handle)
