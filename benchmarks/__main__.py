@@ -24,6 +24,7 @@ from benchmarks.run import run
 from benchmarks.warm import warm
 from gemm_dispatch.dispatch.table_key import SCHEMES
 from gemm_dispatch.problem import Device
+from gemm_dispatch.tune.cli import complain
 from gemm_dispatch.tune.routing import ZIPF_EXPONENTS
 
 PROGRAM = "python -m benchmarks"
@@ -181,8 +182,7 @@ def main(argv: Sequence[str]) -> int:
             return 0
         return _warm(args) if args.command == "warm" else _report(args)
     except (OSError, ValueError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        return complain(error)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import gemm_dispatch
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.arrays import plain
+from gemm_dispatch.tune.cli import FAILED, complain
 from gemm_dispatch.tune.contiguous import contiguous_calls
 from gemm_dispatch.tune.reference import Reference
 from gemm_dispatch.tune.shape_file import read_shapes
@@ -34,8 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         shapes = _single_products(args.shapes)
     except ValueError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        return complain(error)
 
     device, status = Device.current(), 0
     print(f"{device.name}; times are in ms, and ratio is fp_time / int_mm_time", file=sys.stderr)
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             except (MemoryError, RuntimeError, ValueError) as error:
                 cause = str(error) or "it does not fit in memory"
                 print(f"no time for {op} at {shape}: {cause}", file=sys.stderr)
-                status = 1
+                status = FAILED
                 continue
             figures = (f"{figure:.6g}" for figure in (fp_ms, int_ms, fp_ms / int_ms))
             print(op, shape.m, shape.k, shape.n, *figures, sep=",", flush=True)

@@ -18,6 +18,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from benchmarks.lineup import PLAUSIBLE
 from gemm_dispatch.dispatch.resolver import automatic_candidates, resolve
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
@@ -26,8 +27,6 @@ from gemm_dispatch.tune.timer import measure
 from gemm_dispatch.tune.workload import Workload
 
 RECORD = Path(__file__).with_suffix(".json")
-PLAUSIBLE = 3.0
-"""A kernel is timed if its estimate is within this factor of the lowest."""
 
 
 def compare(workload: Workload, counts: Tensor, top_k: int) -> tuple[dict[str, float], list[str]]:

@@ -15,7 +15,7 @@ from gemm_dispatch.dispatch.steering import backend_named, forced_backend
 from gemm_dispatch.probe import report, trial
 from gemm_dispatch.probe.entrants import decode_lineup, matmul_lineup
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.cli import BAD_INPUT, FAILED, INTERRUPTED, complain, parse_count
+from gemm_dispatch.tune.cli import FAILED, INTERRUPTED, complain, parse_count
 from gemm_dispatch.tune.shapes import DTYPES, FLOATS, Shape, dtype_named, require_sound
 
 
@@ -41,8 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             lineups = matmul_lineup(shape, device), decode_lineup(shape, device)
             matmul, decode = trial.run(lineups, device.handle)
     except (MemoryError, torch.cuda.OutOfMemoryError):
-        print(f"error: {shape} does not fit in the memory of {device.name}", file=sys.stderr)
-        return BAD_INPUT
+        return complain(f"{shape} does not fit in the memory of {device.name}")
     except RuntimeError as error:
         print(f"error: {error}", file=sys.stderr)
         return FAILED

@@ -189,6 +189,6 @@ def _tune(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:
     return status or (FAILED if session.failures or not done else 0)
 
 
-def complain(error: Exception) -> int:
+def complain(error: Exception | str) -> int:
     print(f"error: {error}", file=sys.stderr)
     return BAD_INPUT
