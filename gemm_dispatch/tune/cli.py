@@ -19,7 +19,7 @@ from gemm_dispatch.tune.presets import PRESETS
 from gemm_dispatch.tune.report import print_entries, print_tables
 from gemm_dispatch.tune.session import Session
 from gemm_dispatch.tune.shape_file import read_shapes
-from gemm_dispatch.tune.shapes import DTYPES, FLOATS, MAX_SIZE, OPS, dtype_named, shape_jobs
+from gemm_dispatch.tune.shapes import DTYPES, FLOATS, MAX_TYPED_SIZE, OPS, dtype_named, shape_jobs
 from gemm_dispatch.tune.store import Store
 from gemm_dispatch.tune.team import Team
 
@@ -121,9 +121,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def parse_count(text: str) -> int:
     # A leading zero is the tail of `1,024`, which would otherwise pass for 1 and 24.
-    if not (text.isdecimal() and text[0] != "0" and len(text) < 10 and int(text) <= MAX_SIZE):
+    if not (text.isdecimal() and text[0] != "0" and len(text) < 10 and int(text) <= MAX_TYPED_SIZE):
         raise argparse.ArgumentTypeError(
-            f"expected a whole number from 1 to {MAX_SIZE}, got {text!r}"
+            f"expected a whole number from 1 to {MAX_TYPED_SIZE}, got {text!r}"
         )
     return int(text)
 

@@ -13,7 +13,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from gemm_dispatch.tune.shapes import MAX_SIZE, Shape, dtype_named, require_sound
+from gemm_dispatch.tune.shapes import MAX_TYPED_SIZE, Shape, dtype_named, require_sound
 from gemm_dispatch.tune.text_file import read_text
 
 _COLUMNS = tuple(field.name for field in dataclasses.fields(Shape))
@@ -203,8 +203,8 @@ def _size(name: str, text: str, commas_group: bool) -> int:
     else:
         raise fault("which is not a number")
     value = Decimal(digits.replace(",", "."))
-    if not 1 <= value <= MAX_SIZE or value % 1:
-        raise fault(f"but must be a whole number from 1 to {MAX_SIZE}")
+    if not 1 <= value <= MAX_TYPED_SIZE or value % 1:
+        raise fault(f"but must be a whole number from 1 to {MAX_TYPED_SIZE}")
     if int(value.as_tuple().exponent) > 0:  # a narrow column shows 11008 as 1.10E+04
         raise fault("which may have been rounded; write all its digits")
     return int(value)

@@ -21,7 +21,7 @@ from gemm_dispatch.tune.jobs import Job
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 FLOATS = tuple(DTYPES.values())
-MAX_SIZE = 1 << 24
+MAX_TYPED_SIZE = 1 << 24
 _MAX_EXPERTS = 1 << 16
 _MAX_ELEMENTS = 1 << 36
 
