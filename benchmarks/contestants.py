@@ -16,6 +16,7 @@ from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of
 from benchmarks.records import EAGER
 from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
+from gemm_dispatch.layer_problem import AnyProblem
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.arrays import plain
 from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
@@ -152,23 +153,29 @@ def chosen(
 
 
 def candidates(case: Case, first: AnyOperands, within: float) -> list[Entry]:
+    def bind(kernel: Callable[..., None], call: AnyOperands) -> Bound:
+        def run() -> Tensor:
+            kernel(*call)
+            return call.out
+
+        return Bound(run)
+
+    return candidates_for(first.problem(), bind, within)
+
+
+def candidates_for(
+    problem: AnyProblem, bind: Callable[[Callable[..., None], Any], Bound], within: float
+) -> list[Entry]:
     """Each kernel whose estimate is at most `within` times the lowest, the lowest first."""
-    problem = first.problem()
 
     def entry(candidate: Candidate) -> Entry:
         prepare = functools.cache(lambda: candidate.prepare(problem))
-
-        def bind(call: AnyOperands) -> Bound:
-            kernel: Callable[..., None] = prepare()
-
-            def run() -> Tensor:
-                kernel(*call)
-                return call.out
-
-            return Bound(run)
-
-        eager = candidate.backend.name == "torch"
-        return Entry(candidate.kernel, bind, eager, estimate_us=candidate.estimate_us)
+        return Entry(
+            candidate.kernel,
+            lambda call: bind(prepare(), call),
+            eager=candidate.backend.name == "torch",
+            estimate_us=candidate.estimate_us,
+        )
 
     found = automatic_candidates(problem)
     return [entry(c) for c in found if c.estimate_us <= within * found[0].estimate_us]

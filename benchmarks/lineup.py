@@ -16,14 +16,17 @@ from benchmarks import contestants, masked, peers
 from benchmarks.cases import Case
 from benchmarks.entry import Entry, quantized
 from benchmarks.records import CANDIDATE, CONTESTANTS, INVARIANT, OURS, PEERS
+from gemm_dispatch.dispatch.table_key import AnyKey
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.layer_workload import LayerWorkload
 from gemm_dispatch.tune.prenorm_workload import PrenormWorkload
 from gemm_dispatch.tune.routing import sample_counts, sample_ids
-from gemm_dispatch.tune.workload import MAX_CALLS, Operands, bytes_per_lap
-from gemm_dispatch.tune.workloads import AnyOperands, AnyWorkload
+from gemm_dispatch.tune.workload import CACHES_PER_LAP, MAX_CALLS, Operands, bytes_per_lap
+from gemm_dispatch.tune.workloads import AnyOperands, AnyWorkload, workload_for
 
 MIN_ROUTINGS = 3
+_GPU_CACHES = 40
+"""Enough that no call repeats in a lap: what a streaming kernel prefetched would still be in L2."""
 _SHARED_TOKENS = 16
 """The least that the routings of a heat of layers have together."""
 PLAUSIBLE = 3.0
@@ -78,11 +81,16 @@ class Lineup:
         entered = {name: known[name] for name in names if name in self.contestants}
         within = self.candidates or (PLAUSIBLE if case.suite == "off-grid" else None)
         if within and not case.is_yardstick:
-            entered[CANDIDATE] = functools.partial(contestants.candidates, within=within)
+            listed = masked.candidates if case.suite == "masked" else contestants.candidates
+            entered[CANDIDATE] = functools.partial(listed, within=within)
         return entered
 
     def skips(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.skip)
+
+
+def workload_of(key: AnyKey, device: torch.device) -> AnyWorkload:
+    return workload_for(key, device, _GPU_CACHES if device.type == "cuda" else CACHES_PER_LAP)
 
 
 def calls_of(case: Case, workload: AnyWorkload) -> Sequence[AnyOperands]:

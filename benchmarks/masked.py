@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 
 import gemm_dispatch
 from benchmarks import cases
-from benchmarks.contestants import chosen
+from benchmarks.contestants import candidates_for, chosen
 from benchmarks.entry import Bound, Entry, counts_of
 from gemm_dispatch.ops.checks import AnyTensor
+from gemm_dispatch.ops.masked import masked_group_gemm_problem
 from gemm_dispatch.quant.tensor import QuantizedTensor
+from gemm_dispatch.tune.arrays import for_kernels
 from gemm_dispatch.tune.workload import Operands
 
 
@@ -55,3 +58,18 @@ def installed(case: cases.Case, first: Operands) -> list[Entry]:
         )
 
     return chosen(bind, op, Buffers.of(first).x, first.w, first.counts, expected_rows=expected)
+
+
+def candidates(case: cases.Case, first: Operands, within: float) -> list[Entry]:
+    def bind(kernel: Callable[..., None], call: Operands) -> Bound:
+        x, out, valid = Buffers.of(call)
+
+        def run() -> Tensor:
+            kernel(for_kernels(x), for_kernels(call.w), None, call.counts, out)
+            return out.flatten(0, 1)
+
+        return Bound(run, valid)
+
+    x, counts = Buffers.of(first).x, counts_of(first)
+    problem = masked_group_gemm_problem(x, first.w, counts, expected_rows=case.rows)
+    return candidates_for(problem, bind, within)

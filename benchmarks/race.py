@@ -11,12 +11,12 @@ import torch
 from benchmarks.cases import Case, Heat
 from benchmarks.entry import Bound, Entry, reason
 from benchmarks.floor import Peak, floor_us
-from benchmarks.lineup import Lineup, calls_of
+from benchmarks.lineup import Lineup, calls_of, workload_of
 from benchmarks.records import CANDIDATE, OURS, UNQUANTIZED, Record
 from gemm_dispatch.dispatch.table_key import AnyKey
 from gemm_dispatch.tune.reference import Reference, poison
 from gemm_dispatch.tune.timer import Call, measure
-from gemm_dispatch.tune.workloads import AnyOperands, AnyWorkload, workload_for
+from gemm_dispatch.tune.workloads import AnyOperands, AnyWorkload
 
 FAULT = "GPU fault"
 _HOST_CALLS_PER_LAP = 300
@@ -61,7 +61,7 @@ class Track:
         if self._workloads.keys() != keys:
             self._workloads = {}
             torch.cuda.empty_cache()
-            self._workloads = {key: workload_for(key, self.device) for key in keys}
+            self._workloads = {key: workload_of(key, self.device) for key in keys}
         runners: list[_Runner] = []
         for case in heat:
             # Laps of equal length meet the same clock speeds.

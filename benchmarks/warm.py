@@ -12,10 +12,9 @@ import torch
 
 from benchmarks.cases import Case
 from benchmarks.entry import reason
-from benchmarks.lineup import Lineup, calls_of
+from benchmarks.lineup import Lineup, calls_of, workload_of
 from benchmarks.race import is_usable
 from benchmarks.records import PEERS
-from gemm_dispatch.tune.workloads import workload_for
 
 _BYTES_PER_PROCESS = 1 << 30
 """For its CUDA context."""
@@ -47,9 +46,8 @@ def _bytes_needed(case: Case) -> int:
     """The weights, a pool of copies when they are small, and the rows both plain and padded."""
     rows = 2 * case.rows + 128 * min(case.groups, case.rows)
     gemms = 3 if case.is_layer else 1  # gate, up and down
-    return 2 * (gemms * case.groups * case.n * case.k + rows * (gemms * case.n + case.k)) + (
-        1 << 30
-    )
+    elements = gemms * case.groups * case.n * case.k + rows * (gemms * case.n + case.k)
+    return 2 * elements + (4 << 30)
 
 
 def _warm(case: Case, name: str, lineup: Lineup, device: torch.device) -> list[str]:
@@ -64,7 +62,7 @@ def _warm(case: Case, name: str, lineup: Lineup, device: torch.device) -> list[s
 
 
 def _run_entries(case: Case, name: str, lineup: Lineup, device: torch.device) -> Iterator[str]:
-    calls = calls_of(case, workload_for(case.key, device))
+    calls = calls_of(case, workload_of(case.key, device))
     for entry in lineup.of(case)[name](case, calls[0]):
         if not lineup.skips(f"{name}/{entry.variant}"):
             try:

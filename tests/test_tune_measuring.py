@@ -70,7 +70,7 @@ def test_a_workload_has_its_key_and_right_results_pass(key, rows):
 
 
 def test_calls_read_several_times_the_cache(monkeypatch):
-    monkeypatch.setattr("gemm_dispatch.tune.workload._ASSUMED_CACHE_BYTES", 1 << 16)
+    monkeypatch.setattr("gemm_dispatch.tune.timer._ASSUMED_CACHE_BYTES", 1 << 16)
     workload = Workload(Key("group_gemm", "bfloat16", 16, 64, 64), CPU)
     calls = workload.calls(2, "skewed", top_k=2)
     read = {call.w[e].data_ptr() for call in calls for e in call.counts.nonzero().flatten()}

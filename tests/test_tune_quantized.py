@@ -149,7 +149,7 @@ def test_right_layers_pass(schemes, dtype, sizes, gating, bias, tokens):
 
 def test_weights_are_cold_by_their_packed_size(monkeypatch):
     monkeypatch.setattr(workload, "MAX_CALLS", 64)
-    monkeypatch.setattr(workload, "_ASSUMED_CACHE_BYTES", 1 << 13)
+    monkeypatch.setattr("gemm_dispatch.tune.timer._ASSUMED_CACHE_BYTES", 1 << 13)
     keys = [gemm_key(pair, 1, 64, 64, op="batched_gemm") for pair in (("", ""), *PAIRS[1::2])]
     assert [len(Workload(key, CPU).calls(2)) for key in keys] == [4, 8, 16, 16]
 

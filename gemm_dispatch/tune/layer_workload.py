@@ -16,7 +16,7 @@ from gemm_dispatch.ops.layer import fused_moe_problem
 from gemm_dispatch.problem import Array
 from gemm_dispatch.tune.arrays import for_kernels
 from gemm_dispatch.tune.routing import lopsided_ids, sample_ids
-from gemm_dispatch.tune.workload import Supply
+from gemm_dispatch.tune.workload import CACHES_PER_LAP, Supply
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,13 @@ class LayerWorkload(Supply):
     With an expert map, the first of all the ranks' experts are this one's.
     """
 
-    def __init__(self, key: LayerKey, device: torch.device, seed: int = 0) -> None:
+    def __init__(
+        self, key: LayerKey, device: torch.device, seed: int = 0, caches: int = CACHES_PER_LAP
+    ) -> None:
         self._activation = next(a for a in ACTIVATIONS.values() if a.gating == key.gating)
         experts, hidden, inner = key.experts, key.hidden, key.intermediate
         up = self._activation.width * inner
-        super().__init__(key, device, seed)
+        super().__init__(key, device, seed, caches)
         self.key = key
         self._weights = [
             (

@@ -22,6 +22,7 @@ Name = TypeVar("Name", bound=Hashable)
 MIN_LAP_US = 500.0
 """Starting a graph takes the GPU a few µs, which is about 1% of this."""
 _HEAD_START_CYCLES = 100_000
+_ASSUMED_CACHE_BYTES = 32 << 20
 
 
 def measure(
@@ -101,8 +102,11 @@ class Race(Generic[Name]):
         spans: list[tuple[Any, Any]] = []
         with torch.cuda.device(self._device):
             stream = torch.cuda.current_stream()
+            ballast = torch.empty(2 * cache_bytes(self._device) // 4, device=self._device)
             for lap in laps:
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                # Weights that a rival left in L2 would stay there for a kernel that streams.
+                ballast.sum()
                 if lap.captured:  # keeps the GPU busy until the host has queued the replay
                     torch.cuda._sleep(_HEAD_START_CYCLES)
                 else:  # or earlier work would hide the host's time
@@ -134,6 +138,11 @@ class Race(Generic[Name]):
         with torch.cuda.device(self._device), torch.cuda.stream(side):
             work()
         current.wait_stream(side)
+
+
+def cache_bytes(device: torch.device) -> int:
+    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return getattr(properties, "L2_cache_size", 0) or _ASSUMED_CACHE_BYTES
 
 
 @functools.cache

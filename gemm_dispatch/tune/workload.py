@@ -20,9 +20,11 @@ from gemm_dispatch.problem import Array, Problem
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.arrays import RandomArrays, for_kernels
 from gemm_dispatch.tune.routing import lopsided_counts, sample_counts
+from gemm_dispatch.tune.timer import cache_bytes
 
 MAX_CALLS = 64
-_ASSUMED_CACHE_BYTES = 32 << 20
+CACHES_PER_LAP = 4
+"""A workload's calls together read this many times the cache's size in weights."""
 
 
 @dataclass(frozen=True)
@@ -70,15 +72,15 @@ def group_bytes(key: AnyKey) -> float:
 class Supply:
     """Random arrays for a key, and how many it takes for weights to come from memory."""
 
-    def __init__(self, key: AnyKey, device: torch.device, seed: int) -> None:
+    def __init__(self, key: AnyKey, device: torch.device, seed: int, caches: int) -> None:
         self.device = device
         self._random = RandomArrays(getattr(torch, key.dtype), key.alignment, device, seed)
         self._group_bytes = group_bytes(key)
-        self._bytes_per_lap = bytes_per_lap(device)
+        self._bytes_per_lap = caches * cache_bytes(device)
 
     def _copies(self, groups: int, *, routed: bool) -> int:
         # Two calls may pick the same expert of the same copy; a larger pool makes that rare.
-        pool_bytes = self._bytes_per_lap * (4 if routed else 1)
+        pool_bytes = self._bytes_per_lap + (3 * bytes_per_lap(self.device) if routed else 0)
         return min(math.ceil(pool_bytes / (groups * self._group_bytes)), MAX_CALLS)
 
     def _calls_to_flush(self, groups_read: int) -> int:
@@ -89,8 +91,10 @@ class Supply:
 class Workload(Supply):
     """One key's weights, kept for every number of rows. Each product has a variance of 1."""
 
-    def __init__(self, key: Key, device: torch.device, seed: int = 0) -> None:
-        super().__init__(key, device, seed)
+    def __init__(
+        self, key: Key, device: torch.device, seed: int = 0, caches: int = CACHES_PER_LAP
+    ) -> None:
+        super().__init__(key, device, seed, caches)
         self.key = key
         self._random_x, random_w = (
             self._random.aligned_to(key.alignment_of(operand)) for operand in "xw"
@@ -165,6 +169,4 @@ def _groups_read(counts: Tensor) -> int:
 
 
 def bytes_per_lap(device: torch.device) -> int:
-    """Several times the cache's size."""
-    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return 4 * (getattr(properties, "L2_cache_size", 0) or _ASSUMED_CACHE_BYTES)
+    return CACHES_PER_LAP * cache_bytes(device)
