@@ -51,7 +51,8 @@ Quantization make_quantization(Format format, int group_size, Triple scales, DTy
 GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k, Triple x,
                      Triple w, Triple out, std::optional<Triple> bias, int alignment,
                      Grouping grouping, bool counts_are_int64, int64_t counts_stride,
-                     Quantization x_quantization, Quantization w_quantization) {
+                     Quantization x_quantization, Quantization w_quantization,
+                     bool streams_weights) {
   return {device,
           dtype,
           groups,
@@ -68,7 +69,8 @@ GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k
           counts_are_int64,
           counts_stride,
           x_quantization,
-          w_quantization};
+          w_quantization,
+          streams_weights};
 }
 
 moe::ChoicesShape make_choices(int tokens, int top_k, int experts, Pair ids, Pair weights,
@@ -126,7 +128,7 @@ void bind_common(py::module_& module) {
   py::class_<GemmShape>(module, "GemmShape")
       .def(py::init(&make_shape), "device"_a, "dtype"_a, "groups"_a, "rows"_a, "n"_a, "k"_a, "x"_a,
            "w"_a, "out"_a, "bias"_a, "alignment"_a, "grouping"_a, "counts_are_int64"_a,
-           "counts_stride"_a, "x_quantization"_a, "w_quantization"_a);
+           "counts_stride"_a, "x_quantization"_a, "w_quantization"_a, "streams_weights"_a);
 
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("scratch_bytes", &Plan::scratch_bytes)

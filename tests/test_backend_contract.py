@@ -9,7 +9,7 @@ import torch
 from harness import make_case
 from test_sanitizer import CASES as SANITIZER_CASES
 
-from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends import BACKENDS, cost
 from gemm_dispatch.ops.checks import MAX_SIZE
 from gemm_dispatch.problem import Counts, Device, Operand, Problem
 
@@ -76,6 +76,16 @@ def test_no_cluster_is_larger_than_the_share_of_the_card(multiprocessors, is_off
     offered = BACKENDS["hopper"].candidates(contiguous_problem(share, None, 1, 8, 128, 16384))
     assert "64x128_split2" in offered
     assert ("64x128_split4" in offered) == is_offered
+
+
+@pytest.mark.parametrize(
+    ("groups", "rows", "streams"), [(128, 512, True), (128, 4096, False), (2, 512, False)]
+)
+def test_weights_stream_only_past_few_rows_of_small_groups(groups, rows, streams):
+    problem = contiguous_problem(H100, Counts(), groups, rows, 1536, 2048)
+    assert cost.streams_weights(problem) == streams
+    shared = dataclasses.replace(problem, w=dataclasses.replace(problem.w, group=0))
+    assert not cost.streams_weights(shared)
 
 
 def test_the_sanitizer_cases_reach_every_kernel():

@@ -17,7 +17,7 @@ struct Vector {
 __device__ __forceinline__ Vector stream_in(const void* address, bool in_bounds) {
   Vector v{};
   if (in_bounds) {
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
                  : "l"(address));
   }

@@ -28,11 +28,6 @@ __device__ __forceinline__ void copy_scale(float& to, const float* from, bool ex
       "l"(from), "r"(exists ? 4 : 0));
 }
 
-__device__ __forceinline__ void arrive_when_copied(
-    cutlass::arch::ClusterTransactionBarrier& barrier) {
-  cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&barrier));
-}
-
 // Where a tile's rows and columns have their first scales. Those past the last repeat it.
 template <class Columns>
 struct FloatScales {

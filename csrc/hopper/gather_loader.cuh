@@ -65,7 +65,7 @@ class GatherLoader {
                pass * kPassRows < rows_left, k < k_);
         }
       }
-      cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&cursor.filled()));
+      arrive_when_copied(cursor.filled());
     }
   }
 

@@ -35,7 +35,7 @@ class GroupScales {
       for (int box = 0; box < 2; ++box) {
         const int col = (tile.first_col >> scales.lie_apart_) + box * scales.box_distance_;
         cute::SM90_TMA_LOAD_3D::copy(&scales.map_, reinterpret_cast<uint64_t*>(&barrier),
-                                     kCachePolicy, stage.boxes[box], col,
+                                     kEvictNormal, stage.boxes[box], col,
                                      step * scales.groups_per_step_, tile.group);
       }
     }

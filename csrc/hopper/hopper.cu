@@ -73,10 +73,9 @@ std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation acti
 }
 
 std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
-                                 moe::ChoicesShape choices, int cols) {
-  return with_activated_kernels(shape, activation, [&](auto kernels) {
-    return kernels.pairs(shape, activation, choices, cols);
-  });
+                                 moe::ChoicesShape choices) {
+  return with_activated_kernels(
+      shape, activation, [&](auto kernels) { return kernels.pairs(shape, activation, choices); });
 }
 
 std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,

@@ -26,7 +26,7 @@ std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation acti
 // A decode step's two GEMMs, with no sort. Their x and out are [token, choice, column], with a
 // choice stride of 0 for the layer's input and output.
 std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
-                                 moe::ChoicesShape choices, int cols);
+                                 moe::ChoicesShape choices);
 std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,
                                         int cols);
 

@@ -23,7 +23,7 @@ struct ActivatedKernels {
   static std::unique_ptr<Plan> gathered(const GemmShape& shape, moe::Activation activation,
                                         const Variant& variant);
   static std::unique_ptr<Plan> pairs(const GemmShape& shape, moe::Activation activation,
-                                     const moe::ChoicesShape& choices, int cols);
+                                     const moe::ChoicesShape& choices);
 };
 
 // For quantised weights stored [N, K]. Only a gated first GEMM gathers.

@@ -189,8 +189,8 @@ struct Kernel {
 
   __device__ __forceinline__ void consume(Shared& shared, Seat seat) const {
     RingCursor buffer(shared.store_rings[seat.consumer]);
-    Mainloop mainloop({shared.stages, shared.stage_ring, cluster, seat}, scales, shared.scales,
-                      seat);
+    Mainloop mainloop({shared.stages, shared.stage_ring, cluster, seat, kGatherers > 0}, scales,
+                      shared.scales, seat);
     auto& mailbox = reinterpret_cast<Mailboxes&>(shared.epilogue)[seat.consumer];
     KSplit<Tiling> split(shared.split_rings[seat.consumer], &mailbox, cluster.k_split, seat);
 

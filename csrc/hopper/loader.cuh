@@ -47,10 +47,10 @@ class TmaLoader {
         const int row = copy * Tiling::kLoadRows, k = step * Tiling::kDepth + slice * Stages::kLine;
         void* to = stage.x[slice] + row * Stages::kLine;
         if (multicast_ > 1) {
-          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&x_, filled, (1 << multicast_) - 1, kCachePolicy,
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&x_, filled, (1 << multicast_) - 1, kEvictNormal,
                                                  to, k, tile.first_row + row, tile.batch);
         } else {
-          cute::SM90_TMA_LOAD_3D::copy(&x_, filled, kCachePolicy, to, k, tile.first_row + row,
+          cute::SM90_TMA_LOAD_3D::copy(&x_, filled, kEvictNormal, to, k, tile.first_row + row,
                                        tile.batch);
         }
       }

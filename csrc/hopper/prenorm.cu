@@ -39,13 +39,12 @@ class BoxLoader {
 
   __device__ __forceinline__ void request(Storage& storage, int step, typename Tiling::Stage& stage,
                                           Range rows, Range cols, Range ks) const {
-    constexpr auto kPolicy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     if (threadIdx.x > 0) return;
     auto& barrier = storage.filled[step % Tiling::kStages];
     auto* filled = reinterpret_cast<uint64_t*>(&barrier);
     barrier.arrive_and_expect_tx(bytes_);
-    cute::SM90_TMA_LOAD_2D::copy(&a_, filled, kPolicy, stage.a, ks.first, rows.first);
-    cute::SM90_TMA_LOAD_2D::copy(&b_, filled, kPolicy, stage.b, ks.first, cols.first);
+    cute::SM90_TMA_LOAD_2D::copy(&a_, filled, kEvictNormal, stage.a, ks.first, rows.first);
+    cute::SM90_TMA_LOAD_2D::copy(&b_, filled, kEvictNormal, stage.b, ks.first, cols.first);
   }
 
   __device__ __forceinline__ void commit() const { __syncwarp(); }

@@ -25,6 +25,12 @@ __device__ __forceinline__ void arrive_as_warp(const cutlass::arch::ClusterBarri
   if (lane == 0) barrier.arrive();
 }
 
+// One arrival, once this thread's cp.async copies so far have landed.
+__device__ __forceinline__ void arrive_when_copied(
+    cutlass::arch::ClusterTransactionBarrier& barrier) {
+  cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&barrier));
+}
+
 // One thread's place in a ring.
 template <int kSlots>
 class RingCursor {

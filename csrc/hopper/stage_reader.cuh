@@ -32,7 +32,7 @@ class StageReader {
   static constexpr int kMmaDepth = 32 / sizeof(X);
 
   __device__ __forceinline__ StageReader(Stages& stages, RingBarriers<Tiling::kStages>& barriers,
-                                         Cluster cluster, Seat seat)
+                                         Cluster cluster, Seat seat, bool is_gathered)
       : stages_(stages),
         cursor_(barriers),
         w_(describe<Stages::kMmaMajor, WeightLayout>(
@@ -40,11 +40,17 @@ class StageReader {
         x_(describe<Major::K, XLayout>(stages.at[0].x[0])),
         // Every block that multicasts into a stage must hear that it is free: a lane tells each.
         listener_(cluster.multicast > 1 ? seat.lane : seat.rank),
-        tells_(seat.lane < cluster.multicast) {}
+        tells_(seat.lane < cluster.multicast),
+        is_gathered_(is_gathered) {}
 
   __device__ __forceinline__ int slot() const { return cursor_.slot(); }
   __device__ __forceinline__ const auto& stage() const { return stages_.at[slot()]; }
-  __device__ __forceinline__ void await() const { cursor_.await_filled(); }
+
+  __device__ __forceinline__ void await() const {
+    cursor_.await_filled();
+    // wgmma reads through the async proxy, and unlike TMA a thread's cp.async does not write there.
+    if (is_gathered_) cutlass::arch::fence_view_async_shared();
+  }
 
   __device__ __forceinline__ void release() {
     cursor_.emptied().arrive(listener_, tells_);
@@ -111,7 +117,7 @@ class StageReader {
   RingCursor<Tiling::kStages> cursor_;
   const cute::GmmaDescriptor w_, x_;
   const int listener_;
-  const bool tells_;
+  const bool tells_, is_gathered_;
 };
 
 }  // namespace gemm_dispatch::hopper

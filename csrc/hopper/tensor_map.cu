@@ -25,7 +25,7 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 }  // namespace
 
 CUtensorMap tensor_map(const void* base, int element_bytes,
-                       std::initializer_list<Dimension> dimensions, Box layout) {
+                       std::initializer_list<Dimension> dimensions, Box layout, Fetch fetch) {
   static const auto encode = find_encoder();
 
   CUtensorMap map{};
@@ -46,10 +46,11 @@ CUtensorMap tensor_map(const void* base, int element_bytes,
   const auto type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                          : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto promotion = fetch == Fetch::kLine ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                               : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   const CUresult status =
       encode(&map, type, rank, const_cast<void*>(base), sizes, strides + 1, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("encoding a TMA descriptor failed with driver error " +
                              std::to_string(status));

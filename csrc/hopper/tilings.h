@@ -1,4 +1,4 @@
-// The tile shapes that are compiled. backends/hopper.py chooses among them.
+// The tile shapes that are compiled. backends/hopper_model.py chooses among them.
 #pragma once
 
 #include <tuple>
@@ -31,16 +31,22 @@ struct Tiling {
   static_assert(kRows % kLoadRows == 0 && kRows % kRowStep == 0 && kStoreRows % 16 == 0);
 };
 
+template <class First, class Second>
+using Joined = decltype(std::tuple_cat(First{}, Second{}));
+
 // Short tiles are bound by memory, which streams best in long runs along K. Tall ones are bound by
 // the tensor cores and by power, and take as many sums as the registers hold.
 // clang-format off
 using Tilings = std::tuple<
     //     rows cols depth stages load store buffers
-    Tiling< 32,  32,  256,   4,     8,  32,    4>,
     Tiling< 32,  64,  256,   4,    16,  32,    4>,
     Tiling< 64, 128,  128,   4,    16,  64,    2>,
     Tiling<256, 128,   64,   4,    32,  64,    2>,
     Tiling<192, 256,   64,   3,    32,  64,    3>>;
+
+// One more for weights stored [N, K]. In [K, N] it would use half of each line that it loads.
+using NarrowTilings = std::tuple<
+    Tiling< 32,  32,  256,   4,     8,  32,    4>>;
 
 // More for a few rows and weights stored [K, N], whose long runs lie along N.
 using TransposedTilings = std::tuple<
@@ -50,16 +56,18 @@ using TransposedTilings = std::tuple<
 // For a layer's first GEMM. With the gathering warpgroup a block starts at 128 registers a thread,
 // and no single wgmma may need more.
 using GatherTilings = std::tuple<
-    Tiling< 32,  32,  256,   4,    16,  32,    4>,
     Tiling< 64, 128,  128,   4,    16,  64,    2>,
     Tiling<192, 128,   64,   5,    16,  32,    3>,
     Tiling<176, 256,   64,   3,    16,  64,    3>>;
+using NarrowGatherTilings = std::tuple<
+    Tiling< 32,  32,  256,   4,    16,  32,    4>>;
 
 // For a decode step's two GEMMs. Each takes over half of the shared memory, or two blocks could land
 // on one multiprocessor while another stands empty.
-using PairTilings = std::tuple<
-    Tiling<  8,  32,  256,   6,     8,  16,    1>,
-    Tiling<  8,  64,  256,   4,     8,  16,    1>>;
+using PairTiling =
+    Tiling<  8,  64,  256,   4,     8,  16,    1>;
+using WeightedSumTilings = std::tuple<PairTiling,
+    Tiling<  8,  32,  256,   6,     8,  16,    1>>;
 
 // Their epilogue holds a whole tile, and has no ring.
 using UnalignedTilings = std::tuple<

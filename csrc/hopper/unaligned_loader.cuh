@@ -79,7 +79,7 @@ struct UnalignedLoader : TmaLoader<Stages, Columns, CopiedWeights<Stages>> {
     for (int step = 0; step < tile.steps; ++step, cursor.advance()) {
       cursor.await_emptied();
       this->weights.copy(tile, tile.first_step + step, thread, stages.at[cursor.slot()]);
-      cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&cursor.filled()));
+      arrive_when_copied(cursor.filled());
     }
   }
 };

@@ -10,9 +10,6 @@
 
 namespace gemm_dispatch::hopper {
 
-// Not evict-first, even for weights read once: L2 would drop what it fetched ahead of a step.
-constexpr auto kCachePolicy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-
 template <class Stages, class Columns>
 class Weights {
   using Tiling = typename Stages::Tiling;
@@ -27,6 +24,7 @@ class Weights {
       : map_(describe(shape, array, columns)),
         array_(static_cast<const T*>(array)),
         group_stride_(shape.w.group),
+        policy_(shape.streams_weights ? kEvictFirst : kEvictNormal),
         n_(shape.n),
         packed_depth_((kStoredNK ? shape.w.row == depth_of(shape) : shape.w.col == shape.n)
                           ? depth_of(shape)
@@ -48,6 +46,7 @@ class Weights {
 
   __device__ __forceinline__ void load(const Tile& tile, int step, typename Stages::Stage& stage,
                                        uint64_t* filled) const {
+    const uint64_t policy = kIsShort ? policy_ : kEvictNormal;
     GD_UNROLL
     for (int box = 0; box < Tiling::kCols / kBoxCols * Stages::kWeightSlices; ++box) {
       const int slab = box / Stages::kWeightSlices, slice = box % Stages::kWeightSlices;
@@ -55,9 +54,9 @@ class Weights {
       const int k = step * Stages::kWeightDepth + slice * Stages::kWeightLine;
       T* to = stage.w[slab][slice];
       if constexpr (Columns::kRegrouped) {
-        cute::SM90_TMA_LOAD_5D::copy(&map_, filled, kCachePolicy, to, k, 0, 0, n / 16, tile.group);
+        cute::SM90_TMA_LOAD_5D::copy(&map_, filled, policy, to, k, 0, 0, n / 16, tile.group);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(&map_, filled, kCachePolicy, to, kStoredNK ? k : n,
+        cute::SM90_TMA_LOAD_3D::copy(&map_, filled, policy, to, kStoredNK ? k : n,
                                      kStoredNK ? n : k, tile.group);
       }
     }
@@ -66,6 +65,11 @@ class Weights {
  private:
   // 5 MB: what memory delivers while the first tiles are being found.
   static constexpr int kPrefetchLines = 39'000, kFewestSharers = 64;
+
+  // A tall tile's stage has one line of each row, and memory does better if the next comes with it.
+  // That line must then outlast a step, so only short tiles have their weights evicted first.
+  static constexpr bool kIsShort = Tiling::kRows <= 64;
+  static constexpr Fetch kFetch = kIsShort ? Fetch::kLine : Fetch::kTwoLines;
 
   // Slabs of one slice lie back to back, and one copy fills them all.
   static constexpr int kBoxCols =
@@ -84,16 +88,19 @@ class Weights {
       const int64_t step = columns.gate_step * shape.w.row;
       const Dimension eight{8, step, 8}, gate_or_up{2, columns.up_offset * shape.w.row, 2};
       const Dimension sixteens{shape.n / 16, 8 * step, kBoxCols / 16};
-      return tensor_map(array, sizeof(T), {k, eight, gate_or_up, sixteens, group});
+      return tensor_map(array, sizeof(T), {k, eight, gate_or_up, sixteens, group}, Box::kSwizzled,
+                        kFetch);
     } else {
       const Dimension n{shape.n, shape.w.row, kBoxCols};
-      return tensor_map(array, sizeof(T), {kStoredNK ? k : n, kStoredNK ? n : k, group});
+      return tensor_map(array, sizeof(T), {kStoredNK ? k : n, kStoredNK ? n : k, group},
+                        Box::kSwizzled, kFetch);
     }
   }
 
   CUtensorMap map_;
   const T* array_;
   int64_t group_stride_;
+  uint64_t policy_;
   int n_, packed_depth_, prefetch_bytes_;
 };
 

@@ -13,6 +13,7 @@ TENSOR_FLOPS_PER_US = 5.6e6
 LAUNCH_US = 2.5
 _DRAM_BYTES_PER_US = 25_400.0
 _DRAM_EFFICIENCY = 0.925
+_STREAMED_ROWS, _CACHED_BYTES = 64, 8 << 20
 
 # A share of the groups, and their size against the mean: halfway from even routing to Zipf's law.
 _POPULARITY = ((0.75, 0.6), (0.22, 1.5), (0.03, 7.33))
@@ -55,12 +56,26 @@ def bytes_per_value(problem: Problem, operand: Operand) -> float:
     return FORMATS[operand.format].bits / 8 if operand.format else problem.dtype.itemsize
 
 
+def activation_bytes(problem: Problem) -> float:
+    """Of `x` and `out`."""
+    x, out = (bytes_per_value(problem, array) for array in (problem.x, problem.out))
+    return problem.total_rows * (problem.k * x + problem.n * out)
+
+
 def memory_us(problem: Problem) -> float:
     """The time to read the inputs and write the output once."""
-    x, w, out = (bytes_per_value(problem, array) for array in (problem.x, problem.w, problem.out))
-    moved = active_groups(problem) * problem.n * problem.k * w
-    moved += problem.total_rows * (problem.n * out + problem.k * x)
-    return moved / dram_bytes_per_us(problem.device)
+    weights = active_groups(problem) * problem.n * problem.k * bytes_per_value(problem, problem.w)
+    return (weights + activation_bytes(problem)) / dram_bytes_per_us(problem.device)
+
+
+def streams_weights(problem: Problem) -> bool:
+    """Whether L2 should evict the weights first, and so keep `x` and `out` for their next use.
+
+    With more of those than this, written lines fill L2 and leave the weights too little room.
+    """
+    is_read_once = problem.total_rows <= _STREAMED_ROWS * active_groups(problem)
+    is_shared = problem.groups > 1 and problem.w.group == 0
+    return is_read_once and not is_shared and activation_bytes(problem) <= _CACHED_BYTES
 
 
 def tensor_us(problem: Problem, tile_rows: int) -> float:

@@ -27,7 +27,8 @@ def native_shapes(problem: LayerProblem) -> tuple[Any, Any]:
     """The two GEMMs' `GemmShape`s, whose x and out are `[token, choice, column]`."""
 
     def by_choice(gemm: Problem, x: Operand, out: Operand) -> Any:
-        return native_shape(replace(gemm, rows=problem.top_k, x=x, out=out, counts=None))
+        per_token = replace(gemm, rows=problem.top_k, x=x, out=out, counts=None)
+        return native_shape(per_token, streams_weights=True)
 
     def shared_by_choices(tokens: Operand) -> Operand:
         return Operand(tokens.row, 0, tokens.col)

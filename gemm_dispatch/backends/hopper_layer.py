@@ -6,7 +6,6 @@ router's ids in both GEMMs and sum in the second: two launches in all.
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -30,7 +29,8 @@ from gemm_dispatch.formats import contiguous_rows, quantized_rows
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Array, Problem, Scaled
 
-_DIRECT_COLS = {"8x32": 32, "8x64": 64}
+_DIRECT_FIRST = Variant(8, 64)
+_DIRECT_SECONDS = {variant.name: variant for variant in (Variant(8, 32), _DIRECT_FIRST)}
 _ONE_ROW_TILE_US = 0.05
 
 
@@ -51,8 +51,8 @@ def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
         for down, down_us in layer.likeliest(backend.candidates(second))
     }
     if _can_go_direct(problem):
-        for up, down in itertools.product(_DIRECT_COLS, repeat=2):
-            estimates[f"direct_{up}+{down}"] = _direct_us(problem, up, down)
+        for down, variant in _DIRECT_SECONDS.items():
+            estimates[f"direct_{_DIRECT_FIRST.name}+{down}"] = _direct_us(problem, variant)
     return estimates
 
 
@@ -61,7 +61,7 @@ def prepare(backend: Backend, problem: LayerProblem, candidate: str) -> LayerKer
     up, down = gemms.split("+")
     with torch.cuda.device(problem.device.handle):
         if kind == "direct":
-            return _direct_layer(problem, _DIRECT_COLS[up], _DIRECT_COLS[down])
+            return _direct_layer(problem, _DIRECT_SECONDS[down])
         second = backend.prepare(layer.layer_gemms(problem)[1], down)
         first = _gathering_gemm(problem, _gathering_variants(problem)[up])
         return layer.sorted_layer(problem, first, second)
@@ -100,22 +100,22 @@ def _gathering_variants(problem: LayerProblem) -> dict[str, Variant]:
     first, second = layer.layer_gemms(problem)
     return {
         name: variant
-        for name, variant in gathering_variants(first.w.format).items()
+        for name, variant in gathering_variants(first.w).items()
         if second.x.format == "fp8_block" or not _quantizes(first, variant)
     }
 
 
-def _direct_us(problem: LayerProblem, up: str, down: str) -> float:
+def _direct_us(problem: LayerProblem, down: Variant) -> float:
     first, second = layer.layer_gemms(problem)
     # Each pair streams its own weights, like a batch of one-row GEMMs.
     first = replace(first, groups=problem.rows, rows=1, counts=None)
     # A block walks all of a token's choices, as if their weights lay end to end along K.
     second = replace(second, groups=problem.tokens, rows=1, k=problem.top_k * second.k, counts=None)
-    blocks = problem.tokens * math.ceil(problem.hidden / _DIRECT_COLS[down])
+    blocks = problem.tokens * math.ceil(problem.hidden / down.cols)
     waves = math.ceil(blocks / problem.device.multiprocessors)
     return (
-        estimate_us(first, Variant(8, _DIRECT_COLS[up]))
-        + estimate_us(second, Variant(8, _DIRECT_COLS[down]))
+        estimate_us(first, _DIRECT_FIRST)
+        + estimate_us(second, down)
         + waves * problem.top_k * _ONE_ROW_TILE_US
         + (waves - 1) * cost.LAUNCH_US / 2
     )
@@ -131,7 +131,11 @@ def _gathering_gemm(problem: LayerProblem, variant: Variant) -> layer.FirstHalf:
     tokens, size = layer.chunk_of(problem).tokens, (second.rows, second.k)
     x = quantized_rows(x_format, tokens, problem.hidden) if x_format else problem.x
     out = contiguous_rows(*size, problem.dtype)
-    shape = native_shape(replace(first, x=x, out=out))
+    # In memory a token's choices share one row of x, and out has only the activations.
+    in_memory = replace(first, k=first.k // problem.top_k, n=second.k)
+    shape = native_shape(
+        replace(first, x=x, out=out), streams_weights=cost.streams_weights(in_memory)
+    )
     plan = kernels().plan_hopper_gathered(
         shape, _activation(problem), variant.rows, variant.cols, variant.on_demand
     )
@@ -154,8 +158,8 @@ def _gathering_gemm(problem: LayerProblem, variant: Variant) -> layer.FirstHalf:
     return run
 
 
-def _direct_layer(problem: LayerProblem, up_cols: int, down_cols: int) -> LayerKernel:
+def _direct_layer(problem: LayerProblem, down: Variant) -> LayerKernel:
     (first, second), choices = direct_layer.native_shapes(problem), native_choices(problem)
-    up_plan = kernels().plan_hopper_pairs(first, _activation(problem), choices, up_cols)
-    down_plan = kernels().plan_hopper_weighted_sum(second, choices, down_cols)
+    up_plan = kernels().plan_hopper_pairs(first, _activation(problem), choices)
+    down_plan = kernels().plan_hopper_weighted_sum(second, choices, down.cols)
     return direct_layer.chained(problem, up_plan, down_plan)

@@ -7,7 +7,7 @@ from collections import ChainMap
 from typing import NamedTuple
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Operand, Problem
 
 
 class Variant(NamedTuple):
@@ -83,21 +83,24 @@ def is_unaligned(problem: Problem) -> bool:
 def variants(problem: Problem) -> dict[str, Variant]:
     if is_unaligned(problem):
         return _UNALIGNED_VARIANTS
-    if (
-        problem.w.layout == "col"
-        and problem.rows <= 16
-        and not (problem.w.format or problem.counts)
-    ):
-        return _VARIANTS[None] | _TRANSPOSED_VARIANTS
+    if problem.w.layout == "col" and not problem.w.format:
+        is_short = problem.rows <= 16 and not problem.counts
+        return _with_whole_lines(_VARIANTS[None]) | (_TRANSPOSED_VARIANTS if is_short else {})
     if stores_directly(problem):
         narrow = in_turn_and_on_demand((32, 32)) if problem.w.layout == "row" else []
         return _INTEGER_VARIANTS | _named(*narrow)
     return _VARIANTS[problem.w.format]
 
 
-def gathering_variants(format: str | None) -> dict[str, Variant]:
+def gathering_variants(w13: Operand) -> dict[str, Variant]:
     """For a layer's first GEMM."""
-    return _named(*in_turn_and_on_demand(*_GATHERING_TILES[format]))
+    named = _named(*in_turn_and_on_demand(*_GATHERING_TILES[w13.format]))
+    return _with_whole_lines(named) if w13.layout == "col" else named
+
+
+def _with_whole_lines(named: dict[str, Variant]) -> dict[str, Variant]:
+    """Those that are compiled for weights stored `[K, N]`."""
+    return {name: variant for name, variant in named.items() if variant.cols >= 64}
 
 
 # Fitted to an H100, for one multiprocessor.
@@ -118,6 +121,8 @@ _DRAW_US = 1.8
 _DRIFT = 0.024
 _RAMP = 0.12
 _LOCKSTEP = 0.008
+_SPARED = 0.02
+"""What a short tile saves by leaving L2 to `x` and `out`."""
 _STREAMING = {
     (8, 32): 0.986,
     (32, 32): 0.986,
@@ -147,6 +152,8 @@ def estimate_us(problem: Problem, variant: Variant) -> float:
     slowdown = _STREAMING.get((variant.rows, variant.cols), 1.005)
     if variant.rows > 32:  # short runs along K take a while to spread over the memory's channels
         slowdown += _RAMP / max(waves, 1)
+    if variant.rows <= 64 and cost.streams_weights(problem):
+        slowdown -= _SPARED
     if variant.multicast > 1:  # each block waits for the other's weights
         slowdown += _LOCKSTEP
     if variant.cols < 64 and problem.w.layout == "col":  # it uses half of each line that it loads

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.base import Backend, Kernel
 from gemm_dispatch.backends.extension import kernels, why_no_kernels
 from gemm_dispatch.problem import (
@@ -107,7 +108,7 @@ def _upload(counts: Tensor, device: torch.device) -> Tensor:
     return uploaded
 
 
-def native_shape(problem: Problem) -> Any:
+def native_shape(problem: Problem, *, streams_weights: bool = False) -> Any:
     counts = problem.counts or Counts()
     grouping = "uniform" if not problem.counts else "offsets" if counts.cumulative else "counts"
     if problem.is_masked:
@@ -129,6 +130,7 @@ def native_shape(problem: Problem) -> Any:
         counts_stride=counts.stride,
         x_quantization=_native_quantization(problem.x),
         w_quantization=_native_quantization(problem.w),
+        streams_weights=streams_weights or cost.streams_weights(problem),
     )
 
 

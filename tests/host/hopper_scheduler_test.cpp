@@ -147,6 +147,6 @@ void check_divisors() {
 int main() {
   using namespace gemm_dispatch;
   testing::check_divisors();
-  std::apply([](auto... tilings) { (testing::check_all(tilings), ...); }, hopper::Tilings{});
-  std::apply([](auto... tilings) { (testing::check_all(tilings), ...); }, hopper::IntegerTilings{});
+  std::apply([](auto... tilings) { (testing::check_all(tilings), ...); },
+             std::tuple_cat(hopper::Tilings{}, hopper::NarrowTilings{}, hopper::IntegerTilings{}));
 }

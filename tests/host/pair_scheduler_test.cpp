@@ -67,5 +67,6 @@ void check_all(Tiling) {
 
 int main() {
   using namespace gemm_dispatch;
-  std::apply([](auto... tilings) { (testing::check_all(tilings), ...); }, hopper::PairTilings{});
+  std::apply([](auto... tilings) { (testing::check_all(tilings), ...); },
+             hopper::WeightedSumTilings{});
 }

@@ -18,7 +18,9 @@ template <DType kType, Gating kGating>
 std::unique_ptr<Plan> ActivatedKernels<kType, kGating>::gathered(const GemmShape& shape,
                                                                  moe::Activation activation,
                                                                  const Variant& variant) {
-  return plan_for_tiling<GatherTilings>(variant.rows, variant.cols, [&](auto tiling) {
+  using Compiled = std::conditional_t<kMajorFor<kGating> == Major::K,
+                                      Joined<GatherTilings, NarrowGatherTilings>, GatherTilings>;
+  return plan_for_tiling<Compiled>(variant.rows, variant.cols, [&](auto tiling) {
     using Buffers = Stages<ElementOf<kType>, Format::kPlain, kMajorFor<kGating>, decltype(tiling)>;
     using Made = GroupedPlan<Buffers, GatherLoader, ColumnsFor<kGating>>;
     return std::make_unique<Made>(shape, variant, ColumnsFor<kGating>(activation, shape.n));
@@ -28,13 +30,9 @@ std::unique_ptr<Plan> ActivatedKernels<kType, kGating>::gathered(const GemmShape
 template <DType kType, Gating kGating>
 std::unique_ptr<Plan> ActivatedKernels<kType, kGating>::pairs(const GemmShape& shape,
                                                               moe::Activation activation,
-                                                              const moe::ChoicesShape& choices,
-                                                              int cols) {
-  return plan_for_tiling<PairTilings>(kRowUnit, cols, [&](auto tiling) {
-    using Made =
-        PairPlan<ElementOf<kType>, kMajorFor<kGating>, decltype(tiling), ColumnsFor<kGating>>;
-    return std::make_unique<Made>(shape, choices, ColumnsFor<kGating>(activation, shape.n));
-  });
+                                                              const moe::ChoicesShape& choices) {
+  using Made = PairPlan<ElementOf<kType>, kMajorFor<kGating>, PairTiling, ColumnsFor<kGating>>;
+  return std::make_unique<Made>(shape, choices, ColumnsFor<kGating>(activation, shape.n));
 }
 
 }  // namespace gemm_dispatch::hopper

@@ -12,8 +12,8 @@ std::unique_ptr<Plan> plan_as(const GemmShape& shape, const Variant& variant) {
   using T = ElementOf<kType>;
   using Columns = std::conditional_t<kWeights == Major::K, PlainColumns, NeighbouringColumns>;
   using Narrow = std::tuple<std::tuple_element_t<0, QuantizedTilings<Format::kInt8>::Plain>>;
-  using Compiled = std::conditional_t<kWeights == Major::MN, IntegerTilings,
-                                      decltype(std::tuple_cat(IntegerTilings{}, Narrow{}))>;
+  using Compiled =
+      std::conditional_t<kWeights == Major::MN, IntegerTilings, Joined<IntegerTilings, Narrow>>;
   return plan_for_tiling<Compiled>(variant.rows, variant.cols, [&](auto tiling) {
     using Buffers = Stages<T, Format::kInt8, kWeights, decltype(tiling)>;
     using Made = GroupedPlan<Buffers, TmaLoader, Columns, Int8Mainloop<Buffers, Columns>,

@@ -11,8 +11,9 @@ constexpr Major kMajorOf = kStored == WeightsStored::kNK ? Major::K : Major::MN;
 template <DType kType, WeightsStored kStored>
 std::unique_ptr<Plan> PlainKernels<kType, kStored>::grouped(const GemmShape& shape,
                                                             const Variant& variant) {
-  using Compiled = std::conditional_t<kStored == WeightsStored::kNK, Tilings,
-                                      decltype(std::tuple_cat(Tilings{}, TransposedTilings{}))>;
+  using Compiled =
+      Joined<Tilings,
+             std::conditional_t<kStored == WeightsStored::kNK, NarrowTilings, TransposedTilings>>;
   return plan_for_tiling<Compiled>(variant.rows, variant.cols, [&](auto tiling) {
     using Buffers = Stages<ElementOf<kType>, Format::kPlain, kMajorOf<kStored>, decltype(tiling)>;
     using Made = GroupedPlan<Buffers, TmaLoader, PlainColumns>;
@@ -24,7 +25,7 @@ template <DType kType, WeightsStored kStored>
 std::unique_ptr<Plan> PlainKernels<kType, kStored>::weighted_sum(const GemmShape& shape,
                                                                  const moe::ChoicesShape& choices,
                                                                  int cols) {
-  return plan_for_tiling<PairTilings>(kRowUnit, cols, [&](auto tiling) {
+  return plan_for_tiling<WeightedSumTilings>(kRowUnit, cols, [&](auto tiling) {
     using Made = PairPlan<ElementOf<kType>, kMajorOf<kStored>, decltype(tiling), PlainColumns>;
     return std::make_unique<Made>(shape, choices, PlainColumns{});
   });
