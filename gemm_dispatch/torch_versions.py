@@ -21,6 +21,10 @@ def is_at_least(release: str) -> bool:
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
+_guards = getattr(torch._C._dynamo, "guards", None)
+empty_on_current_card: Callable[..., Tensor] | None = getattr(_guards, "_empty_strided_cuda", None)
+"""Takes sizes, strides and a dtype. It skips torch's dispatcher, as compiled models do with it."""
+
 E8M0_DTYPES = (torch.float8_e8m0fnu,) if hasattr(torch, "float8_e8m0fnu") else ()
 COMPILES_OPS = is_at_least("2.8")
 HAS_CPU_HALF_MATMUL = is_at_least("2.2")

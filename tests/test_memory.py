@@ -1,9 +1,12 @@
-"""What a call allocates beyond its result."""
+"""What a call allocates."""
 
 import pytest
 import torch
 from harness import OPS, every_kernel, make_case, skewed
 from torch.profiler import profile
+
+from gemm_dispatch.dispatch.results import allocator
+from gemm_dispatch.problem import Device
 
 MIB = 2**20
 
@@ -54,3 +57,14 @@ def test_scratch_does_not_grow_with_experts_times_rows(cuda):
             small()
             separately = bytes_beyond_the_result(more_experts) + bytes_beyond_the_result(more_rows)
             assert bytes_beyond_the_result(both) <= separately
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (1, 7), (0, 7), (3, 0, 2), torch.Size([2, 3, 4])])
+@pytest.mark.parametrize("inference", [False, True])
+def test_results_are_allocated_as_torch_would(device, shape, inference):
+    def traits(tensor):
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_inference()
+
+    allocate = allocator(shape, torch.float16, Device.of(torch.device(device)).handle)
+    with torch.inference_mode(inference):
+        assert traits(allocate()) == traits(torch.empty(shape, dtype=torch.float16, device=device))

@@ -7,9 +7,12 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.misses import record_miss
 from gemm_dispatch.dispatch.resolver import refusals, resolve
+from gemm_dispatch.dispatch.results import allocator
 from gemm_dispatch.layer_problem import AnyProblem
 from gemm_dispatch.prenorm_problem import PrenormProblem
 
@@ -18,7 +21,7 @@ CAPACITY = 4096
 
 class Plan(NamedTuple):
     kernel: Callable[..., None]
-    out_shape: tuple[int, ...]
+    new_result: Callable[[], Tensor]
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -42,7 +45,8 @@ def make_plan(
             _warn_of_torch(problem)
         if not problem.batch_invariant and (choice.match is None or not choice.match.exact):
             record_miss(problem)
-    plan = Plan(choice.candidate.prepare(problem), out_shape)
+    new_result = allocator(out_shape, problem.dtype, problem.device.handle)
+    plan = Plan(choice.candidate.prepare(problem), new_result)
     with _writing:
         if len(_plans) >= CAPACITY:
             del _plans[next(iter(_plans))]  # the oldest: tracking use would slow every hit

@@ -61,8 +61,8 @@ def as_array(tensor: AnyTensor) -> Array:
 def new_result(x: AnyTensor, shape: tuple[int, ...]) -> Tensor:
     """With the device of `x`, and the dtype that it has or stands for."""
     if type(x) is QuantizedTensor:
-        return torch.empty(size=shape, dtype=x.dtype, device=x.device)
-    return x.new_empty(size=shape)  # torch parses the keyword faster
+        return torch.empty(shape, dtype=x.dtype, device=x.device)
+    return x.new_empty(shape)
 
 
 def _format_to_quantize_to(x: AnyTensor, w: AnyTensor) -> str | None:

@@ -147,7 +147,7 @@ def _run(
         plan = make_plan(key, problem, out_shape, backend)
 
     if out is None:
-        out = a.new_empty(size=plan.out_shape)
+        out = plan.new_result()
     else:
         checks.require_no_overlap(out, a=a, b=b, bias=bias)
         torch.autograd.graph.increment_version(out)

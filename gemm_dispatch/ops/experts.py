@@ -101,7 +101,7 @@ def launch(
     out: Tensor | None,
 ) -> Tensor:
     if out is None:
-        out = arrays.new_result(x, plan.out_shape)
+        out = plan.new_result()
     else:
         routing = {counts_name(cumulative): counts}
         checks.require_no_overlap(out, x=x, weights=weights, bias=bias, **routing)

@@ -159,8 +159,8 @@ def _run(
         if a.is_meta:
             return _blank_result(a, b, scales, col_scales, backend)
         plan = make_plan(key, problem, (problem.rows, problem.n), backend)
-    m, n = plan.out_shape
-    out = a.new_empty(size=(m, n), dtype=_result_dtype(scales))
+    out = plan.new_result()
+    m, n = out.shape
     if m and n:
         x, w = Scaled(a, _in_fp32(scales, m)), Scaled(b, _in_fp32(col_scales, n))
         plan.kernel(x, w, None, None, out)

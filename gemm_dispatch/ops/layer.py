@@ -221,7 +221,7 @@ def _run(
         plan = make_plan(key, problem, (problem.tokens, problem.hidden), backend)
 
     if out is None:
-        out = hidden.new_empty(size=plan.out_shape)
+        out = plan.new_result()
     else:
         checks.require_no_overlap(out, **dict(zip(_REQUIRED + _OPTIONAL, inputs, strict=False)))
         torch.autograd.graph.increment_version(out)

@@ -39,7 +39,7 @@ def linear(
         if type(x) is QuantizedTensor or type(weight) is QuantizedTensor:
             return _run_quantized(x, weight, bias, backend)
         if plan := _plan_in_place(x, weight, bias, backend):
-            out = x.new_empty(size=plan.out_shape)
+            out = plan.new_result()
             plan.kernel(x, weight, bias, None, out)
             return out
     _require_types(x, weight, bias)
@@ -138,7 +138,7 @@ def _run_quantized(
         if x.device.type == "meta":
             return arrays.new_result(x, shape)
         plan = make_plan(key, problem, shape, backend)
-    out = arrays.new_result(x, plan.out_shape)
+    out = plan.new_result()
     plan.kernel(*arrays.kernel_operands(_as_matrix(x), weight), bias, None, out)
     return out
 
