@@ -62,10 +62,15 @@ def activation_bytes(problem: Problem) -> float:
     return problem.total_rows * (problem.k * x + problem.n * out)
 
 
+def weights_us(problem: Problem) -> float:
+    """The time to read the weights once."""
+    weights = active_groups(problem) * problem.n * problem.k * bytes_per_value(problem, problem.w)
+    return weights / dram_bytes_per_us(problem.device)
+
+
 def memory_us(problem: Problem) -> float:
     """The time to read the inputs and write the output once."""
-    weights = active_groups(problem) * problem.n * problem.k * bytes_per_value(problem, problem.w)
-    return (weights + activation_bytes(problem)) / dram_bytes_per_us(problem.device)
+    return weights_us(problem) + activation_bytes(problem) / dram_bytes_per_us(problem.device)
 
 
 def streams_weights(problem: Problem) -> bool:

@@ -117,23 +117,23 @@ _TILE_US = 0.13
 _START_US = 2.3
 _CLUSTER_START_US = 1.2
 _SPLIT_US = 0.54
-_DRAW_US = 1.8
-_DRIFT = 0.024
+_DRAW_US = 1.4
+_DRIFT = 0.029
 _RAMP = 0.12
-_LOCKSTEP = 0.008
-_SPARED = 0.02
-"""What a short tile saves by leaving L2 to `x` and `out`."""
+_LOCKSTEP = 0.02
+_SPARED = 0.024
+"""How much faster weights stream when L2 evicts them first."""
 _STREAMING = {
     (8, 32): 0.986,
-    (32, 32): 0.986,
+    (32, 32): 0.98,
     (16, 128): 0.96,
     (8, 64): 1.0,
     (32, 64): 1.0,
-    (64, 128): 1.003,
+    (64, 128): 1.006,
     (192, 128): 1.008,
     (176, 256): 1.005,
     (256, 128): 1.013,
-    (192, 256): 1.005,
+    (192, 256): 1.002,
 }
 """By a tile's rows and columns, how long it takes to stream its weights against the roofline."""
 
@@ -150,9 +150,11 @@ def estimate_us(problem: Problem, variant: Variant) -> float:
     waves = row_tiles * col_tiles * cluster / blocks
 
     slowdown = _STREAMING.get((variant.rows, variant.cols), 1.005)
+    memory_us = cost.memory_us(problem)
     if variant.rows > 32:  # short runs along K take a while to spread over the memory's channels
         slowdown += _RAMP / max(waves, 1)
-    if variant.rows <= 64 and cost.streams_weights(problem):
+    if variant.rows <= 64 and cost.streams_weights(problem):  # `x` and `out` stay in L2
+        memory_us = cost.weights_us(problem)
         slowdown -= _SPARED
     if variant.multicast > 1:  # each block waits for the other's weights
         slowdown += _LOCKSTEP
@@ -160,7 +162,7 @@ def estimate_us(problem: Problem, variant: Variant) -> float:
         slowdown += 0.2
     if variant.on_demand and waves > 2:
         tile_us = max(tile_us, _DRAW_US)
-    busy_us = cost.waves_us(problem, waves, tile_us, slowdown * cost.memory_us(problem))
+    busy_us = cost.waves_us(problem, waves, tile_us, slowdown * memory_us)
     if not variant.on_demand:  # blocks drift apart
         busy_us *= 1 + _DRIFT * min(max(waves - 2, 0) / 10, 1)
     return _START_US + _CLUSTER_START_US * (cluster > 1) + 0.1 * variant.on_demand + busy_us
