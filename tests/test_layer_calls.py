@@ -95,7 +95,7 @@ def test_every_problem_gets_reasons_or_finite_estimates(name, card):
     for sizes in itertools.product([1, 300_000], [1, 8], [1, 4097], [8, 7168], [8, 2880]):
         problem = dataclasses.replace(base, device=card, **dict(zip(fields, sizes, strict=True)))
         if not backend.layer_refusals(problem):
-            estimates = backend.layer_candidates(problem).values()
+            estimates = backend.layer_candidates(problem, every_pair=True).values()
             assert estimates and all(0 < us < math.inf for us in estimates), problem
         else:
             assert name != "hgemm", problem

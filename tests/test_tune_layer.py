@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from gemm_dispatch import explain, fused_moe
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.misses import misses_path, read_misses
-from gemm_dispatch.dispatch.resolver import automatic_candidates, resolve
+from gemm_dispatch.dispatch.resolver import automatic_candidates, candidates_of, resolve
 from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.dispatch.table_file import Entry, Timing, read_table
 from gemm_dispatch.dispatch.table_key import LayerKey
@@ -63,7 +63,7 @@ def test_a_layers_key_spells_only_what_is_unusual():
     assert str(unusual) == f"{KEY} {tail}"
 
 
-def test_an_entry_serves_its_class_and_passes_over_a_kernel_no_longer_offered():
+def test_an_entry_serves_its_class_and_passes_over_a_kernel_that_is_gone():
     call = call_of(KEY, 4)
     last, revision = automatic_candidates(call.problem())[-1].kernel, BACKENDS["torch"].revision
     timings = Timing("torch/composed_gone+gone", revision, 1), Timing(last, revision, 2)
@@ -73,6 +73,18 @@ def test_an_entry_serves_its_class_and_passes_over_a_kernel_no_longer_offered():
         assert (found.kernel, found.source) == (last, "user table")
     assert explain(fused_moe, *arguments(call), activation="swiglu_oai").source == "heuristic"
     assert explain(fused_moe, *arguments(call_of(KEY, 40))).source == "heuristic"
+
+
+def test_a_stored_pair_holds_in_its_bucket_whatever_its_estimate():
+    call, backend = call_of(KEY, 4), BACKENDS["torch"]
+    slowest = candidates_of([backend], call.problem(), every_pair=True)[-1]
+    assert slowest not in automatic_candidates(call.problem())
+    Store(CPU).add(KEY, 8, Entry((Timing(slowest.kernel, backend.revision, 2),), slowest.kernel, 3))
+    found = explain(fused_moe, *arguments(call))
+    assert (found.kernel, found.source) == (slowest.kernel, "user table")
+    assert found.backends["torch"] == f"{slowest.name}: 2.0 us measured"
+    assert Reference(call).check(lambda: fused_moe(*arguments(call), out=call.out)) is None
+    assert explain(fused_moe, *arguments(call_of(KEY, 2))).source == "heuristic"
 
 
 @pytest.mark.parametrize("top_k", [2, 5], ids=["distinct", "more choices than experts"])

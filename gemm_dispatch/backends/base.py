@@ -57,8 +57,9 @@ class Backend(ABC):
     def layer_refusals(self, problem: LayerProblem) -> list[str]:
         return composed.refusals(self, problem)
 
-    def layer_candidates(self, problem: LayerProblem) -> dict[str, float]:
-        return composed.candidates(self, problem)
+    def layer_candidates(self, problem: LayerProblem, every_pair: bool) -> dict[str, float]:
+        """Unless `every_pair`, only pairs of the likeliest kernels for its two GEMMs."""
+        return composed.candidates(self, problem, every_pair)
 
     def prepare_layer(self, problem: LayerProblem, candidate: str) -> LayerKernel:
         return composed.prepare(self, problem, candidate)

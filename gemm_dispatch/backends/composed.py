@@ -24,9 +24,9 @@ def refusals(backend: Backend, problem: LayerProblem) -> list[str]:
     ]
 
 
-def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
+def candidates(backend: Backend, problem: LayerProblem, every_pair: bool) -> dict[str, float]:
     gemms = layer.layer_gemms(problem)
-    firsts, seconds = (layer.likeliest(backend.candidates(gemm)) for gemm in gemms)
+    firsts, seconds = (layer.to_pair(backend.candidates(gemm), every_pair) for gemm in gemms)
     moved = problem.rows * (2 * problem.hidden + problem.projected + problem.intermediate)
     steps_us = layer.sort_and_combine_us(problem) + layer.streaming_us(problem, 2, moved)
     steps_us += sum(layer.quantizing_us(problem, gemm) for gemm in gemms)

@@ -46,8 +46,9 @@ class GemvBackend(NativeBackend):
     def plan(self, shape: Any, candidate: str) -> Any:
         return kernels().plan_gemv(shape, *gemv_model.VARIANTS[candidate])
 
-    def layer_candidates(self, problem: LayerProblem) -> dict[str, float]:
-        return gemv_layer.candidates(problem) | super().layer_candidates(problem)
+    def layer_candidates(self, problem: LayerProblem, every_pair: bool) -> dict[str, float]:
+        fused = gemv_layer.candidates(problem, every_pair)
+        return fused | super().layer_candidates(problem, every_pair)
 
     def prepare_layer(self, problem: LayerProblem, candidate: str) -> LayerKernel:
         if candidate.startswith(direct_layer.PREFIX):

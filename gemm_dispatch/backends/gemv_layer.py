@@ -30,7 +30,7 @@ _MOST_WARPS, _SECOND_COLS = 16, 8
 _GAP_US, _LATE_PAYS_FROM_US = 1.0, 60.0
 
 
-def candidates(problem: LayerProblem) -> dict[str, float]:
+def candidates(problem: LayerProblem, every_pair: bool) -> dict[str, float]:
     if not _can_fuse(problem):
         return {}
     # Each pair streams its own weights, like a batch of one-row GEMMs.
@@ -42,8 +42,8 @@ def candidates(problem: LayerProblem) -> dict[str, float]:
     downs = {name: _second_us(problem, second, ways) for name, ways in SECONDS.items()}
     return {
         f"{direct_layer.PREFIX}{up}+{down}": cost.LAUNCH_US + up_us + down_us
-        for up, up_us in layer.likeliest(ups)
-        for down, down_us in layer.likeliest(downs)
+        for up, up_us in layer.to_pair(ups, every_pair)
+        for down, down_us in layer.to_pair(downs, every_pair)
     }
 
 

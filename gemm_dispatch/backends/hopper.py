@@ -71,11 +71,11 @@ class HopperBackend(NativeBackend):
     def plan(self, shape: Any, candidate: str) -> Any:
         return kernels().plan_hopper(shape, *EVERY_VARIANT[candidate])
 
-    def layer_candidates(self, problem: LayerProblem) -> dict[str, float]:
-        fused = hopper_layer.candidates(self, problem)
+    def layer_candidates(self, problem: LayerProblem, every_pair: bool) -> dict[str, float]:
+        fused = hopper_layer.candidates(self, problem, every_pair)
         if fused and problem.batch_invariant:
             return fused
-        return fused | super().layer_candidates(problem)
+        return fused | super().layer_candidates(problem, every_pair)
 
     def prepare_layer(self, problem: LayerProblem, candidate: str) -> LayerKernel:
         if candidate.startswith(composed.PREFIX):

@@ -34,7 +34,7 @@ _DIRECT_SECONDS = {variant.name: variant for variant in (Variant(8, 32), _DIRECT
 _ONE_ROW_TILE_US = 0.05
 
 
-def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
+def candidates(backend: Backend, problem: LayerProblem, every_pair: bool) -> dict[str, float]:
     if not _can_fuse(problem):
         return {}
     first, second = layer.layer_gemms(problem)
@@ -45,10 +45,11 @@ def candidates(backend: Backend, problem: LayerProblem) -> dict[str, float]:
         + (0 if _quantizes(first, variant) else layer.quantizing_us(problem, second))
         for name, variant in _gathering_variants(problem).items()
     }
+    downs = layer.to_pair(backend.candidates(second), every_pair)
     estimates = {
         f"sorted_{up}+{down}": steps_us + up_us + chunks * down_us
-        for up, up_us in layer.likeliest(gathering)
-        for down, down_us in layer.likeliest(backend.candidates(second))
+        for up, up_us in layer.to_pair(gathering, every_pair)
+        for down, down_us in downs
     }
     if _can_go_direct(problem):
         for down, variant in _DIRECT_SECONDS.items():

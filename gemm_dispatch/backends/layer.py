@@ -77,9 +77,10 @@ def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
     )
 
 
-def likeliest(estimates: dict[str, float]) -> list[tuple[str, float]]:
-    """The few of one GEMM's kernels that are worth pairing with the other's."""
-    return heapq.nsmallest(_KERNELS_PER_GEMM, estimates.items(), key=lambda item: item[1])
+def to_pair(estimates: dict[str, float], every_pair: bool) -> list[tuple[str, float]]:
+    """Those of one GEMM's kernels to pair with the other's: all, or the few that may win."""
+    count = len(estimates) if every_pair else _KERNELS_PER_GEMM
+    return heapq.nsmallest(count, estimates.items(), key=lambda item: item[1])
 
 
 def streaming_us(problem: LayerProblem, launches: int, elements: int) -> float:

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from gemm_dispatch.backends import BACKENDS, Backend
-from gemm_dispatch.dispatch.resolver import Choice, candidates_of, refusals, resolve
+from gemm_dispatch.dispatch.resolver import (
+    Choice,
+    candidates_of,
+    refusals,
+    resolve,
+    stored_candidate,
+)
 from gemm_dispatch.layer_problem import AnyProblem
 
 _SLOWER_PATHS = {
@@ -64,11 +70,11 @@ def explain_problem(problem: AnyProblem, forced: str | None) -> Explanation:
 def _standing(backend: Backend, problem: AnyProblem, choice: Choice) -> str:
     if reasons := refusals(backend, problem):
         return f"refuses: {'; '.join(reasons)}"
-    candidates = {candidate.kernel: candidate for candidate in candidates_of([backend], problem)}
-    for timing in choice.match.timings if choice.match else ():
-        if timing.kernel in candidates and timing.revision == backend.revision:
-            return f"{candidates[timing.kernel].name}: {timing.microseconds:.1f} us measured"
-    best = next(iter(candidates.values()))
+    candidates = candidates_of([backend], problem)
+    if choice.match and (stored := stored_candidate(choice.match, candidates, problem)):
+        candidate, timing = stored
+        return f"{candidate.name}: {timing.microseconds:.1f} us measured"
+    best = candidates[0]
     if backend.is_opt_in:
         return f"{best.name}: not timed; runs only when forced or tuned"
     return f"{best.name}: about {best.estimate_us:.0f} us estimated"

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gemm_dispatch.backends import BACKENDS, Backend, composed
 from gemm_dispatch.dispatch import invariance
 from gemm_dispatch.dispatch.steering import backend_named
 from gemm_dispatch.dispatch.table import Match, matches
+from gemm_dispatch.dispatch.table_file import Timing
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.prenorm_problem import PrenormProblem
 
@@ -58,23 +59,25 @@ def refusals(backend: Backend, problem: AnyProblem) -> list[str]:
     return backend.refusals(problem)
 
 
-def _estimates(backend: Backend, problem: AnyProblem) -> dict[str, float]:
+def _estimates(backend: Backend, problem: AnyProblem, every_pair: bool) -> dict[str, float]:
     if isinstance(problem, PrenormProblem):
         return backend.prenorm_candidates(problem)
     if not isinstance(problem, LayerProblem):
         return backend.candidates(problem)
     if problem.multiplies:
-        return backend.layer_candidates(problem)
-    return composed.candidates(backend, problem)
+        return backend.layer_candidates(problem, every_pair)
+    return composed.candidates(backend, problem, every_pair)
 
 
-def candidates_of(backends: Iterable[Backend], problem: AnyProblem) -> list[Candidate]:
+def candidates_of(
+    backends: Iterable[Backend], problem: AnyProblem, *, every_pair: bool = False
+) -> list[Candidate]:
     """The kernels of `backends` that take `problem`, the lowest estimate first."""
     found = [
         Candidate(backend, name, estimate)
         for backend in backends
         if not refusals(backend, problem)
-        for name, estimate in _estimates(backend, problem).items()
+        for name, estimate in _estimates(backend, problem, every_pair).items()
     ]
     return sorted(found, key=lambda candidate: candidate.estimate_us)
 
@@ -104,12 +107,29 @@ def resolve(problem: AnyProblem, forced: str | None = None) -> Choice:
     else:
         allowed = _forced_candidates(problem, forced)
 
-    current = {(candidate.kernel, candidate.backend.revision): candidate for candidate in allowed}
     for match in found:
-        for timing in match.timings:
-            if candidate := current.get((timing.kernel, timing.revision)):
-                return Choice(candidate, match)
+        if stored := stored_candidate(match, allowed, problem):
+            return Choice(stored[0], match)
     return Choice(allowed[0], None)
+
+
+def stored_candidate(
+    match: Match, allowed: Sequence[Candidate], problem: AnyProblem
+) -> tuple[Candidate, Timing] | None:
+    """The first of an entry's kernels that a backend of `allowed` has for `problem`."""
+    backends = {candidate.backend.name: candidate.backend for candidate in allowed}
+    for timing in match.timings:
+        backend = backends.get(timing.kernel.partition("/")[0])
+        if backend is None or backend.revision != timing.revision:
+            continue
+        offered = allowed
+        # A pair that was timed at this size must not depend on what the cost model thinks of it.
+        if match.exact and all(candidate.kernel != timing.kernel for candidate in allowed):
+            offered = candidates_of([backend], problem, every_pair=True)
+        for candidate in offered:
+            if candidate.kernel == timing.kernel:
+                return candidate, timing
+    return None
 
 
 def _forced_candidates(problem: AnyProblem, name: str) -> list[Candidate]:

@@ -5,13 +5,11 @@ import contextlib
 import random
 import re
 import textwrap
-import threading
-from unittest import mock
 
 import pytest
 import torch
 
-from gemm_dispatch.backends import BACKENDS, layer
+from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch import plans
 from gemm_dispatch.dispatch.resolver import Choice, candidates_of, resolve
 from gemm_dispatch.layer_problem import LayerProblem
@@ -22,7 +20,6 @@ ALLOCATING_OPS = ("linear", "int_matmul", "int_scaled_matmul")
 selection = re.compile("")
 trials = collections.Counter()
 failures = collections.Counter()
-_pairing = threading.Lock()
 
 
 def card_is_usable():
@@ -35,14 +32,11 @@ def card_is_usable():
 
 def candidates_to_try(backend, problem):
     """What `backend` offers and, for a layer, each fused kernel that it thinks too slow to pair."""
-    with _pairing:
-        offered = candidates_of([backend], problem)
-        if not isinstance(problem, LayerProblem):
-            return offered
-        with mock.patch.object(layer, "_KERNELS_PER_GEMM", 100):
-            every_pair = candidates_of([backend], problem)
+    offered = candidates_of([backend], problem)
+    if not isinstance(problem, LayerProblem):
+        return offered
     tried, seen = [], set()
-    for candidate in every_pair:
+    for candidate in candidates_of([backend], problem, every_pair=True):
         kind, _, gemms = candidate.name.partition("_")
         first, second = gemms.split("+")
         # The second GEMM of a sorted layer is a plain one, which the GEMM tests cover.
