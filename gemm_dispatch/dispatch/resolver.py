@@ -117,19 +117,20 @@ def stored_candidate(
     match: Match, allowed: Sequence[Candidate], problem: AnyProblem
 ) -> tuple[Candidate, Timing] | None:
     """The first of an entry's kernels that a backend of `allowed` has for `problem`."""
-    backends = {candidate.backend.name: candidate.backend for candidate in allowed}
+    offered = _by_kernel_and_revision(allowed)
+    lacks_winner = any((t.kernel, t.revision) not in offered for t in match.timings[:1])
+    # A pair that was timed at this size must not depend on what the cost model thinks of it.
+    if lacks_winner and match.exact and isinstance(problem, LayerProblem):
+        backends = {candidate.backend for candidate in allowed}
+        offered = _by_kernel_and_revision(candidates_of(backends, problem, every_pair=True))
     for timing in match.timings:
-        backend = backends.get(timing.kernel.partition("/")[0])
-        if backend is None or backend.revision != timing.revision:
-            continue
-        offered = allowed
-        # A pair that was timed at this size must not depend on what the cost model thinks of it.
-        if match.exact and all(candidate.kernel != timing.kernel for candidate in allowed):
-            offered = candidates_of([backend], problem, every_pair=True)
-        for candidate in offered:
-            if candidate.kernel == timing.kernel:
-                return candidate, timing
+        if candidate := offered.get((timing.kernel, timing.revision)):
+            return candidate, timing
     return None
+
+
+def _by_kernel_and_revision(candidates: Iterable[Candidate]) -> dict[tuple[str, int], Candidate]:
+    return {(candidate.kernel, candidate.backend.revision): candidate for candidate in candidates}
 
 
 def _forced_candidates(problem: AnyProblem, name: str) -> list[Candidate]:
