@@ -101,6 +101,19 @@ def test_every_problem_gets_reasons_or_finite_estimates(name, card):
             assert name != "hgemm", problem
 
 
+@pytest.mark.parametrize("name", ["gemv", "hopper"])
+@pytest.mark.parametrize("size", ["hidden", "intermediate"])
+def test_a_decode_step_with_too_many_tiles_is_sorted_first(name, size):
+    def goes_direct(length):
+        sizes = {"tokens": 64, "top_k": 1, "experts": 2, "hidden": 8, "intermediate": 8}
+        problem = dataclasses.replace(standalone().problem(), device=H100, **sizes | {size: length})
+        assert not BACKENDS[name].layer_refusals(problem)
+        names = BACKENDS[name].layer_candidates(problem, every_pair=False)
+        return any(name.startswith("direct_") for name in names)
+
+    assert goes_direct(2**20) and not goes_direct(2**28)
+
+
 def ints(*shape, **options):
     return torch.zeros(shape, dtype=torch.int32, **options)
 

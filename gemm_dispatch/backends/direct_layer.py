@@ -16,11 +16,13 @@ from gemm_dispatch.problem import Array, Operand, Problem, Scaled
 PREFIX = "direct_"
 MAX_PAIRS = 64
 """Two tokens that share an expert read it twice, so with more pairs than this sorting pays."""
+_NARROWEST_TILE = 8
 
 
 def suits(problem: LayerProblem) -> bool:
-    """A batch-invariant layer must round as a large one does."""
-    return problem.rows <= MAX_PAIRS and not problem.batch_invariant
+    """A batch-invariant layer must round as a large one does. Tiles are numbered in 32 bits."""
+    most_tiles = problem.rows * max(problem.projected, problem.hidden) // _NARROWEST_TILE
+    return problem.rows <= MAX_PAIRS and not problem.batch_invariant and most_tiles < 2**30
 
 
 def native_shapes(problem: LayerProblem) -> tuple[Any, Any]:
