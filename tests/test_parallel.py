@@ -19,9 +19,10 @@ from harness.ranks import DIED, ROOT, Ranks
 from harness.shards import Shards, make_shards
 from harness.versions import require_full_graphs
 
-from gemm_dispatch import explain, fused_moe
+from gemm_dispatch import batch_invariant, explain, fused_moe, use_backend
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.plans import forget_plans
+from gemm_dispatch.dispatch.resolver import Refusal
 from gemm_dispatch.dispatch.table import forget_tables
 from gemm_dispatch.dispatch.table_file import Entry, Timing
 from gemm_dispatch.layer_problem import ACTIVATIONS
@@ -205,23 +206,62 @@ def test_a_token_goes_to_a_rank_once_in_the_documented_bytes(run):
 
 
 def on_rank_fp8_decode(device):
-    def fp8_shards(tokens):
+    for tokens in ((4, 4), (3, 2), (1, 1)):
         # Only the first token needs rank 1.
         ids = [[0, 2]] + [[0, 1]] * (sum(tokens) - 1)
         shards = make_shards(device, tokens, (2, 2), ids=ids, sizes=(128, 128), dtype=torch.float32)
         shards.whole = quantized_layer(shards.whole, "fp8_block")
-        return shards
-
-    for tokens in ((4, 4), (3, 2), (2, 2)):
-        check(fp8_shards(tokens))
-    few = fp8_shards((2, 2))
-    with pytest.raises(AssertionError, match="not close"):  # 2 × 3 slots are quantised
-        few.check_against_one_process(few("fixed", max_tokens=3))
+        check(shards)
+        shards.check_against_one_process(shards("fixed", max_tokens=9))
 
 
 @on("2 ranks")
-def test_fp8_activations_follow_the_whole_batch_and_not_what_a_rank_receives(run):
+def test_an_fp8_token_depends_neither_on_spare_slots_nor_on_what_else_a_rank_receives(run):
     run(on_rank_fp8_decode)
+
+
+def constant_fp16_experts(device, experts, terms, unit):
+    """Rank 0's one token chooses expert e for each of `terms`, which gives `terms[e] * unit`."""
+    count = dist.get_world_size()
+    options = {"ids": [[*range(len(terms))]], "dtype": torch.float16, "bias": "row"}
+    shards = make_shards(device, (1, *[0] * count), (*experts, *[0] * count), **options)
+    shards.whole.w2.zero_()
+    shards.whole.weights.fill_(1)
+    shards.whole.w2_bias.copy_(torch.tensor(terms)[:, None] * unit)
+    return shards
+
+
+def check_exact_sum(device, experts, terms, unit):
+    shards = constant_fp16_experts(device, experts, terms, unit)
+    for exchange in EXCHANGES:
+        result = shards(exchange)
+        assert (result == sum(terms) * unit).all(), (exchange, experts, terms, result)
+
+
+def on_rank_large_parts(device):
+    for top_k in range(3, 11):
+        for held in range(1, top_k):
+            # The largest part that rank 0 can have while each term and the sum fit.
+            rising = min(held, top_k - held + 1)
+            own = [1] * rising + [0] * (held - rising)
+            others = [-1] * (rising - 1) + [0] * (top_k - held - rising + 1)
+            check_exact_sum(device, (held, top_k - held), own + others, 49152.0)
+
+
+@on("2 ranks", "4 ranks", "2 ranks on one card")
+def test_an_fp16_part_is_finite_if_each_term_and_the_sum_are(run):
+    run(on_rank_large_parts)
+
+
+def on_rank_small_parts(device):
+    # In units of the least fp16 number, a part keeps its bits if its divisor divides it.
+    for held, part in {1: 1, 2: 2, 3: 4, 4: 4, 5: 4, 6: 4, 7: 2, 8: 1}.items():
+        check_exact_sum(device, (held, 8 - held), [part] + [0] * 7, 2.0**-24)
+
+
+@on("2 ranks")
+def test_an_fp16_part_is_divided_by_no_more_than_it_needs(run):
+    run(on_rank_small_parts)
 
 
 def on_rank_out(device):
@@ -282,15 +322,67 @@ def on_rank_bad_arguments(device):
         (ValueError, "unknown backend 'fast'", {"backend": "fast"}),
         (ValueError, "shares memory with hidden", {"out": own.hidden}),
     ):
-        with mock.patch.object(dist, "all_to_all_single") as collective:
-            with pytest.raises(error, match=message):
-                shards("exact", **changes)
-            collective.assert_not_called()
+        with raises_before_sending(error, message):
+            shards("exact", **changes)
 
 
 @on("2 ranks")
 def test_bad_arguments_raise_before_anything_is_sent(run):
     run(on_rank_bad_arguments)
+
+
+@contextlib.contextmanager
+def raises_before_sending(error, message):
+    unsent = mock.patch.object(dist, "all_to_all_single")
+    with unsent as collective, pytest.raises(error, match=message):
+        yield
+    collective.assert_not_called()
+
+
+def on_rank_refusals(device, checks):
+    shards = make_shards(device, (9, 0, 1, 6), EXPERTS)
+    forced = "backend 'cublas' cannot take fused_moe"  # it needs counts on the host
+
+    def environment(backend):
+        return mock.patch.dict(os.environ, GEMM_DISPATCH_BACKEND=backend)
+
+    with mock.patch.dict(os.environ, GEMM_DISPATCH_CHECK=checks):
+        for exchange in EXCHANGES:
+            expected = shards(exchange)
+            for scope, backend, error, message in (
+                (contextlib.nullcontext(), "cublas", Refusal, forced),
+                (use_backend("cublas"), None, Refusal, forced),
+                (environment("cublas"), None, Refusal, forced),
+                (environment("fast"), None, ValueError, "'fast' in GEMM_DISPATCH_BACKEND"),
+                (batch_invariant(), "cublas", Refusal, forced),
+            ):
+                if dist.get_rank() == 1:  # the others are already waiting for its second try
+                    with scope, raises_before_sending(error, message):
+                        shards(exchange, backend=backend)
+                assert torch.equal(shards(exchange), expected)
+
+
+@on("2 ranks", "2 ranks on one card")
+@pytest.mark.parametrize("checks", ["0", "1"])
+def test_a_forced_backend_refuses_before_anything_is_sent_and_the_rank_can_retry(run, checks):
+    run(on_rank_refusals, checks)
+
+
+def on_rank_refusal_of_large_batches(device):
+    def refusals(gemm):
+        return ["too many rows"] if gemm.batch_invariant and gemm.rows > 1000 else []
+
+    shards = make_shards(device, (1, 400), EXPERTS, sizes=(24, 8))
+    with mock.patch.object(BACKENDS["torch"], "refusals", refusals):
+        for exchange in EXCHANGES:
+            shards.check(shards(exchange))
+            with batch_invariant(), raises_before_sending(Refusal, "always run on.*too many rows"):
+                shards(exchange)
+
+
+@on("2 ranks")
+def test_batch_invariance_refuses_before_sending_what_the_other_ranks_could_bring(run):
+    run(on_rank_refusal_of_large_batches)
 
 
 def on_rank_disagreement(device):
@@ -300,6 +392,7 @@ def on_rank_disagreement(device):
         "hidden size, got 64 on rank 0 and 32 on rank 1": {"sizes": (32, 32)},
         "top-k, got 3 on rank 0 and 2 on rank 1": {"top_k": 2},
         "dtype, got torch.bfloat16 on rank 0 and torch.float16": {"dtype": torch.float16},
+        "activation, got silu on rank 0 and gelu on rank 1": {"activation": "gelu"},
     }.items():
         with pytest.raises(ValueError, match=message):
             (make_shards(device, TOKENS, EXPERTS, **options) if is_odd_one else usual)("exact")
@@ -307,7 +400,12 @@ def on_rank_disagreement(device):
         for other in (21, None):
             with pytest.raises(ValueError, match=f"max_tokens, got 20 on rank 0 and {other} on"):
                 usual("fixed", max_tokens=other if is_odd_one else 20)
+        with pytest.raises(ValueError, match="activation, got silu on rank 0 and gelu on rank 1"):
+            usual("fixed", activation="gelu" if is_odd_one else "silu")
         check(usual)
+        tanh = make_shards(device, TOKENS, EXPERTS, activation="gelu_tanh")
+        for exchange in EXCHANGES:
+            tanh.check(tanh(exchange, activation=["gelu_tanh", "gelu_pytorch_tanh"][is_odd_one]))
 
 
 @on_cpus
@@ -329,7 +427,7 @@ def on_rank_warm_or_cold(device, folder):
             timing = Timing(shards.whole.explain().kernel, BACKENDS["torch"].revision, 1.0)
             entry = Entry((timing,), timing.kernel, 2.0)
             Store(Device.of(torch.device(device))).add(job.key, job.rows, entry)
-        with mock.patch("gemm_dispatch.parallel.layer.fused_moe", wraps=fused_moe) as spy:
+        with mock.patch("gemm_dispatch.parallel.experts.fused_moe", wraps=fused_moe) as spy:
             forget_plans()
             check(shards)
         args, kwargs = spy.call_args
@@ -355,7 +453,7 @@ def on_rank_failure(exchange, fate):
         if fate == "stalls":
             time.sleep(2 * seconds)
             os.kill(os.getpid(), signal.SIGKILL)
-        with mock.patch("gemm_dispatch.parallel.layer.fused_moe") as experts:
+        with mock.patch("gemm_dispatch.parallel.experts.fused_moe") as experts:
             experts.side_effect = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
             shards(exchange)
     start = time.monotonic()
@@ -373,7 +471,9 @@ def test_a_lost_rank_gives_the_others_an_error_within_the_timeout(count, exchang
         assert ranks.errors(on_rank_failure, exchange, fate) == [None, DIED, None, None][:count]
 
 
-def on_rank_compiled(device):
+def on_rank_compiled(device, dtype):
+    torch.compiler.reset()
+
     def fixed(*args):
         return expert_parallel_moe(*args, max_tokens=32)
 
@@ -382,7 +482,7 @@ def on_rank_compiled(device):
         expert_parallel_moe: torch.compile(expert_parallel_moe, dynamic=True, backend="eager"),
     }
     for turn, tokens in enumerate([(9, 20), (7, 11)]):
-        shards = make_shards(device, tokens, (4, 5))
+        shards = make_shards(device, tokens, (4, 5), dtype=dtype)
         arguments = [tensor.clone() for tensor in shards.own.args]
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
             results = [function(*arguments) for function in compiled.values()]
@@ -390,9 +490,30 @@ def on_rank_compiled(device):
 
 
 @on("2 ranks")
-def test_both_exchanges_compile_once_and_the_fixed_one_whole(run):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_both_exchanges_compile_once_and_the_fixed_one_whole(run, dtype):
     require_full_graphs()
-    run(on_rank_compiled)
+    run(on_rank_compiled, dtype)
+
+
+def on_rank_compiled_refusal(device):
+    shards = make_shards(device, (5, 0), EXPERTS, sizes=(128, 128))
+    shards.whole = quantized_layer(shards.whole, "int8")
+    for max_tokens in (None, 8):
+        torch.compiler.reset()
+        whole = max_tokens is not None
+        compiled = torch.compile(expert_parallel_moe, fullgraph=whole, backend="aot_eager")
+        for turn in range(2):
+            if turn and dist.get_rank() == 1:
+                with use_backend("cublas"), pytest.raises(Refusal, match="'cublas' cannot take"):
+                    compiled(*shards.own.args, max_tokens=max_tokens)
+            shards.check(compiled(*shards.own.args, max_tokens=max_tokens))
+
+
+@on("2 ranks")
+def test_compiled_code_refuses_in_time_for_a_retry(run):
+    require_full_graphs()
+    run(on_rank_compiled_refusal)
 
 
 def on_rank_syncs(device):

@@ -1,4 +1,4 @@
-"""`expert_parallel_moe`: its checks, and one rank's part of the layer."""
+"""`expert_parallel_moe`: its arguments, and the choice of exchange."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gemm_dispatch import settings
-from gemm_dispatch.dispatch.steering import backend_named
+from gemm_dispatch.layer_problem import ACTIVATIONS
 from gemm_dispatch.ops import checks
-from gemm_dispatch.ops.layer import checked_layer_shape, fused_moe
+from gemm_dispatch.ops.layer import _activation_named, checked_layer_shape
 from gemm_dispatch.ops.registration import ReturningOp, is_plain_call
 from gemm_dispatch.parallel.exchanges import exact_exchange, fixed_exchange
-from gemm_dispatch.parallel.ranks import Ranks, Summary, require_agreement
+from gemm_dispatch.parallel.experts import Experts
+from gemm_dispatch.parallel.ranks import Ranks, Summary
 from gemm_dispatch.quant.checks import FLOAT_DTYPES
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.torch_versions import is_compiling
@@ -57,7 +57,7 @@ def expert_parallel_moe(
         max_tokens: the same on every rank. None sends each token only where it is needed, and
             syncs once. A number, which no rank's T may exceed, sends that many rows to every rank:
             it never syncs, and a CUDA graph can hold it.
-        activation: as for `fused_moe`.
+        activation: as for `fused_moe`, and the same on every rank.
         out: `[T, H]`, to write and return.
         backend: the backend to force on this rank.
 
@@ -67,36 +67,24 @@ def expert_parallel_moe(
     inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias
     shape = checked_layer_shape((*inputs, None), activation, out)
     checks.require_backend_name(backend)
-    if backend is not None:
-        backend_named(backend)
     _require_room(hidden, max_tokens)
     ranks = Ranks(group)
     sizes = w2.shape[0], *shape, topk_ids.shape[1]
-    call = Summary(*sizes, FLOAT_DTYPES.index(hidden.dtype), max_tokens or 0)
-    if not is_compiling():
-        if out is not None:
-            checks.require_distinct_elements(out)
-            checks.require_no_overlap(out, **dict(zip(_INPUTS, inputs, strict=True)))
-        _require_a_possible_exchange(ranks, call, hidden)
+    kinds = (
+        FLOAT_DTYPES.index(hidden.dtype),
+        list(ACTIVATIONS).index(_activation_named(activation).name),
+    )
+    call = Summary(*sizes, *kinds, max_tokens or 0)
+    if out is not None and not is_compiling():
+        checks.require_distinct_elements(out)
+        checks.require_no_overlap(out, **dict(zip(_INPUTS, inputs, strict=True)))
 
-    def own_experts(rows: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        # The map changes no id. Its length finds the table entries that `tune --ep` makes.
-        length = ranks.count * call.experts
-        identity = torch.arange(length, dtype=torch.int32, device=rows.device)
-        return fused_moe(
-            *(rows, w13, w2, weights, ids),
-            activation=activation,
-            w13_bias=w13_bias,
-            w2_bias=w2_bias,
-            expert_map=identity if ranks.count > 1 else None,
-            backend=backend,
-        )
-
+    experts = Experts(w13, w2, w13_bias, w2_bias, activation, backend, ranks.count)
     exchange = exact_exchange if max_tokens is None else fixed_exchange
     if max_tokens is None and is_compiling():  # traced, it would compile again for each routing
         exchange = torch.compiler.disable(exchange)
     with torch.no_grad():
-        total = exchange(ranks, call, own_experts, hidden, topk_weights, topk_ids)
+        total = exchange(ranks, call, experts, hidden, topk_weights, topk_ids)
     if not is_plain_call(*inputs):
         leaves = [each.scales if isinstance(each, QuantizedTensor) else each for each in inputs]
         total = _WITHOUT_GRADIENTS(total, *leaves)
@@ -115,11 +103,3 @@ def _require_room(hidden: Tensor, max_tokens: int | None) -> None:
             f"hidden must have at most max_tokens = {max_tokens} rows, got {hidden.shape[0]}: "
             "raise max_tokens on every rank, or leave it out on every rank"
         )
-
-
-def _require_a_possible_exchange(ranks: Ranks, call: Summary, hidden: Tensor) -> None:
-    if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
-        if not call.max_tokens:
-            raise ValueError("max_tokens must be given in a CUDA graph: without it the call syncs")
-    elif settings.checks_device_counts():
-        require_agreement([Summary(*row) for row in call.gather(ranks, hidden.device).tolist()])

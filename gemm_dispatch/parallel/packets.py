@@ -42,7 +42,7 @@ class Packing:
     def pack(self, hidden: Tensor, weights: Tensor, ids: Tensor, experts: int, rows: int) -> Tensor:
         """`rows` packets: the tokens, then ones that chose no expert."""
         packets, tokens = self.empty(rows), hidden.shape[0]
-        self.blank(packets[tokens:])
+        packets[tokens:].fill_(-1)  # every bit, which makes each id -1
         fields = self.fields(packets)
         fields.hidden[:tokens].copy_(hidden)
         fields.weights[:tokens].copy_(weights)
@@ -50,11 +50,6 @@ class Packing:
         fields.ids[:tokens].copy_(ids.clamp(-1, torch.iinfo(torch.int32).max))
         fields.sender_experts.fill_(experts)
         return packets
-
-    @staticmethod
-    def blank(packets: Tensor) -> None:
-        """Sets every bit, which makes each id -1."""
-        packets.fill_(-1)
 
     def fields(self, packets: Tensor) -> Fields:
         hidden, weights, integers = (

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gemm_dispatch.layer_problem import ACTIVATIONS
 from gemm_dispatch.quant.checks import FLOAT_DTYPES
 
 
@@ -56,6 +57,8 @@ class Summary(NamedTuple):
     top_k: int
     dtype: int
     """An index into `FLOAT_DTYPES`."""
+    activation: int
+    """An index into `ACTIVATIONS`."""
     max_tokens: int
     """0 in the exact exchange."""
 
@@ -68,6 +71,7 @@ class Summary(NamedTuple):
             "hidden size": self.hidden_size,
             "top-k": self.top_k,
             "dtype": FLOAT_DTYPES[self.dtype],
+            "activation": list(ACTIVATIONS)[self.activation],
             "max_tokens": self.max_tokens or None,
         }
 

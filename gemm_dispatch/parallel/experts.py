@@ -1,0 +1,92 @@
+"""One rank's experts: whether `fused_moe` will take a batch for them, and the call itself."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch import settings
+from gemm_dispatch.backends.layer import CHUNK_PAIRS
+from gemm_dispatch.dispatch.plans import CAPACITY
+from gemm_dispatch.dispatch.resolver import resolve
+from gemm_dispatch.dispatch.steering import forced_backend
+from gemm_dispatch.ops.checks import AnyTensor
+from gemm_dispatch.ops.layer import fused_moe, fused_moe_problem
+from gemm_dispatch.ops.operands import signature
+from gemm_dispatch.ops.registration import ReturningOp, is_plain_call
+from gemm_dispatch.parallel.headroom import headroom, needs_headroom
+from gemm_dispatch.parallel.packets import Packing
+
+_accepted: set[Hashable] = set()
+
+
+class Experts(NamedTuple):
+    w13: AnyTensor
+    w2: AnyTensor
+    w13_bias: Tensor | None
+    w2_bias: Tensor | None
+    activation: str
+    backend: str | None
+    ranks: int
+
+    def parts(self, hidden: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """This rank's part of each token, over its `headroom`. The first expert here is id 0."""
+        if needs_headroom(hidden.dtype, ids.shape[1], self.ranks):
+            weights = weights / headroom(ids, 0, self.w2.shape[0])
+        arguments = hidden, self.w13, self.w2, weights, ids
+        return fused_moe(*arguments, **self._keywords(), backend=self.backend)
+
+    def cleared(self, packets: Tensor, hidden: Tensor, top_k: int, max_tokens: int) -> Tensor:
+        """`packets`, to send. Raises now what `parts` would raise when it is too late to retry."""
+        if not is_plain_call(packets, hidden, self.w13, self.w2, self.w13_bias, self.w2_bias):
+            return _CLEARED(packets, hidden, top_k, max_tokens, *self)
+        self._require_a_kernel(hidden, top_k, max_tokens)
+        return packets
+
+    def _require_a_kernel(self, hidden: Tensor, top_k: int, max_tokens: int) -> None:
+        backend = forced_backend(self.backend)
+        options = self.activation, backend, settings.is_batch_invariant()
+        tensors = self.w13, self.w2, self.w13_bias, self.w2_bias
+        key = options, top_k, max_tokens, self.ranks, *map(signature, tensors)
+        if key in _accepted:
+            return
+        packing = Packing(hidden, top_k)
+        batch = packing.fields(packing.empty(2))  # the fewest rows that have a stride
+        arguments = batch.hidden, self.w13, self.w2, batch.weights, batch.ids
+        problem = fused_moe_problem(*arguments, **self._keywords())
+        # The exact exchange may bring any number of tokens, but a kernel gets at most a chunk.
+        tokens = self.ranks * max_tokens or max(CHUNK_PAIRS // max(top_k, 1), 1)
+        resolve(replace(problem, tokens=tokens), backend)
+        if len(_accepted) >= CAPACITY:
+            _accepted.clear()
+        _accepted.add(key)
+
+    def _keywords(self) -> dict[str, Any]:
+        # The map changes no id. Its length finds the table entries that `tune --ep` makes.
+        length = self.ranks * self.w2.shape[0]
+        identity = torch.arange(length, dtype=torch.int32, device=self.w2.device)
+        return {
+            "activation": self.activation,
+            "w13_bias": self.w13_bias,
+            "w2_bias": self.w2_bias,
+            "expert_map": identity if self.ranks > 1 else None,
+        }
+
+
+def _cleared(packets: Tensor, hidden: Tensor, top_k: int, max_tokens: int, *experts: Any) -> Tensor:
+    Experts(*experts)._require_a_kernel(hidden, top_k, max_tokens)
+    return packets.clone()
+
+
+# Compiled code learns the forced backend only as it runs. Sending this op's result orders it first.
+_CLEARED = ReturningOp(
+    "cleared_packets",
+    "Tensor packets, Tensor hidden, SymInt top_k, SymInt max_tokens, Array w13, Array w2, "
+    "Tensor? w13_bias, Tensor? w2_bias, str activation, str? backend, SymInt ranks",
+    _cleared,
+    lambda packets, *others: torch.empty_like(packets),
+)
