@@ -1,5 +1,11 @@
 """Builds `gemm_dispatch._kernels`. Used by `setup.py`, and not installed."""
 
+# Either installer would otherwise reuse the wheel that it built the last time.
+REINSTALL = (
+    "reinstall with `pip install --no-cache-dir --force-reinstall --no-deps` "
+    "or `uv pip install --no-cache --reinstall-package gemm_dispatch`"
+)
+
 
 class NoKernels(Exception):
     """This machine cannot build kernels. The install goes on without them and records why."""
@@ -10,3 +16,8 @@ class BuildError(SystemExit):
 
     def __init__(self, message: str) -> None:
         super().__init__(f"error: {message}")
+
+
+def say(message: str) -> None:
+    """Prints a line that `scripts/run` picks out of the build's log."""
+    print(f"gemm_dispatch: {message}", flush=True)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from build_support import BuildError, NoKernels
+from build_support import REINSTALL, BuildError, NoKernels
 from build_support.machine import Version, dotted, visible_cards
 
 AMPERE = (8, 0)
@@ -70,7 +70,7 @@ def architectures_for(cards: Sequence[Version], supported: Sequence[Version]) ->
     if not architectures:
         raise NoKernels(
             f"this nvcc needs compute capability {dotted(min(supported))} and the newest card has "
-            f"{dotted(max(cards))}; point CUDA_HOME at an older toolkit and reinstall"
+            f"{dotted(max(cards))}; point CUDA_HOME at an older toolkit, then {REINSTALL}"
         )
     return _merged(architectures)
 

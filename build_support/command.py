@@ -12,7 +12,7 @@ from typing import Any
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from build_support import BuildError, NoKernels, dependencies
+from build_support import BuildError, NoKernels, dependencies, say
 from build_support.architectures import target_architectures
 from build_support.compiler import CXX_FLAGS, Compiler
 from build_support.corex import Corex
@@ -46,7 +46,7 @@ class BuildKernels(build_ext):
             with _sole_use_of(_CACHE):
                 super().run()
         except NoKernels as reason:
-            self.warn(f"building no kernels: {reason}")
+            say(f"building no kernels: {reason}")
             self._record = {"skipped": str(reason)}
             self.extensions = []
             library.unlink(missing_ok=True)  # an earlier build's would not match these sources

@@ -12,6 +12,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
+from test_install_toolchain import make_toolkit
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernels build only on Linux")
 
@@ -43,7 +44,7 @@ SMALL_SOURCES = {
 }
 HOPPER_DRIVER = """
     int cuInit(int flags) { return 0; }
-    int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
+    int cuDriverGetVersion(int* version) { *version = VERSION; return 0; }
     int cuDeviceGetCount(int* count) { *count = 1; return 0; }
     int cuDeviceGet(int* card, int index) { *card = index; return 0; }
     int cuDeviceGetAttribute(int* value, int name, int card) {
@@ -85,6 +86,12 @@ def make_repository(project):
     for command in (("init",), ("add", "--all"), (*author, "commit", "--message", "Everything")):
         run("git", *command, cwd=project)
     return project
+
+
+def make_driver(folder, version=13000):
+    (folder / "driver.c").write_text(HOPPER_DRIVER)
+    flags = "-shared", "-fPIC", f"-DVERSION={version}"
+    run("cc", *flags, "driver.c", "-o", "libcuda.so.1", cwd=folder)
 
 
 def python_for_oldest_torch():
@@ -219,6 +226,15 @@ def test_without_cuda_the_build_records_why_and_drops_old_kernels(tmp_path, no_c
     assert not old_kernels.exists()
 
 
+def test_a_toolkit_too_new_for_the_driver_is_named_before_anything_compiles(tmp_path, no_cuda):
+    make_driver(tmp_path / "cuda", 12080)
+    make_toolkit(tmp_path / "cuda", "13.0")
+    project = copy_project(tmp_path)
+    log = build_in_place(project, succeeds=False, **no_cuda)
+    assert "is CUDA 13.0, but the driver runs only CUDA 12.8" in log
+    assert not (project / "build/kernels").exists()
+
+
 @pytest.mark.install
 def test_incomplete_sdist_builds_and_runs(sdist_install, tmp_path):
     python, _ = sdist_install
@@ -278,8 +294,7 @@ def test_without_cuda_pip_installs_and_fetches_no_compiler(tmp_path, no_cuda):
 def test_driver_alone_builds_from_wheels_and_isolated_rebuilds_are_incremental(
     small_project, no_cuda, tmp_path
 ):
-    (tmp_path / "driver.c").write_text(HOPPER_DRIVER)
-    run("cc", "-shared", "-fPIC", "driver.c", "-o", "cuda/libcuda.so.1", cwd=tmp_path)
+    make_driver(tmp_path / "cuda")
     python = make_environment(tmp_path)
     install = (python, "-m", "pip", "install", "-v", "--no-deps", "-e", ".")
 

@@ -23,6 +23,7 @@ SUPPORTED = [(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0)]
 def no_build_settings(monkeypatch):
     for name in ("CUDA_HOME", "CUDA_PATH", "CUTLASS_DIR", "MAX_JOBS", "TORCH_CUDA_ARCH_LIST"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(toolkit, "visible_cards", list)
 
 
 def write(path, text="", mode=0o644):
@@ -72,6 +73,71 @@ def test_old_toolkit_does_not_hide_a_new_one(tmp_path, monkeypatch):
     old, new = make_toolkit(tmp_path / "old", "11.5"), make_toolkit(tmp_path / "new", "12.8")
     monkeypatch.setenv("PATH", f"{old.parent}:{new.parent}")
     assert toolkit.find_toolkit().nvcc == new
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Sets the driver and the number of cards, and puts toolkits in a stand-in /usr/local."""
+
+    def equip(driver, cards, toolkits):
+        for name, release in toolkits.items():
+            make_toolkit(tmp_path / name, release)
+        monkeypatch.setenv("PATH", str(tmp_path / "on-path/bin"))
+        monkeypatch.setenv("CXX", sys.executable)
+        monkeypatch.setattr(toolkit, "_LOCAL", tmp_path)
+        monkeypatch.setattr(toolkit, "driver_version", lambda: driver)
+        monkeypatch.setattr(toolkit, "visible_cards", lambda: [(9, 0)] * cards)
+
+    return equip
+
+
+@pytest.mark.parametrize(
+    ("driver", "cards", "expected"),
+    [
+        ((12, 4), 1, "cuda-12.10"),
+        ((13, 0), 1, "on-path"),
+        ((14, 0), 1, "on-path"),
+        ((12, 4), 0, "on-path"),
+        (None, 0, "on-path"),
+    ],
+)
+def test_the_toolkit_suits_the_driver(driver, cards, expected, machine, tmp_path, capsys):
+    beside = {f"cuda-{release}": release for release in ("11.8", "12.9", "12.10", "13.0")}
+    machine(driver, cards, {"on-path": "13.1", "cuda": "13.0", **beside})
+    assert toolkit.find_toolkit().nvcc == tmp_path / expected / "bin/nvcc"
+    said = "is CUDA 13.1, but the driver runs only CUDA 12.4; using" in capsys.readouterr().out
+    assert said == (expected != "on-path")
+
+
+@pytest.mark.parametrize("architecture", ["", "9.0"])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_toolkit_too_new_for_the_driver_stops_the_install_before_it_fetches(
+    is_named, architecture, machine, tmp_path, monkeypatch
+):
+    machine((12, 8), 1, {"on-path": "13.0", "cuda": "12.8" if is_named else "11.8"})
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", architecture)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "on-path") if is_named else "")
+    with pytest.raises(BuildError, match=r"is CUDA 13\.0, but the driver runs only CUDA 12\.8"):
+        backend.get_requires_for_build_wheel()
+    monkeypatch.setenv("GEMM_DISPATCH_SKIP_KERNELS", "1")
+    assert backend.get_requires_for_build_wheel() == []
+
+
+def test_the_nvcc_wheels_replace_a_toolkit_too_new_for_the_driver(machine, capsys):
+    machine((13, 0), 1, {"on-path": "14.0"})
+    assert any("nvcc" in wheel for wheel in backend.get_requires_for_build_wheel())
+    assert "runs only CUDA 13.0; using NVIDIA's nvcc wheels" in capsys.readouterr().out
+
+
+def test_advice_to_reinstall_skips_the_wheel_caches(machine, monkeypatch):
+    flags = "pip install --no-cache-dir .* `uv pip install --no-cache "
+    with pytest.raises(NoKernels, match=flags):
+        architectures_for([(7, 0)], SUPPORTED)
+    machine(None, 0, {})
+    for skip, cause in (("0", "no nvcc"), ("1", "SKIP_KERNELS was set")):
+        monkeypatch.setenv("GEMM_DISPATCH_SKIP_KERNELS", skip)
+        with pytest.raises(NoKernels, match=f"{cause}.*{flags}"):
+            toolkit.find_toolkit()
 
 
 def test_broken_nvcc_stops_the_install(tmp_path, monkeypatch):
