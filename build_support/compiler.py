@@ -11,7 +11,7 @@ from typing import Any
 
 from setuptools import Distribution
 
-from build_support import BuildError
+from build_support import BuildError, say
 from build_support.machine import available_memory, dotted, job_count
 from build_support.sources import Selection
 from build_support.toolkit import Toolkit
@@ -65,7 +65,9 @@ class Compiler:
         macros = [(f"GEMM_DISPATCH_WITH_{name.upper()}", None) for name in selection.features]
         objects: list[str] = []
         # torch takes one set of flags per ninja build.
-        for targets, sources in selection.sources.items():
+        for part, (targets, sources) in enumerate(selection.sources.items(), start=1):
+            names = ", ".join(map(str, targets))
+            say(f"compiling for {names} (part {part} of {len(selection.sources)})")
             gencode = [flag for target in targets for flag in target.nvcc_flags()]
             objects += self._compiler.compile(
                 [os.path.relpath(source) for source in sources],

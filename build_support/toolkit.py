@@ -66,7 +66,10 @@ def find_toolkit() -> Toolkit | Corex | None:
     if sys.platform != "linux":
         raise NoKernels("they build only on Linux")
     if os.environ.get("GEMM_DISPATCH_SKIP_KERNELS", "").strip().lower() not in _OFF:
-        raise NoKernels(f"GEMM_DISPATCH_SKIP_KERNELS was set; unset it, then {REINSTALL}")
+        raise NoKernels(
+            "GEMM_DISPATCH_SKIP_KERNELS was set, as scripts/run does until it sees a card or "
+            f"TORCH_CUDA_ARCH_LIST; to build them yourself, unset it and {REINSTALL}"
+        )
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         places = [f"{home}/bin"]
         lack = f"CUDA_HOME or CUDA_PATH names {home}, which has no bin/nvcc"
