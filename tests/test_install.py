@@ -12,6 +12,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
+from harness.builds import Build
 from test_install_toolchain import make_toolkit
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernels build only on Linux")
@@ -148,9 +149,10 @@ def check_installed(python, architectures, folder):
     assert str(packages / "gemm_dispatch/tables") in report and "OK: all" in report
 
 
-def assert_compiled_all_but_hopper(log):
-    sources = (name for name in files_under(ROOT / "csrc") if name.endswith((".cu", ".cpp")))
-    assert compiled_in(log) == sorted(name for name in sources if not name.startswith("hopper/"))
+def assert_built_from_every_source(log, architectures):
+    sources = [name for name in files_under(ROOT / "csrc") if name.endswith((".cu", ".cpp"))]
+    wanted = (name for name in sources if "9.0" in architectures or not name.startswith("hopper/"))
+    assert compiled_in(log) == sorted(wanted)
 
 
 def answer_of(project, python=sys.executable):
@@ -186,14 +188,15 @@ def new_python(tmp_path):
 
 @pytest.fixture(scope="module")
 def sdist_install(tmp_path_factory):
-    """The sdist installed beside the oldest supported torch: the interpreter and pip's log."""
+    """The sdist installed beside the oldest supported torch: its Python, pip's log, its `Build`."""
     folder = tmp_path_factory.mktemp("sdist")
     sdist = make_sdist(copy_project(folder))
     python = make_environment(folder, python_for_oldest_torch())
     pip_install = (python, "-m", "pip", "install")
     run(*pip_install, f"torch=={OLDEST_TORCH}", "numpy<2", "pytest", "hypothesis", cwd=folder)
     # 7.5 takes only the kernels that every card has, and checks that they stand alone.
-    yield python, run(*pip_install, "--verbose", sdist, cwd=folder, TORCH_CUDA_ARCH_LIST="7.5")
+    build = Build(ROOT, ["7.5"], folder)
+    yield python, run(*pip_install, "--verbose", sdist, cwd=folder, **build.variables), build
     shutil.rmtree(folder)  # gigabytes
 
 
@@ -237,32 +240,39 @@ def test_a_toolkit_too_new_for_the_driver_is_named_before_anything_compiles(tmp_
 
 @pytest.mark.install
 def test_incomplete_sdist_builds_and_runs(sdist_install, tmp_path):
-    python, _ = sdist_install
-    check_installed(python, ["7.5"], tmp_path)
+    python, _, build = sdist_install
+    check_installed(python, build.architectures, tmp_path)
+    build.passed()
 
 
 # Each way of installing compiles for other cards, so that CI covers every one of them once.
 @pytest.mark.install
 def test_a_wheel_built_from_the_sdist_runs(new_python, tmp_path):
     sdist = make_sdist(copy_project(tmp_path))
-    build = (new_python, "-m", "pip", "wheel", "-v", "--no-deps", sdist)
-    assert_compiled_all_but_hopper(run(*build, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="8.0;8.9"))
+    build = Build(ROOT, ["8.0", "8.9"], tmp_path)
+    pip_wheel = (new_python, "-m", "pip", "wheel", "-v", "--no-deps", sdist)
+    log = run(*pip_wheel, cwd=tmp_path, **build.variables)
+    assert_built_from_every_source(log, build.architectures)
     (wheel,) = tmp_path.glob("*.whl")
     run(new_python, "-m", "pip", "install", wheel, cwd=tmp_path)
-    check_installed(new_python, ["8.0", "8.9"], tmp_path)
+    check_installed(new_python, build.architectures, tmp_path)
+    build.passed()
 
 
 @pytest.mark.install
 def test_an_install_from_git_runs(new_python, tmp_path):
     repository = make_repository(copy_project(tmp_path))
+    build = Build(ROOT, ["10.0", "12.0"], tmp_path)
     install = (new_python, "-m", "pip", "install", "-v", f"git+{repository.as_uri()}")
-    assert_compiled_all_but_hopper(run(*install, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="10.0;12.0"))
-    check_installed(new_python, ["10.0", "12.0"], tmp_path)
+    log = run(*install, cwd=tmp_path, **build.variables)
+    assert_built_from_every_source(log, build.architectures)
+    check_installed(new_python, build.architectures, tmp_path)
+    build.passed()
 
 
 @pytest.mark.install
 def test_the_ops_pass_their_tests_on_the_oldest_torch(sdist_install, tmp_path):
-    python, _ = sdist_install
+    python, *_ = sdist_install
     shutil.copytree(ROOT / "tests", tmp_path / "tests")  # away from the source tree's package
     files = [f"tests/test_{name}.py" for name in TESTS_FOR_OLDEST_TORCH]
     run(python, "-m", "pytest", "-m", "not gpu", *files, cwd=tmp_path, OMP_NUM_THREADS=1)
@@ -270,7 +280,7 @@ def test_the_ops_pass_their_tests_on_the_oldest_torch(sdist_install, tmp_path):
 
 @pytest.mark.install
 def test_torch_abi_built_beside_one_torch_and_imported_under_another(sdist_install, tmp_path):
-    python, log = sdist_install
+    python, log, _ = sdist_install
     (built_beside,) = re.findall(r"Successfully installed .*\btorch-(\d+\.\d+)", log)
     assert built_beside != OLDEST_TORCH
     script = f"""
