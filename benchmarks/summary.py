@@ -186,7 +186,8 @@ _OPENINGS: dict[str, Callable[[Sequence[Row]], list[str]]] = {
 
 
 def _sources(rows: Sequence[Row]) -> str:
-    sources = collections.Counter(ours.source for row in rows if (ours := row.best(OURS)))
+    timed = filter(None, (row.best(OURS) for row in rows))
+    sources = collections.Counter(ours.source for ours in timed if ours.source)
     counted = ", ".join(f"{source} {count}" for source, count in sources.most_common())
     return counted and f"Rows by what chose the kernel: {counted}."
 

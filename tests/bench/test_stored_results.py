@@ -1,0 +1,179 @@
+"""The figures in the README and docs/performance.md, against the rows in benchmarks/results/."""
+
+import re
+from pathlib import Path
+from statistics import geometric_mean
+
+import pytest
+
+from benchmarks import records
+from benchmarks.__main__ import main
+from benchmarks.cases import STORED_KN, SUITES, Subset
+from benchmarks.records import OURS, UNQUANTIZED
+from benchmarks.summary import BEST_PEER, rows_of
+
+ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "benchmarks" / "results"
+FILES = sorted(RESULTS.glob("*/*.csv"))
+PERFORMANCE = "docs/performance.md"
+ROUNDING_US = 0.05  # the coarsest stored times have one decimal
+
+
+def stored(suite, card="H100"):
+    return rows_of(records.read(RESULTS / card.lower() / f"{suite}.csv"))
+
+
+def section(page, heading):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
+def table(page, heading):
+    lines = re.findall(r"^\|(.*)\|$", section(page, heading), re.MULTILINE)
+    names, _, *body = ([cell.strip() for cell in line.split("|")] for line in lines)
+    return [dict(zip(names, cells, strict=True)) for cells in body]
+
+
+def quoted(page, heading, phrase):
+    """The figures that stand at each # of `phrase`."""
+    pattern = r"(\d+(?:\.\d+)?)".join(map(re.escape, phrase.split("#")))
+    found = re.search(pattern, " ".join(section(page, heading).split()))
+    assert found, f"{page} no longer says: {phrase}"
+    return found.groups()
+
+
+def ratio(pairs, combine=geometric_mean):
+    """The least and the most that the pairs' ratios can combine to, given their rounding."""
+    return [combine((a + e) / (b - e) for a, b in pairs) for e in (-ROUNDING_US, ROUNDING_US)]
+
+
+def speedup(rows, over, combine=geometric_mean, of=OURS):
+    return ratio([(row.us(over), row.us(of)) for row in rows], combine)
+
+
+def assert_agrees(figure, bounds, what=""):
+    half = 0.5 * 10 ** -len(figure.partition(".")[2])
+    least, most = bounds
+    assert least - half <= float(figure) <= most + half, what
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_file_has_our_time_on_every_row_of_its_suite_and_card(path):
+    found = records.read(path)
+    timed = {record.case for record in found if record.contestant == OURS and record.us}
+    assert timed == {case for heat in SUITES[path.stem](Subset()) for case in heat}
+    assert all(path.parent.name.upper() in record.card for record in found)
+
+
+def test_the_report_prints_every_row(capsys):
+    assert main(["report", *map(str, FILES)]) == 0
+    text = capsys.readouterr().out
+    for path in FILES:
+        for row in rows_of(records.read(path)):
+            assert f"{row.us(OURS):.1f}" in text, row.case
+    assert "chose the kernel:  " not in text  # an empty source is not counted
+
+
+@pytest.mark.parametrize(
+    ("heading", "suite"),
+    [
+        ("The GEMM grid", "grid"),
+        ("Off the grid", "off-grid"),
+        ("The expert layer", "layer"),
+        ("Masked GEMMs", "masked"),
+        ("FP8 GEMMs", "fp8"),
+        ("Quantised layers", "quantized-layer"),
+        ("Dense, INT8 and pre-norm GEMMs", "prenorm"),
+    ],
+)
+def test_the_summary_tables(heading, suite):
+    lines = table(PERFORMANCE, heading)
+    assert lines
+    for line in lines:
+        rows, over = stored(suite, line.pop("Card")), line.pop("Against")
+        if format := line.pop("Format", None):
+            rows = [row for row in rows if row.case.format == format]
+        worst, name = line.pop("Worst"), line.pop("Worst row")
+        assert_agrees(worst, speedup(rows, over, min), f"worst against {over}")
+        assert_agrees(worst, speedup([row for row in rows if str(row.case) == name], over), name)
+        for column, figure in line.items():
+            part = [row for row in rows if column in ("All", str(row.case.tokens))]
+            assert_agrees(figure, speedup(part, over), f"against {over}, column {column}")
+
+
+def test_the_readme_s_table():
+    suites = {
+        "`group_gemm`": "grid",
+        "`fused_moe`": "layer",
+        "`group_gemm` in FP8": "fp8",
+        "`masked_group_gemm` in bf16 and FP8": "masked",
+    }
+    lines = table("README.md", "Speed")
+    assert lines
+    for line in lines:
+        if line[""] != "the same":
+            op, shapes = re.match(r"(.*), (\d+) shapes", line[""]).groups()
+        rows = stored(suites[op], line["Card"])
+        assert len(rows) == int(shapes)
+        peer = line["Against the fastest peer of each row"]
+        assert_agrees(peer.rstrip("×"), speedup(rows, BEST_PEER), line)
+        if line["Against torch"]:
+            assert_agrees(line["Against torch"].rstrip("×"), speedup(rows, "torch"), line)
+
+
+def test_the_readme_s_gains_from_quantising():
+    phrase = "8-bit experts make the layer #× as fast as bf16, and 4-bit ones about #×"
+    eight, four = quoted("README.md", "Speed", phrase)
+    rows = [row for row in stored("quantized-layer") if row.case.tokens == 64]
+    for format, figure in {"fp8_block": eight, "int8": eight, "int4": four, "mxfp4": four}.items():
+        own = [row for row in rows if row.case.format == format]
+        assert_agrees(figure, speedup(own, UNQUANTIZED), format)
+
+
+@pytest.mark.parametrize(
+    ("page", "heading", "phrase", "suite", "card"),
+    [
+        ("README.md", "Limits", "a peer's GEMM is up to #% faster", "grid", "H200"),
+        ("README.md", "Limits", "DeepGEMM is up to #% faster", "fp8", "H100"),
+        (PERFORMANCE, "The GEMM grid", "of one token, by up to #%", "grid", "H200"),
+    ],
+)
+def test_the_losses(page, heading, phrase, suite, card):
+    (percent,) = quoted(page, heading, phrase)
+    bounds = speedup(stored(suite, card), OURS, max, of=BEST_PEER)
+    assert_agrees(percent, [100 * (bound - 1) for bound in bounds])
+
+
+@pytest.mark.parametrize(
+    ("phrase", "suite", "projection"),
+    [
+        ("are #× to #× as fast as torch", "dense", ""),
+        ("The permuted op is #×", "permute102", ""),
+        ("#× to #× with `b` stored `[N, K]`", "int8", ""),
+        ("#× on the row with `b` stored `[K, N]`", "int8", STORED_KN),
+    ],
+)
+def test_the_dense_ranges(phrase, suite, projection):
+    figures = quoted(PERFORMANCE, "Dense, INT8 and pre-norm GEMMs", phrase)
+    rows = [row for row in stored(suite) if row.case.projection == projection]
+    assert_agrees(figures[0], speedup(rows, "torch", min))
+    assert_agrees(figures[-1], speedup(rows, "torch", max))
+
+
+def test_scaling():
+    phrase = "take #× the time in geometric mean and #× at worst, and each takes # bytes"
+    mean, worst, scratch = quoted(PERFORMANCE, "Scaling", phrase)
+    rows = stored("scaling")
+    pairs = [(b.us(OURS), a.us(OURS)) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+    assert_agrees(mean, ratio(pairs))
+    assert_agrees(worst, ratio(pairs, max))
+    assert {row.best(OURS).scratch_bytes for row in rows} == {int(scratch)}
+
+
+def test_host_time():
+    phrase = "takes # to # µs of host time, which is #× to #× that of `torch.mm`"
+    shortest, longest, least, most = quoted(PERFORMANCE, "Host time", phrase)
+    rows = stored("host")
+    for us, figure, end in ((shortest, least, min), (longest, most, max)):
+        assert_agrees(us, [end(row.us(OURS) for row in rows)] * 2)
+        assert_agrees(figure, speedup(rows, OURS, end, of="torch"))
