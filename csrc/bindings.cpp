@@ -7,6 +7,8 @@
 #include <optional>
 #include <type_traits>
 
+#include "common/context.h"
+#include "common/loading.h"
 #include "common/plan.h"
 #include "common/upload.h"
 #include "hgemm/hgemm.h"
@@ -38,9 +40,6 @@ template <class Pointer = void*>
 Pointer from_address(uintptr_t address) {
   return reinterpret_cast<Pointer>(address);
 }
-
-// A thread that has made no CUDA call yet has no context, even when its device is the right one.
-void bind_thread_to(int device) { check(cudaSetDevice(device), "selecting the device"); }
 
 Strides strides(Triple t) { return {t[0], t[1], t[2]}; }
 
@@ -90,7 +89,8 @@ void launch(const Plan& plan, int device, uintptr_t stream, uintptr_t scratch, p
   operands.x_scales = static_cast<const float*>(next());
   operands.w_scales = next();
   operands.out_scales = static_cast<float*>(next());
-  operands.routing = {static_cast<const int*>(next()), next(), next(), next()};
+  operands.routing = {static_cast<const int*>(next()), static_cast<const float*>(next()), next(),
+                      next(), next()};
 
   const py::gil_scoped_release unlocked;  // a launch blocks when the queue is full
   bind_thread_to(device);
@@ -106,12 +106,57 @@ auto on_shape_device(Result (*function)(const GemmShape&, Options...)) {
   };
 }
 
+// Whether only another build, card or driver can cure it.
+bool is_lasting(cudaError_t status) {
+#ifndef __ILUVATAR__
+  if (status == cudaErrorUnsupportedPtxVersion || status == cudaErrorJitCompilerNotFound ||
+      status == cudaErrorJitCompilationDisabled) {
+    return true;
+  }
+#endif
+  return status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+         status == cudaErrorInsufficientDriver || status == cudaErrorNoDevice;
+}
+
+// Exposes why `load` can never succeed on a device, or "" if it does. A passing failure raises.
+auto why_not_loaded(void (*load)()) {
+  return [load](int device) -> std::string {
+    try {
+      bind_thread_to(device);
+      load();
+      return "";
+    } catch (const CudaError& error) {
+      if (!is_lasting(error.status)) throw;
+      return cudaGetErrorString(error.status);
+    }
+  };
+}
+
+// Takes the function that empties torch's cache, and the exception for a full card.
+void use_allocator(py::function release, py::object out_of_memory) {
+  static py::handle release_cache, error_type;  // never freed: they outlive the interpreter
+  release_cache = release.release(), error_type = out_of_memory.release();
+  release_cached_memory = [] {
+    const py::gil_scoped_acquire locked;
+    release_cache();
+  };
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const CudaError& error) {
+      if (error.status != cudaErrorMemoryAllocation) throw;
+      py::set_error(error_type, error.what());
+    }
+  });
+}
+
 void bind_common(py::module_& module) {
   py::enum_<DType>(module, "DType")
       .value("float16", DType::kFloat16)
       .value("bfloat16", DType::kBFloat16)
       .value("float32", DType::kFloat32)
-      .value("int32", DType::kInt32);
+      .value("int32", DType::kInt32)
+      .value("uint8", DType::kE8m0);
   py::enum_<Format>(module, "Format")
       .value("fp8_block", Format::kFp8Block)
       .value("int8", Format::kInt8)
@@ -140,10 +185,8 @@ void bind_common(py::module_& module) {
     upload_counts(from_address<const int64_t*>(host), size, from_address<int64_t*>(destination),
                   from_address<cudaStream_t>(stream));
   });
-  module.def("why_not_runnable", [](int device) {
-    const cudaError_t status = cudaSetDevice(device);
-    return status == cudaSuccess ? why_not_runnable() : cudaGetErrorString(status);
-  });
+  module.def("use_allocator", &use_allocator);
+  module.def("why_not_runnable", why_not_loaded(&load_common));
 }
 
 template <class Pointer>
@@ -202,6 +245,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("plan_cublas_lt", on_shape_device(&cublas::plan_lt));
 #endif
 #ifdef GEMM_DISPATCH_WITH_AMPERE
+  module.def("why_no_cutlass", why_not_loaded(&cutlass_grouped::load));
+  module.def("why_no_gemv", why_not_loaded(&gemv::load));
   module.def("plan_cutlass", on_shape_device(&cutlass_grouped::plan));
   module.def("plan_gemv", on_shape_device(&gemv::plan));
   module.def("plan_gemv_pairs", on_shape_device(&gemv::plan_pairs));
@@ -209,6 +254,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("plan_gemv_prenorm", on_shape_device(&prenorm::plan));
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER
+  module.def("why_no_hopper", why_not_loaded(&hopper::load));
   module.def("plan_hopper", on_shape_device(&hopper::plan));
   module.def("plan_hopper_gathered", on_shape_device(&hopper::plan_gathered));
   module.def("plan_hopper_prenorm", on_shape_device(&hopper::plan_prenorm));

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemm_dispatch.formats import DECODE_TOKENS, activation_format
+from gemm_dispatch.formats import activation_format
 from gemm_dispatch.problem import Device, Operand, Problem, dtype_name
 
 
@@ -95,17 +95,21 @@ class LayerProblem:
         return 0 not in (self.rows, self.experts, self.hidden, self.intermediate)
 
     @property
+    def weighs_products(self) -> bool:
+        """Whether the second GEMM applies the routing weights, which is otherwise free later on.
+
+        In float16 an expert's output may overflow where its weighted term does not.
+        """
+        return self.dtype == torch.float16
+
+    @property
     def is_quantized(self) -> bool:
         return bool(self.w13.quantization or self.w2.quantization)
 
-    def input_format(self, weights: Operand) -> str | None:
-        """What the rows that meet `w13` or `w2` are quantised to; None if they stay plain."""
-        is_decode = self.tokens <= DECODE_TOKENS and not self.batch_invariant
-        return activation_format(weights.format, is_decode=is_decode)
-
     def __str__(self) -> str:
         formats = "".join(
-            f", {w.quantization} {name} on {self.input_format(w) or 'unquantised'} activations"
+            f", {w.quantization} {name} on {activation_format(w.format) or 'unquantised'} "
+            "activations"
             for name, w in (("w13", self.w13), ("w2", self.w2))
             if w.quantization
         )

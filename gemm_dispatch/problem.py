@@ -164,6 +164,8 @@ class Problem:
     bias: Operand | None = None
     counts: Counts | None = None
     batch_invariant: bool = False
+    weighs_rows: bool = False
+    """Whether each ragged row of a float16 `out` is multiplied by a weight before it is rounded."""
 
     @property
     def op(self) -> str:

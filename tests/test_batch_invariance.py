@@ -10,7 +10,7 @@ from harness.reference import assert_equal
 from harness.versions import require_full_graphs
 
 from gemm_dispatch import batch_invariant, explain, group_gemm, linear, masked_group_gemm
-from gemm_dispatch.dispatch import resolver
+from gemm_dispatch.dispatch import plans, resolver
 from gemm_dispatch.dispatch.invariance import family
 
 CPU = torch.device("cpu")
@@ -108,22 +108,24 @@ def test_it_ends_with_its_block_and_keeps_to_its_thread():
     assert [*kernels, case.explain().kernel] == ["torch/direct"] * 2
 
 
-def test_a_plan_from_outside_is_not_reused_inside(device):
-    case = quantized(make_case("linear", device, [40], 136, 256), "fp8_block")
-    outside = linear(case.x[:2], case.w)
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_a_plan_from_outside_is_not_reused_inside(monkeypatch, is_compiled):
+    function = linear
+    if is_compiled:
+        require_full_graphs()
+        function = torch.compile(linear, fullgraph=True, backend="aot_eager")
+    case, resolved, resolve = make_case("linear", CPU, [40], 136, 256), [], plans.resolve
+
+    def recording(problem, forced):
+        resolved.append(problem.batch_invariant)
+        return resolve(problem, forced)
+
+    monkeypatch.setattr(plans, "resolve", recording)
+    function(case.x[:2], case.w)
     with batch_invariant():
-        inside = linear(case.x[:2], case.w)
+        inside = function(case.x[:2], case.w)
+        assert resolved == [False, True]
         assert_equal(inside, case()[:2])
-    assert not torch.equal(inside, outside)  # two rows stay unquantised outside
-
-
-def test_a_compiled_call_follows_the_block(device):
-    require_full_graphs()
-    case = quantized(make_case("linear", device, [40], 136, 256), "fp8_block")
-    compiled = torch.compile(linear, fullgraph=True, backend="aot_eager")
-    compiled(case.x[:2], case.w)
-    with batch_invariant():
-        assert_equal(compiled(case.x[:2], case.w), case()[:2])
 
 
 def test_a_backend_that_cannot_promise_it_is_refused(cuda):

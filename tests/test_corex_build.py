@@ -29,10 +29,13 @@ if "-o" in words:
     shutil.copy({library!r}, words[-1])
 """
 CUDA_10_NAMES = {
-    *("cudaDataType", "cudaDevAttrMultiProcessorCount", "cudaDeviceAttr", "cudaError_t"),
+    *("cudaDataType", "cudaDevAttrMultiProcessorCount", "cudaError_t"),
     *("cudaDeviceGetAttribute", "cudaFuncAttributes", "cudaFuncGetAttributes", "cudaSuccess"),
     *("cudaGetErrorString", "cudaGetLastError", "cudaOccupancyMaxActiveBlocksPerMultiprocessor"),
     *("cudaSetDevice", "cudaStream_t", "cudaStreamCaptureMode", "cudaStreamCaptureModeRelaxed"),
+    *("cudaErrorMemoryAllocation", "cudaErrorNoKernelImageForDevice", "cudaErrorNoDevice"),
+    *("cudaErrorInvalidDeviceFunction", "cudaErrorInsufficientDriver"),
+    *("cudaGetDevice", "cudaMemGetInfo"),
     *("cudaThreadExchangeStreamCaptureMode", "cuda_runtime", "cuda_fp16"),
 }
 UNPORTABLE = re.compile(

@@ -195,16 +195,18 @@ def test_the_sort_is_stable(device, pairs, experts):
     top_k = 8 if pairs % 8 == 0 else 1
     ids = torch.randint(-1, experts + 1, (pairs // top_k, top_k), generator=generator)
     ids[: len(ids) // 3] = experts - 1  # whole segments of one expert fill every counter
-    case = make_layer(device, ids, experts, 1, 1)
+    case = make_layer(device, ids, experts, 1, 1, torch.float16)
     if missing := backend.missing(case.problem().device):
         pytest.skip(missing)
-    counts, row_tokens, pair_rows = backend.layer_steps(case.problem()).sort(case.ids, None)
+    steps = backend.layer_steps(case.problem())
+    counts, row_tokens, pair_rows, row_weights = steps.sort(case.ids, case.weights, None)
 
     local = torch.tensor(local_experts(ids, None, experts))
     order = local.remainder(experts + 1).argsort(stable=True)
     assert_equal(counts.cpu(), local[local >= 0].bincount(minlength=experts).int())
     assert_equal(row_tokens.cpu(), (order // top_k).int())
     assert_equal(pair_rows.cpu(), order.argsort().where(local >= 0, -1).int())
+    assert_equal(row_weights.cpu(), case.weights.cpu().flatten()[order])
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def test_a_plan_is_not_reused_for_another_k_or_result_dtype():
     [("group_gemm", "fp8_block"), ("linear", "fp8_block"), ("fused_moe", ("fp8_block", "mxfp4"))],
     ids=str,
 )
-def test_one_compilation_serves_both_sides_of_the_decode_rule(device, op, format):
+def test_one_compilation_serves_prefill_and_decode(device, op, format):
     # Sizes differ within a call, counts of blocks too, or torch would take them to be equal.
     cases = [standalone(case_of(op, device, format, rows, 512, 768, 5)) for rows in (40, 3)]
     function, counter = compiled(FUNCTIONS[op])
@@ -279,11 +279,10 @@ def test_backward_raises_through_quantised_activations(format, traced):
 @pytest.mark.parametrize(
     ("op", "format", "rows", "words"),
     [
-        ("group_gemm", "fp8_block", 16, "unquantised activations, fp8_block weights"),
-        ("group_gemm", "fp8_block", 17, "fp8_block activations, fp8_block weights"),
+        ("group_gemm", "fp8_block", 1, "fp8_block activations, fp8_block weights"),
         ("linear", "int8", 1, "int8 activations, int8 weights"),
         ("linear", "int4", 20, "unquantised activations, int4 (groups of 128) weights"),
-        ("fused_moe", "fp8_block", 4, "fp8_block w2 on unquantised activations"),
+        ("fused_moe", "fp8_block", 1, "fp8_block w2 on fp8_block activations"),
         ("fused_moe", "fp8_block", 5, "fp8_block w13 on fp8_block activations"),
         (
             "fused_moe",
@@ -327,8 +326,7 @@ def test_the_tuned_kernels_take_the_usual_calls(cuda, op, format, rows):
         pytest.skip("needs the hopper backend")
     told = case_of(op, cuda, format, rows).explain()
     takers = {name for name, text in told.backends.items() if not text.startswith("refuses")}
-    assert takers - {"hopper"} == {"gemv", "hgemm", "torch"}, told
-    assert "hopper" in takers or (format, rows) == ("fp8_block", 3), told
+    assert takers == {"hopper", "gemv", "hgemm", "torch"}, told
     assert told.backend in ("hopper", "gemv"), told
 
 

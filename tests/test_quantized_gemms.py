@@ -13,9 +13,9 @@ from harness import (
     quantized,
     skewed,
 )
-from harness.formats import DECODE_ROWS, as_input
+from harness.formats import as_input
 from harness.memory import bits
-from harness.quantized import BYTE_FORMATS, QuantizedCase, with_parts
+from harness.quantized import BYTE_FORMATS, NARROW_SCALES, QuantizedCase, with_parts
 from harness.reference import assert_equal
 
 from gemm_dispatch import linear, quantize, quantize_activations
@@ -75,7 +75,7 @@ def test_more_tiles_than_blocks(cuda, format):
     check_every_kernel(quantized(case, format))
 
 
-@pytest.mark.parametrize("rows", [1, DECODE_ROWS, DECODE_ROWS + 1])
+@pytest.mark.parametrize("rows", [1, 16, 17])
 @pytest.mark.parametrize("format", FORMATS)
 def test_few_rows_and_a_long_k(device, format, rows):
     case = make_case("group_gemm", device, [0, rows], 72, 7168, FP16, bias="row")
@@ -248,8 +248,8 @@ def test_linear_takes_leading_dimensions_and_a_broadcast_bias(device, format, le
 @pytest.mark.parametrize(
     ("format", "rows", "x_format"),
     [
-        ("fp8_block", DECODE_ROWS, None),
-        ("fp8_block", DECODE_ROWS + 1, "fp8_block"),
+        ("fp8_block", 1, "fp8_block"),
+        ("fp8_block", 17, "fp8_block"),
         ("int8", 1, "int8"),
         ("int4", 100, None),
         ("mxfp4", 100, None),
@@ -266,12 +266,40 @@ def test_which_calls_quantise_their_activations(device, op, format, rows, x_form
                 assert_equal(result, case.but(x=quantize_activations(case.x, format))())
 
 
-def test_a_quantised_x_is_used_as_it_is_even_at_decode(device):
-    plain = quantized(make_case("group_gemm", device, FEW, 64, 256), "fp8_block")
-    case = plain.but(x=quantize_activations(plain.x, "fp8_block"))
+@pytest.mark.parametrize("scales", ["row", "strided"])
+@pytest.mark.parametrize(("format", "scales_dtype"), NARROW_SCALES, ids=str)
+def test_scales_are_read_in_their_own_dtype(device, format, scales_dtype, scales):
+    case = make_case("group_gemm", device, [*MANY, 200], 392, 672, bias="row", tail=2)
+    check_every_kernel(quantized(case, format, scales=scales, scales_dtype=scales_dtype))
+
+
+def test_the_least_e8m0_scale_of_a_block_is_not_zero_and_the_greatest_is_nan(device):
+    case = make_case("group_gemm", device, [20], 256, 128)
+    case = quantized(case, "fp8_block", scales_dtype=torch.uint8)
+    case.x.fill_(448 * 2.0**90)
+    case.w.values.copy_(torch.ones(case.w.shape))
+    case.w.scales[0, 0], case.w.scales[0, 1] = 0, 255
+
+    def expected(result):
+        assert (result[:, :128] == 448 * 2.0**-30).all() and result[:, 128:].isnan().all()
+
+    check_every_kernel(case, expected=expected)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(BF16, 2.0**126), (FP16, 2.0**14)], ids=str)
+@pytest.mark.parametrize("k", [160, 320, 2880])
+def test_a_short_last_group_of_int4_may_have_any_scale(device, k, dtype, scale):
+    case = make_case("group_gemm", device, MANY, 136, k, dtype)
+    case.w.zero_()[..., -1] = 1
+    case.x.fill_(2.0**-12)
+    weights = quantize(case.w, "int4")
+    weights.values.copy_(torch.where(weights.values == 0x88, 0x88, 0x98))  # the last weight is 1
+    weights.scales.fill_(scale)
+    case = QuantizedCase(case.op, case.x, weights, None, case.sizes, case.routing)
+    assert (case.reference.exact == scale * 2.0**-12).all()
     check_every_kernel(case)
-    with pytest.raises(AssertionError, match="elements are wrong"):
-        plain.check(case())
+    if device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        assert case.explain(backend="hopper").backend == "hopper"
 
 
 @pytest.mark.parametrize("pair", PAIRS)

@@ -5,17 +5,19 @@ import torch
 from harness import (
     FORMATS,
     HALVES,
+    capture,
     check_every_kernel,
     choose,
+    every_kernel,
     make_layer,
     quantized_layer,
 )
-from harness.formats import DECODE_TOKENS, as_input, input_format
+from harness.formats import as_input, input_format
 from harness.layer_reference import FORMULAS
 from harness.memory import bits
-from harness.quantized import BYTE_FORMATS, QuantizedCase, with_parts
+from harness.quantized import BYTE_FORMATS, NARROW_SCALES, QuantizedCase, with_parts
 
-from gemm_dispatch.backends import layer
+from gemm_dispatch import QuantizedTensor, quantize
 
 FP16, BF16 = torch.float16, torch.bfloat16
 
@@ -172,7 +174,7 @@ def exact_intermediate(device, format, sizes, intermediate, dtype, activation):
     tokens, w13 = case.hidden.double().split(sizes), case.w13.dequantize(torch.float64)
     up = torch.cat([x @ w[-intermediate:].T for x, w in zip(tokens, w13, strict=True)])
     activated = (32 * up if activation == "silu" else up.relu() ** 2).to(dtype)
-    x = as_input(activated, input_format(case.w2, sum(sizes) <= DECODE_TOKENS))
+    x = as_input(activated, input_format(case.w2))
     return case, QuantizedCase("group_gemm", x, case.w2, None, sizes)
 
 
@@ -180,7 +182,8 @@ def exact_intermediate(device, format, sizes, intermediate, dtype, activation):
 @pytest.mark.parametrize(
     ("sizes", "intermediate", "activation"),
     [
-        ([3, 1], 128, "silu"),
+        ([1], 128, "silu"),
+        ([3, 1], 352, "silu"),
         ([3, 2], 128, "silu"),
         ([60, 0, 10], 96, "relu2"),
         ([290, 10], 320, "silu"),
@@ -196,10 +199,51 @@ def test_the_intermediate_is_rounded_and_then_quantised(
     check_every_kernel(case, expected=second_half.check)
 
 
-def test_a_short_last_chunk_is_no_decode_step(device, monkeypatch):
-    monkeypatch.setattr(layer, "CHUNK_PAIRS", 3)
-    case, second_half = exact_intermediate(device, "fp8_block", [4, 3], 128, BF16, "silu")
-    check_every_kernel(case, expected=second_half.check)
+def test_an_fp8_token_does_not_move_with_its_batch(device):
+    five = layer_case(device, "fp8_block", 5, 256, 256)
+    four = five.but(hidden=five.hidden[:4], weights=five.weights[:4], ids=five.ids[:4])
+    moved = (four().double() - five()[:4]).norm() / five()[:4].double().norm()
+    assert moved < 0.015  # quantising only one of the two moves it by 0.04
+
+
+@pytest.mark.parametrize("tokens", [2, 150])
+@pytest.mark.parametrize(("format", "scales_dtype"), NARROW_SCALES, ids=str)
+def test_a_checkpoints_tensors_are_read_afresh(device, format, scales_dtype, tokens):
+    case = make_layer(device, choose(tokens, 2, 3), 3, 288, 256)
+    case = quantized_layer(case, format, scales_dtype=scales_dtype)
+    parts = [part for w in (case.w13, case.w2) for part in (w.values, w.scales)]
+    for kernel in every_kernel(case.problem()):
+        buffers = [bits(part).flip(0).view(part.dtype) for part in parts]
+        w13, w2 = (QuantizedTensor.from_checkpoint(format, *buffers[i : i + 2]) for i in (0, 2))
+        with kernel as candidate:
+            run = case.but(w13=w13, w2=w2)
+            is_captured = device.type == "cuda" and not candidate.kernel.startswith("torch")
+            graph, result = capture(run) if is_captured else (None, run())
+            for buffer, part in zip(buffers, parts, strict=True):
+                buffer.copy_(part)
+            if is_captured:
+                graph.replay()
+            case.check(result if is_captured else run())
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 300])
+@pytest.mark.parametrize("format", [None, *FORMATS])
+def test_fp16_holds_a_weighted_term_whose_product_overflows(device, format, tokens):
+    """Each expert gives 8 * 8 * 128 * 12 + 1024 = 99,328, and a token's weights sum to 1/2."""
+    case = make_layer(device, choose(tokens, 2, 3), 3, 128, 128, FP16, bias="row")
+    case.hidden.fill_(1), case.w13.fill_(1 / 16), case.w2.fill_(12)
+    case.w13_bias.zero_(), case.w2_bias.fill_(1024)
+    case.weights[:, 0] = torch.linspace(0.125, 0.375, tokens)
+    case.weights[:, 1] = 0.5 - case.weights[:, 0]
+    if format:
+        case = case.but(w13=quantize(case.w13, format), w2=quantize(case.w2, format))
+    assert ((case.reference.exact - 49_664).abs() < 12_000).all()
+
+    def expected(result):
+        assert result.isfinite().all()
+        case.check(result)
+
+    check_every_kernel(case, expected=expected)
 
 
 @pytest.mark.parametrize("name", ["w13", "w2"])

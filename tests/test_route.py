@@ -105,6 +105,18 @@ def test_nan_and_infinite_logits_give_distinct_ids_in_range(device, name, backen
 
 
 @pytest.mark.parametrize("backend", [None, "torch"])
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+def test_scores_that_underflow_are_renormalised_to_one(device, scoring, backend):
+    logits = torch.randn(5, 16) + torch.tensor([-90, -100, -104, -200, -600])[:, None]
+    logits[:, 0] = 0  # a softmax's peak, which the bias keeps from being chosen
+    bias = torch.arange(16.0)
+    weights, _ = route(logits.to(device), 4, scoring=scoring, correction_bias=bias.to(device))
+    torch.testing.assert_close(weights.sum(1).cpu(), torch.ones(5))
+    check(device, logits, 4, bias, {"scoring": scoring}, backend)
+    check(device, logits[:, 1:], 4, None, {"scoring": scoring}, backend)
+
+
+@pytest.mark.parametrize("backend", [None, "torch"])
 @pytest.mark.parametrize("name", ["qwen", "deepseek_v2", "deepseek_v3", "every_expert"])
 def test_ties_go_to_the_lowest_id(device, name, backend):
     logits, top_k, bias, options = case(name, 9)

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from gemm_dispatch import gemm, group_gemm, linear
+from gemm_dispatch import gemm, group_gemm, linear, masked_group_gemm
 
 CPU = torch.device("cpu")
 OPS_WITH_OUT = OPS[:-1]
@@ -93,6 +93,25 @@ def test_inductor_runs_a_chain_of_calls():
         result = function(*inputs, torch.empty_like(case.x))
         assert_equal(result, layer(*inputs, torch.empty_like(case.x)))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("writes_out", [False, True], ids=["returned", "out"])
+@pytest.mark.parametrize("form", [torch.tensor, list])
+@pytest.mark.parametrize("op", [group_gemm, masked_group_gemm])
+def test_compiled_cuda_graphs_read_host_counts_on_every_step(cuda, op, form, writes_out):
+    def step(x, w, counts):
+        options = {"out": x.new_empty(*x.shape[:-1], 8)} if writes_out else {}
+        return op(x + 1, w, counts, **options) * 2
+
+    require_full_graphs()
+    function = torch.compile(step, mode="reduce-overhead", fullgraph=True)
+    x = torch.zeros((6, 8) if op is group_gemm else (2, 6, 8), dtype=torch.bfloat16, device=cuda)
+    w = torch.stack([x.new_ones(8, 8), x.new_ones(8, 8) * 2])
+    for first in (2, 3, 4, 2, 5, 0, 6):
+        result = function(x, w, form([first, 6 - first]))[..., 0]
+        if op is masked_group_gemm:
+            result = torch.cat([result[0, :first], result[1, : 6 - first]])
+        assert result.tolist() == [16] * first + [32] * (6 - first)
 
 
 @pytest.mark.parametrize("mode", ["real", "symbolic"])

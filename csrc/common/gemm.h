@@ -23,8 +23,12 @@
 
 namespace gemm_dispatch {
 
-// kInt32 is only ever the result of int8 operands that have no scales.
-enum class DType { kFloat16, kBFloat16, kFloat32, kInt32 };
+// kInt32 is only ever the result of int8 operands that have no scales, and kE8m0 only a scale.
+enum class DType { kFloat16, kBFloat16, kFloat32, kInt32, kE8m0 };
+
+GD_HOST_DEVICE constexpr int size_of(DType dtype) {
+  return dtype == DType::kE8m0 ? 1 : dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
+}
 
 // How x or w is stored: see quant/formats.h.
 enum class Format { kPlain, kFp8Block, kInt8, kInt4, kMxfp4 };
@@ -44,6 +48,8 @@ struct Strides {
   GD_HOST_DEVICE int64_t at(int64_t g, int64_t r, int64_t c) const {
     return g * group + r * row + c * col;
   }
+
+  Strides times(int64_t factor) const { return {group * factor, row * factor, col * factor}; }
 };
 
 // A quantised operand's own strides count bytes. Its scales are [group, block of rows, block of k].
@@ -51,7 +57,7 @@ struct Quantization {
   Format format = Format::kPlain;
   int group_size = 0;  // how many k share a scale; 0 for all
   Strides scales = {};
-  DType scales_dtype = DType::kFloat32;  // mxfp4's are bytes, whatever this says
+  DType scales_dtype = DType::kFloat32;
 };
 
 // What is known when a call is planned. `rows` and `n` are positive; `k` may be 0, and so may
@@ -80,6 +86,7 @@ struct GemmShape {
 // For the kernels of an expert layer: see moe/choices.h and moe/steps.h.
 struct RoutingOperands {
   const int* row_tokens;
+  const float* row_weights;  // multiply a float16 GEMM's ragged rows, after the bias; may be null
   const void* ids;
   const void* weights;
   const void* map;

@@ -1,6 +1,10 @@
 // Programmatic dependent launch (PDL): a kernel starts while the one before it drains.
 #pragma once
 
+#include <atomic>
+
+#include "common/context.h"
+#include "common/loading.h"
 #include "common/plan.h"
 
 namespace gemm_dispatch {
@@ -31,30 +35,14 @@ class Launch {
  public:
   Launch(const void* kernel, int threads, int shared_bytes = 0, int cluster = 1)
       : kernel_(kernel), threads_(threads), shared_bytes_(shared_bytes), cluster_(cluster) {
+    load_kernel(kernel);
     cudaFuncAttributes compiled;
-    check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
+    check(cudaFuncGetAttributes(&compiled, kernel), "reading a kernel's attributes");
     // Not the card's generation: older PTX runs on a newer card, and has no wait in it.
     overlaps_ = compiled.ptxVersion >= 90;
     if (shared_bytes == 0) return;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserving shared memory");
-  }
-
-  // How many clusters run at once. A block on its own is a cluster of one.
-  int resident_clusters(int device) const {
-    int count = 0;
-    if (cluster_ > 1) {
-      cudaLaunchAttribute attributes[2];
-      const cudaLaunchConfig_t config = configure(1, nullptr, attributes);
-      check(cudaOccupancyMaxActiveClusters(&count, kernel_, &config), "reading occupancy");
-    } else {
-      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel_, threads_, shared_bytes_),
-            "reading occupancy");
-      count *= device_attribute(cudaDevAttrMultiProcessorCount, device);
-    }
-    if (count > 0) return count;
-    throw std::runtime_error("this device has no room for a cluster of " +
-                             std::to_string(cluster_) + " blocks");
   }
 
   template <class Params>
@@ -65,7 +53,7 @@ class Launch {
     check(cudaLaunchKernelExC(&config, kernel_, &argument), "launching a kernel");
   }
 
- private:
+ protected:
   cudaLaunchConfig_t configure(int clusters, cudaStream_t stream,
                                cudaLaunchAttribute (&attributes)[2]) const {
     unsigned count = 0;
@@ -88,6 +76,49 @@ class Launch {
   const void* kernel_;
   int threads_, shared_bytes_, cluster_;
   bool overlaps_;
+};
+
+// For a kernel whose blocks stay until no tile is left.
+class PersistentLaunch : public Launch {
+ public:
+  PersistentLaunch(const Launch& launch, int device)
+      : Launch(launch), on_card_(card_multiprocessors(device)) {}
+
+  // As many clusters as run at once on `stream`, up to `wanted`. A lone block is a cluster of one.
+  int clusters(cudaStream_t stream, int64_t wanted) const {
+    const int multiprocessors = multiprocessors_of(stream, on_card_);
+    Residency known = last_.load(std::memory_order_relaxed);
+    if (known.multiprocessors != multiprocessors) {
+      known = {multiprocessors, resident_clusters(stream, multiprocessors)};
+      last_.store(known, std::memory_order_relaxed);
+    }
+    return int(lesser<int64_t>(wanted, known.clusters));
+  }
+
+ private:
+  struct alignas(8) Residency {
+    int multiprocessors, clusters;
+  };
+
+  int resident_clusters(cudaStream_t stream, int multiprocessors) const {
+    int blocks = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel_, threads_, shared_bytes_),
+          "reading occupancy");
+    int count = blocks * multiprocessors / cluster_;
+    if (cluster_ > 1) {  // each must also fit in one part of the chip
+      int fitting = 0;
+      cudaLaunchAttribute attributes[2];
+      const cudaLaunchConfig_t config = configure(1, stream, attributes);
+      check(cudaOccupancyMaxActiveClusters(&fitting, kernel_, &config), "reading occupancy");
+      count = lesser(count, fitting);
+    }
+    if (count > 0) return count;
+    throw std::runtime_error("this device has no room for a cluster of " +
+                             std::to_string(cluster_) + " blocks");
+  }
+
+  int on_card_;
+  mutable std::atomic<Residency> last_{};
 };
 
 }  // namespace gemm_dispatch

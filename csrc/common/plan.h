@@ -1,15 +1,11 @@
 // The contract between bindings.cpp and a backend.
 #pragma once
 
-#include <cuda_runtime.h>
-#ifdef __ILUVATAR__
-#undef __noinline__  // old CUDA headers define it, which breaks GCC 12's <memory>
-#endif
+#include "common/errors.h"
 
+// After the CUDA headers: see errors.h.
 #include <cstddef>
 #include <memory>
-#include <stdexcept>
-#include <string>
 
 #include "common/gemm.h"
 
@@ -24,17 +20,5 @@ class Plan {
   virtual size_t scratch_bytes() const { return 0; }
   virtual void launch(const GemmOperands& operands, cudaStream_t stream) const = 0;
 };
-
-inline void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch would be blamed too
-  throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
-}
-
-inline int device_attribute(cudaDeviceAttr attribute, int device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, attribute, device), "reading a device attribute");
-  return value;
-}
 
 }  // namespace gemm_dispatch

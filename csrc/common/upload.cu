@@ -1,6 +1,7 @@
 #include "common/upload.h"
 
-#include "common/plan.h"
+#include "common/gemm.h"
+#include "common/loading.h"
 
 namespace gemm_dispatch {
 namespace {
@@ -18,6 +19,7 @@ __global__ void upload_counts_kernel(Values values, int64_t* device) {
 }  // namespace
 
 void upload_counts(const int64_t* host, int size, int64_t* device, cudaStream_t stream) {
+  load_kernel(upload_counts_kernel);
   for (int first = 0; first < size; first += kPerLaunch) {
     const int count = lesser(kPerLaunch, size - first);
     Values values{};
@@ -27,11 +29,6 @@ void upload_counts(const int64_t* host, int size, int64_t* device, cudaStream_t 
   }
 }
 
-const char* why_not_runnable() {
-  cudaFuncAttributes attributes;
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, upload_counts_kernel);
-  cudaGetLastError();
-  return status == cudaSuccess ? "" : cudaGetErrorString(status);
-}
+void load_common() { load_kernel(upload_counts_kernel); }
 
 }  // namespace gemm_dispatch

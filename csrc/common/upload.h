@@ -10,7 +10,7 @@ namespace gemm_dispatch {
 // the stream nor leaves a captured graph pointing at host memory that is gone by the replay.
 void upload_counts(const int64_t* host, int size, int64_t* device, cudaStream_t stream);
 
-// Why this build's kernels cannot run on the current device; empty if they can.
-const char* why_not_runnable();
+// Loads a kernel of the files that are built for every target, to show that the card runs them.
+void load_common();
 
 }  // namespace gemm_dispatch

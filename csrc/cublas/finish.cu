@@ -1,6 +1,7 @@
 #include "cublas/finish.h"
 
 #include "common/device.cuh"
+#include "common/loading.h"
 
 namespace gemm_dispatch::cublas {
 namespace {
@@ -26,6 +27,7 @@ void finish_as(const GemmShape& shape, int groups, int rows, const float* sums, 
                void* out, cudaStream_t stream) {
   const dim3 grid(ceil_div(shape.n, kThreads), lesser(ceil_div(rows, kRowsPerBlock), kMaxGridSide),
                   lesser(groups, kMaxGridSide));
+  load_kernel(finish_kernel<T>);
   finish_kernel<<<grid, kThreads, 0, stream>>>(shape, groups, rows, sums,
                                                static_cast<const T*>(bias), static_cast<T*>(out));
   check(cudaGetLastError(), "finishing the output");

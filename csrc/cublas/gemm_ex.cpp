@@ -2,6 +2,7 @@
 #include <map>
 #include <mutex>
 
+#include "common/loading.h"
 #include "common/row_tiles.h"
 #include "cublas/column_major.h"
 #include "cublas/cublas_gemm.h"
@@ -55,6 +56,7 @@ class BorrowedHandle {
  public:
   explicit BorrowedHandle(int device) : device_(device), handle_(take_idle(device)) {
     if (handle_) return;
+    require_room_to_load("starting cuBLAS");
     check_status(api().cublasCreate_v2(&handle_), "cublasCreate");
 #ifdef GD_MODERN_CUBLAS
     // Apart from this flag it is the default mode, which has no TF32.
@@ -144,7 +146,7 @@ class GemmExPlan final : public Plan {
   }
 
   GemmOperands starting_at(GemmOperands operands, int group, int row) const {
-    const int64_t size = shape_.dtype == DType::kFloat32 ? 4 : 2;
+    const int64_t size = size_of(shape_.dtype);
     operands.x = static_cast<const char*>(operands.x) + size * shape_.x.at(group, row, 0);
     operands.w = static_cast<const char*>(operands.w) + size * shape_.w.at(group, 0, 0);
     operands.bias = static_cast<const char*>(operands.bias) + size * shape_.bias.at(group, 0, 0);

@@ -35,9 +35,8 @@ void* find_symbol(const char* name) {
 void check_status(cublasStatus_t status, const char* function) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   cudaGetLastError();  // or the next launch would be blamed too
-  const char* cause = status == CUBLAS_STATUS_ALLOC_FAILED    ? " (out of device memory)"
-                      : status == CUBLAS_STATUS_NOT_SUPPORTED ? " (not supported)"
-                                                              : "";
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) throw CudaError(cudaErrorMemoryAllocation, function);
+  const char* cause = status == CUBLAS_STATUS_NOT_SUPPORTED ? " (not supported)" : "";
   throw std::runtime_error(std::string(function) + " failed with cuBLAS status " +
                            std::to_string(int(status)) + cause);
 }

@@ -4,7 +4,7 @@
 #include <cutlass/epilogue/thread/linear_combination.h>
 #include <cutlass/gemm/kernel/default_gemm_grouped.h>
 
-#include "cutlass/bias_epilogue.cuh"
+#include "cutlass/epilogue.cuh"
 #include "cutlass/problem_list.cuh"
 #include "cutlass/tiles.h"
 
@@ -25,8 +25,9 @@ struct MmaOfAnyDepth : Stock {
 template <class T, class WeightLayout, class Tile>
 struct Instance {
   using RowMajor = cutlass::layout::RowMajor;
-  using AddBias = cutlass::epilogue::thread::LinearCombination<
-      T, Tile::kVector, float, float, cutlass::epilogue::thread::ScaleType::NoBetaScaling>;
+  using Round =
+      cutlass::epilogue::thread::LinearCombination<T, Tile::kVector, float, float,
+                                                   cutlass::epilogue::thread::ScaleType::Nothing>;
   using Stock = typename cutlass::gemm::kernel::DefaultGemmGrouped<
       T, RowMajor, cutlass::ComplexTransform::kNone, Tile::kVector,      // x
       T, WeightLayout, cutlass::ComplexTransform::kNone, Tile::kVector,  // w
@@ -34,12 +35,12 @@ struct Instance {
       float, cutlass::arch::OpClassTensorOp, cutlass::arch::Sm80,
       cutlass::gemm::GemmShape<Tile::kRows, Tile::kCols, Tile::kDepth>,
       cutlass::gemm::GemmShape<Tile::kWarpRows, Tile::kWarpCols, Tile::kDepth>,
-      cutlass::gemm::GemmShape<16, 8, 16>, AddBias,
+      cutlass::gemm::GemmShape<16, 8, 16>, Round,
       cutlass::gemm::threadblock::GemmBatchedIdentityThreadblockSwizzle, Tile::kStages>::GemmKernel;
 
   // A type of its own, so that profilers show the instance and not a page of template arguments.
   struct Gemm : cutlass::gemm::kernel::GemmGrouped<
-                    MmaOfAnyDepth<typename Stock::Mma>, BiasEpilogue<typename Stock::Epilogue>,
+                    MmaOfAnyDepth<typename Stock::Mma>, Epilogue<typename Stock::Epilogue>,
                     typename Stock::ThreadblockSwizzle, Stock::kGroupScheduleMode> {};
 };
 
@@ -59,11 +60,10 @@ class GroupedPlan final : public Plan {
  public:
   explicit GroupedPlan(const GemmShape& shape)
       : shape_(shape),
-        launch_(reinterpret_cast<const void*>(cutlass_grouped_kernel<Gemm>), Gemm::kThreadCount,
-                sizeof(typename Gemm::SharedStorage)) {
-    const int64_t tiles =
-        Groups::of(shape, nullptr).max_tiles(Tile::kRows) * ceil_div(shape.n, Tile::kCols);
-    blocks_ = int(lesser<int64_t>(tiles, launch_.resident_clusters(shape.device)));
+        launch_({reinterpret_cast<const void*>(cutlass_grouped_kernel<Gemm>), Gemm::kThreadCount,
+                 sizeof(typename Gemm::SharedStorage)},
+                shape.device),
+        tiles_(Groups::of(shape, nullptr).max_tiles(Tile::kRows) * ceil_div(shape.n, Tile::kCols)) {
   }
 
   size_t scratch_bytes() const override {
@@ -74,21 +74,23 @@ class GroupedPlan final : public Plan {
     const ProblemList list(shape_, operands.scratch);
     write_problems_(shape_, operands, list, stream);
 
-    const auto addresses = [](ProblemList::Operand operand) {
-      return reinterpret_cast<T**>(const_cast<void**>(operand.addresses));
+    const auto as_elements = [](const void** addresses) {
+      return reinterpret_cast<T**>(const_cast<void**>(addresses));
     };
+    const int blocks = launch_.clusters(stream, tiles_);
     const typename Gemm::Arguments arguments(
-        list.extents, list.size, blocks_, {/*alpha=*/1.f, /*beta=*/1.f}, addresses(list.x),
-        addresses(list.w), addresses(list.bias), addresses(list.out), list.x.strides,
-        list.w.strides, list.bias.strides, list.out.strides);
-    launch_(blocks_, stream, typename Gemm::Params(arguments));
+        list.extents, list.size, blocks, {}, as_elements(list.x.addresses),
+        as_elements(list.w.addresses), as_elements(list.terms_addresses),
+        as_elements(list.out.addresses), list.x.strides, list.w.strides, list.out.strides,
+        list.out.strides);
+    launch_(blocks, stream, typename Gemm::Params(arguments));
   }
 
  private:
   GemmShape shape_;
   ProblemWriter write_problems_;
-  Launch launch_;
-  int blocks_;
+  PersistentLaunch launch_;
+  int64_t tiles_;
 };
 
 template <class T, class Tile>

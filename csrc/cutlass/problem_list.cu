@@ -1,6 +1,7 @@
 #include "cutlass/problem_list.cuh"
 
 #include "common/shuffle_scan.cuh"
+#include "cutlass/grouped.h"
 
 namespace gemm_dispatch::cutlass_grouped {
 namespace {
@@ -29,18 +30,23 @@ __global__ void __launch_bounds__(kThreads) write_problems_kernel(const Params p
 
   const auto write = [problem](ProblemList::Operand operand, const void* base, int64_t offset,
                                int64_t stride) {
-    operand.addresses[problem] = base ? static_cast<const uint16_t*>(base) + offset : nullptr;
+    operand.addresses[problem] = static_cast<const uint16_t*>(base) + offset;
     operand.strides[problem] = stride;
   };
   list.extents[problem] = {group.rows, shape.n, is_tail ? 0 : shape.k};
   write(list.x, operands.x, shape.x.at(group.index, group.first_row, 0), shape.x.row);
   write(list.w, operands.w, shape.w.at(is_tail ? 0 : group.index, 0, 0), w_stride);
-  write(list.bias, is_tail ? nullptr : operands.bias, shape.bias.at(group.index, 0, 0),
-        shape.bias.col);
+  const auto* bias = static_cast<const uint16_t*>(operands.bias);
+  const float* weights = operands.routing.row_weights;
+  list.terms[problem] = {bias && !is_tail ? bias + shape.bias.at(group.index, 0, 0) : nullptr,
+                         shape.bias.col, weights && !is_tail ? weights + group.first_row : nullptr};
+  list.terms_addresses[problem] = list.terms + problem;
   write(list.out, operands.out, shape.out.at(group.index, group.first_row, 0), shape.out.row);
 }
 
 }  // namespace
+
+void load() { load_kernel(write_problems_kernel); }
 
 ProblemWriter::ProblemWriter()
     : launch_(reinterpret_cast<const void*>(write_problems_kernel), kThreads) {}

@@ -15,10 +15,17 @@ constexpr int kWholeGroup = INT_MAX;
 
 inline bool w_is_k_major(const GemmShape& shape) { return shape.w.col == 1; }
 
+// What finishes a problem's sums. Either array may be null.
+struct Terms {
+  const void* bias;
+  int64_t bias_stride;
+  const float* row_weights;
+};
+
 // One problem for each group that has rows, one of depth 0 for the tail, then empty ones.
 struct ProblemList {
   static constexpr size_t kBytesPerProblem =
-      4 * (sizeof(void*) + sizeof(int64_t)) + sizeof(cutlass::gemm::GemmCoord);
+      4 * sizeof(void*) + 3 * sizeof(int64_t) + sizeof(Terms) + sizeof(cutlass::gemm::GemmCoord);
 
   struct Operand {
     const void** addresses;
@@ -26,7 +33,9 @@ struct ProblemList {
   };
 
   int size;
-  Operand x, w, bias, out;
+  Operand x, w, out;
+  const void** terms_addresses;
+  Terms* terms;
   cutlass::gemm::GemmCoord* extents;
 
   static int size_for(const GemmShape& shape) {
@@ -35,11 +44,13 @@ struct ProblemList {
 
   ProblemList(const GemmShape& shape, void* scratch) : size(size_for(shape)) {
     auto* next = static_cast<int64_t*>(scratch);
-    for (Operand* operand : {&x, &w, &bias, &out}) {
+    for (Operand* operand : {&x, &w, &out}) {
       *operand = {reinterpret_cast<const void**>(next), next + size};
       next += 2 * int64_t(size);
     }
-    extents = reinterpret_cast<cutlass::gemm::GemmCoord*>(next);
+    terms_addresses = reinterpret_cast<const void**>(next);
+    terms = reinterpret_cast<Terms*>(next + size);
+    extents = reinterpret_cast<cutlass::gemm::GemmCoord*>(terms + size);
   }
 };
 

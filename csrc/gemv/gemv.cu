@@ -81,33 +81,33 @@ template <class Strip>
 class GemvPlan final : public Plan {
  public:
   GemvPlan(const GemmShape& shape, int k_split)
-      : launch_(reinterpret_cast<const void*>(gemv_kernel<Strip>), kThreads),
+      : launch_({reinterpret_cast<const void*>(gemv_kernel<Strip>), kThreads}, shape.device),
         params_{shape,
                 {},
                 {},
                 k_split,
                 tile_cols(k_split),
-                Divisor(ceil_div(shape.n, tile_cols(k_split)))} {
-    const int64_t tiles = Groups::of(shape, nullptr).max_tiles(Strip::kRows) * params_.col_tiles;
-    blocks_ = int(lesser<int64_t>(tiles, launch_.resident_clusters(shape.device)));
-  }
+                Divisor(ceil_div(shape.n, tile_cols(k_split)))},
+        tiles_(Groups::of(shape, nullptr).max_tiles(Strip::kRows) * params_.col_tiles) {}
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
     Params params = params_;
     params.operands = operands;
     params.groups = Groups::of(params.shape, operands.counts);
-    launch_(blocks_, stream, params);
+    launch_(launch_.clusters(stream, tiles_), stream, params);
   }
 
  private:
   static int tile_cols(int k_split) { return kWarps / k_split * Strip::kCols; }
 
-  Launch launch_;
+  PersistentLaunch launch_;
   Params params_;
-  int blocks_;
+  int64_t tiles_;
 };
 
 }  // namespace
+
+void load() { load_kernel(gemv_kernel<PlainStrip<__half>>); }
 
 std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split, int tile_rows) {
   if (k_split < 1 || kWarps % k_split != 0) {

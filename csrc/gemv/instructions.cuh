@@ -47,6 +47,18 @@ __device__ __forceinline__ uint32_t load_bits(const Scalar* address, bool in_bou
   return bits;
 }
 
+// The same for a scalar of 1, 2 or 4 bytes.
+__device__ __forceinline__ uint32_t load_bits(const void* address, int bytes, bool in_bounds) {
+  uint32_t bits = 0;
+  asm volatile(
+      "{ .reg .pred one, two, four;"
+      "  setp.eq.s32 one, %2, 1; setp.eq.s32 two, %2, 2; setp.eq.s32 four, %2, 4;"
+      "  @one ld.global.u8 %0, [%1]; @two ld.global.u16 %0, [%1]; @four ld.global.u32 %0, [%1]; }"
+      : "+r"(bits)
+      : "l"(address), "r"(in_bounds ? bytes : 0));
+  return bits;
+}
+
 // Hides where an address came from. Otherwise the compiler works it out afresh at every step, which
 // takes more registers than keeping it.
 template <class T>

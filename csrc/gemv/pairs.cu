@@ -183,7 +183,7 @@ std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activat
                                  moe::ChoicesShape choices, int k_split, bool admits_late) {
   const bool is_gated = activation != moe::Activation::kRelu2;
   const bool is_interleaved = activation == moe::Activation::kSwigluOai;
-  return with_row_major_strip(shape, [&](auto kind) -> std::unique_ptr<Plan> {
+  return with_decode_strip(shape, [&](auto kind) -> std::unique_ptr<Plan> {
     using Strip = typename decltype(kind)::Type;
     const ActivationParams params{params_of(shape, choices, k_split, Strip::kCols),
                                   Divisor(choices.top_k),
@@ -206,7 +206,7 @@ std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShap
   // Every team has choices, and so every warp waits.
   const int strips = ceil_div(choices.top_k, 2), rounds = ceil_div(strips, kMostWarps / k_split);
   const int teams = ceil_div(strips, rounds);
-  return with_row_major_strip(shape, [&](auto kind) -> std::unique_ptr<Plan> {
+  return with_decode_strip(shape, [&](auto kind) -> std::unique_ptr<Plan> {
     using Strip = typename decltype(kind)::Type;
     return std::make_unique<PairPlan<SumParams>>(weighted_sum_kernel<Strip>,
                                                  choices.tokens * common.col_tiles, teams * k_split,

@@ -2,7 +2,7 @@
 // run-time choice rather than more kernels.
 #pragma once
 
-#include "common/device.cuh"
+#include "quant/scales.cuh"
 
 namespace gemm_dispatch::gemv {
 
@@ -20,6 +20,8 @@ class Results {
     if (shape_.dtype == DType::kBFloat16) {
       out<__nv_bfloat16>(place) = round_to<__nv_bfloat16>(sum);
     } else if (shape_.dtype == DType::kFloat16) {
+      const float* weights = operands_.routing.row_weights;
+      if (weights && !is_tail(place)) sum *= weights[place.row];
       out<__half>(place) = round_to<__half>(sum);
     } else {
       out<float>(place) = sum;
@@ -33,7 +35,8 @@ class Results {
     }
     const auto scale = [&](const void* scales, const Quantization& quantization, int row) {
       if (!scales || is_tail(place)) return 1.f;
-      return static_cast<const float*>(scales)[quantization.scales.at(place.group, row, 0)];
+      return quant::load_scale(scales, quantization.scales_dtype,
+                               quantization.scales.at(place.group, row, 0));
     };
     const float x_scale = scale(operands_.x_scales, shape_.x_quantization, place.row);
     const float w_scale = scale(operands_.w_scales, shape_.w_quantization, place.col);

@@ -20,7 +20,7 @@ std::unique_ptr<Plan> with_16_bit_type(DType dtype, Use use) {
   throw std::invalid_argument("gemv takes a plain x only in float16 or bfloat16");
 }
 
-// For a plain x, and weights stored [N, K].
+// For weights stored [N, K] that multiply a plain x.
 template <class Use>
 std::unique_ptr<Plan> with_row_major_strip(const GemmShape& shape, Use use) {
   return with_16_bit_type(shape.dtype, [&](auto element) -> std::unique_ptr<Plan> {
@@ -28,15 +28,22 @@ std::unique_ptr<Plan> with_row_major_strip(const GemmShape& shape, Use use) {
     switch (shape.w_quantization.format) {
       case Format::kPlain:
         return use(Kind<PlainStrip<T>>{});
-      case Format::kFp8Block:
-        return use(Kind<Fp8Strip<T>>{});
       case Format::kInt4:
         return use(Kind<NibbleStrip<T, Format::kInt4>>{});
       case Format::kMxfp4:
         return use(Kind<NibbleStrip<T, Format::kMxfp4>>{});
       default:
-        throw std::invalid_argument("gemv takes int8 weights only with an int8 x");
+        throw std::invalid_argument("gemv takes 8-bit weights only with an x in their format");
     }
+  });
+}
+
+// For one or two rows of a plain x, which the strip quantises if the weights need that.
+template <class Use>
+std::unique_ptr<Plan> with_decode_strip(const GemmShape& shape, Use use) {
+  if (shape.w_quantization.format != Format::kFp8Block) return with_row_major_strip(shape, use);
+  return with_16_bit_type(shape.dtype, [&](auto element) {
+    return use(Kind<Fp8Strip<typename decltype(element)::Type>>{});
   });
 }
 

@@ -1,5 +1,7 @@
 #include "hgemm/hgemm.h"
 
+#include "common/context.h"
+#include "common/loading.h"
 #include "hgemm/kernel.cuh"
 
 namespace gemm_dispatch::hgemm {
@@ -8,26 +10,28 @@ namespace {
 template <class T, class Tile, Loading kX, Loading kW>
 class TiledPlan final : public Plan {
  public:
-  explicit TiledPlan(const GemmShape& shape) : shape_(shape) {
-    int per_multiprocessor = 0;
+  explicit TiledPlan(const GemmShape& shape)
+      : shape_(shape),
+        tiles_(Groups::of(shape, nullptr).max_tiles(Tile::Rows::kSize) *
+               ceil_div(shape.n, Tile::Cols::kSize)),
+        on_card_(card_multiprocessors(shape.device)) {
+    load_kernel(hgemm_kernel<T, Tile, kX, kW>);
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
-              &per_multiprocessor, hgemm_kernel<T, Tile, kX, kW>, Tile::kThreads, 0),
+              &per_multiprocessor_, hgemm_kernel<T, Tile, kX, kW>, Tile::kThreads, 0),
           "sizing the hgemm grid");
-    const int resident =
-        per_multiprocessor * device_attribute(cudaDevAttrMultiProcessorCount, shape.device);
-    const int64_t tiles = Groups::of(shape, nullptr).max_tiles(Tile::Rows::kSize) *
-                          ceil_div(shape.n, Tile::Cols::kSize);
-    blocks_ = int(lesser<int64_t>(tiles, resident));
   }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
-    hgemm_kernel<T, Tile, kX, kW><<<blocks_, Tile::kThreads, 0, stream>>>(shape_, operands);
+    const int resident = per_multiprocessor_ * multiprocessors_of(stream, on_card_);
+    const int blocks = int(lesser<int64_t>(tiles_, resident));
+    hgemm_kernel<T, Tile, kX, kW><<<blocks, Tile::kThreads, 0, stream>>>(shape_, operands);
     check(cudaGetLastError(), "launching hgemm");
   }
 
  private:
   GemmShape shape_;
-  int blocks_;
+  int64_t tiles_;
+  int on_card_, per_multiprocessor_;
 };
 
 template <class Tile, Loading kX, Loading kW>
@@ -47,7 +51,8 @@ std::unique_ptr<Plan> plan_tiled(const GemmShape& shape) {
   constexpr Loading kPlain = Loading::kPlain, kDecoded = Loading::kDecoded, kInt8 = Loading::kInt8;
   const Format x = shape.x_quantization.format, w = shape.w_quantization.format;
   if (x == Format::kPlain && w == x) return plan_loading<Tile, kPlain, kPlain>(shape);
-  if (x == Format::kPlain && w != Format::kInt8) return plan_loading<Tile, kPlain, kDecoded>(shape);
+  const bool has_nibbles = w == Format::kInt4 || w == Format::kMxfp4;
+  if (x == Format::kPlain && has_nibbles) return plan_loading<Tile, kPlain, kDecoded>(shape);
   if (x == Format::kFp8Block && w == x) return plan_loading<Tile, kDecoded, kDecoded>(shape);
   if (x == Format::kInt8 && w == x) return plan_loading<Tile, kInt8, kInt8>(shape);
   throw std::invalid_argument("hgemm does not multiply this pair of formats");

@@ -34,18 +34,19 @@ __device__ __forceinline__ int multiply_add(int xs, int ws, int sum) {
 
 // An int8 operand's scale for one row.
 __device__ __forceinline__ float row_scale(const Source& source, int group, int row) {
-  const float* scales = static_cast<const float*>(source.scales);
-  return scales ? scales[source.quantization.scales.at(group, row, 0)] : 1.f;
+  const Quantization& quantization = source.quantization;
+  const int64_t at = quantization.scales.at(group, row, 0);
+  return source.scales ? quant::load_scale(source.scales, quantization.scales_dtype, at) : 1.f;
 }
 
 template <class T, class Sum>
-__device__ __forceinline__ T finish(Sum sum, float x_scale, float w_scale, T bias) {
+__device__ __forceinline__ T finish(Sum sum, float x_scale, float w_scale, T bias, float weight) {
   if constexpr (std::is_same_v<T, int>) {
     return sum;
   } else if constexpr (std::is_same_v<Sum, int>) {  // never fused, so that torch's ops agree
-    return round_to<T>(__fmul_rn(float(sum) * x_scale, w_scale) + to_float(bias));
+    return round_to<T>((__fmul_rn(float(sum) * x_scale, w_scale) + to_float(bias)) * weight);
   } else {
-    return round_to<T>(sum + to_float(bias));
+    return round_to<T>((sum + to_float(bias)) * weight);
   }
 }
 
@@ -117,8 +118,9 @@ __global__ void __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile, kW>)
       }
     }
 
-    // Scale sums of int8, add the bias, round and store.
+    // Scale sums of int8, add the bias, weigh, round and store.
     const bool is_scaled = kX == Loading::kInt8 && !is_tail;
+    const float* weights = std::is_same_v<T, __half> ? operands.routing.row_weights : nullptr;
     float x_scales[Rows::kOwned];
     GD_UNROLL
     for (int i = 0; i < Rows::kOwned; ++i) {
@@ -137,7 +139,8 @@ __global__ void __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile, kW>)
       for (int i = 0; i < Rows::kOwned; ++i) {
         const int row = Rows::position(row_thread, i);
         if (row >= rows) continue;
-        out[shape.out.at(0, row, col)] = finish(sums[i][j], x_scales[i], w_scale, offset);
+        const float weight = weights && !is_tail ? weights[first_row + row] : 1.f;
+        out[shape.out.at(0, row, col)] = finish(sums[i][j], x_scales[i], w_scale, offset, weight);
       }
     }
   }

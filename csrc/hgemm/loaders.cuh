@@ -7,8 +7,8 @@
 
 #include "common/device.cuh"
 #include "hgemm/tiling.cuh"
-#include "quant/codes.h"
 #include "quant/formats.h"
+#include "quant/scales.cuh"
 
 namespace gemm_dispatch::hgemm {
 
@@ -177,7 +177,7 @@ class DecodingLoader {
       const int left = items_.row(i) < rows ? depth - 4 * items_.item(i) : 0;
       GD_UNROLL
       for (int j = 0; j < 4; ++j) bytes_[i][j] = j < left ? at[j * byte_step] : 0;
-      scales_[i] = left > 0 ? load_scale(scale) : 0;
+      scales_[i] = left > 0 ? quant::scale_bits(source_.scales, scales_dtype(), scale) : 0;
     }
     k_ += kStep;
   }
@@ -197,19 +197,11 @@ class DecodingLoader {
  private:
   __device__ Format format() const { return source_.quantization.format; }
 
-  __device__ uint32_t load_scale(int64_t index) const {
-    if (format() == Format::kMxfp4) return static_cast<const uint8_t*>(source_.scales)[index];
-    if (source_.quantization.scales_dtype == DType::kFloat32) {
-      return static_cast<const uint32_t*>(source_.scales)[index];
-    }
-    return static_cast<const uint16_t*>(source_.scales)[index];
-  }
+  __device__ DType scales_dtype() const { return source_.quantization.scales_dtype; }
 
   __device__ float decode_scale(uint32_t bits) const {
     if (format() == Format::kMxfp4) return quant::decode_e8m0(bits);
-    const DType dtype = source_.quantization.scales_dtype;
-    if (dtype == DType::kFloat16) return to_float(__ushort_as_half(bits));
-    return quant::float_with_bits(dtype == DType::kBFloat16 ? bits << 16 : bits);
+    return quant::scale_from(bits, scales_dtype());
   }
 
   __device__ float decode(uint32_t byte, int shift, float scale) const {

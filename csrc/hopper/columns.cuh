@@ -9,7 +9,7 @@ namespace gemm_dispatch::hopper {
 
 struct PlainColumns {
   static constexpr int kOutputs = 2;
-  static constexpr bool kRegrouped = false;
+  static constexpr bool kRegrouped = false, kActivates = false;
 
   // The row of the weights that a column multiplies by.
   GD_HOST_DEVICE int source(int col) const { return col; }
@@ -26,6 +26,8 @@ struct NeighbouringColumns : PlainColumns {
 };
 
 struct Relu2Columns : PlainColumns {
+  static constexpr bool kActivates = true;
+
   Relu2Columns(moe::Activation, int) {}
 
   __device__ __forceinline__ float output(const float* unit, int output, int row) const {
@@ -37,7 +39,7 @@ struct Relu2Columns : PlainColumns {
 // that a thread's two columns are a gate and its up, and the weights need no repacking.
 struct RegroupedGateColumns {
   static constexpr int kOutputs = 1;
-  static constexpr bool kRegrouped = true;
+  static constexpr bool kRegrouped = true, kActivates = true;
 
   moe::Gate gate;
   int gate_step, up_offset;  // in rows of the weights
@@ -60,6 +62,7 @@ struct RegroupedGateColumns {
 // neighbouring quads, and two shuffles give quad q the warp's q-th pair.
 struct InterleavedGateColumns : PlainColumns {
   static constexpr int kOutputs = 1;
+  static constexpr bool kActivates = true;
 
   moe::Gate gate;
 

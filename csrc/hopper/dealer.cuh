@@ -6,21 +6,15 @@
 // tiles start together however long the kernel has run. Who computes a tile never affects its bits.
 #pragma once
 
-#include <cuda/atomic>
-
 #include "hopper/ring.cuh"
 
 namespace gemm_dispatch::hopper {
 
-// Lives in a call's scratch, which starts out as garbage. Zeroing it from the host would take a
-// second launch, so the first cluster opens it, and whoever draws the last number closes it again
-// for the next kernel that is given the same memory.
-struct TileCounter {
-  static constexpr uint64_t kOpen = 0xffb1'7fa5'ff93'7fc9;  // NaNs that no arithmetic yields
-
-  uint64_t state;
-  int drawn;
-};
+// It lives in a call's scratch, which starts out as garbage. Zeroing it from the host would take a
+// second launch, so the first cluster zeroes it, and nobody waits for that. From then on each
+// number is drawn once, and the first cluster draws until none is left. So whatever another draws
+// too early, every tile is computed: at worst one is computed twice, to the same bits.
+using TileCounter = unsigned;
 
 class Dealer {
  public:
@@ -41,30 +35,34 @@ class Dealer {
 
   __device__ __forceinline__ static int first() { return cute::cluster_id_in_grid().x; }
 
+  // For the whole warp that will deal, as soon as the scratch is this kernel's.
+  __device__ __forceinline__ static void open(TileCounter* counter, int lane) {
+    if (counter && blockIdx.x == 0 && lane == 0) atomicExch(counter, 0);
+    __syncwarp();
+  }
+
   // To be called once after each tile.
   __device__ __forceinline__ int next(int previous) {
-    if (counter_ && previous == 0 && rank_ == 0 && tiles_ > clusters()) {
-      counter_->drawn = 0;
-      state().store(TileCounter::kOpen, cuda::memory_order_release);
-    }
     if (!counter_ || previous < clusters()) return previous + clusters();
     if (rank_ != 0) return receive();
-
-    if (previous < 2 * clusters()) {
-      while (state().load(cuda::memory_order_acquire) != TileCounter::kOpen) __nanosleep(200);
-    }
-    // Every tile after the first wave is followed by one draw.
-    const int drawn = atomicAdd(&counter_->drawn, 1);
-    if (drawn == tiles_ - clusters() - 1) state().store(0, cuda::memory_order_relaxed);
-    if (blocks_ > 1) send(2 * clusters() + drawn);
-    return 2 * clusters() + drawn;
+    const int index = draw();
+    if (blocks_ > 1) send(index);
+    return index;
   }
 
  private:
   __device__ __forceinline__ static int clusters() { return cute::cluster_grid_dims().x; }
 
-  __device__ __forceinline__ cuda::atomic_ref<uint64_t, cuda::thread_scope_device> state() const {
-    return cuda::atomic_ref<uint64_t, cuda::thread_scope_device>(counter_->state);
+  // Every tile after the first wave is followed by one draw, so any higher number is garbage. To
+  // leave on seeing one would be right too, but would leave the others more to do.
+  __device__ __forceinline__ int draw() const {
+    constexpr int kMostTries = 256;
+    GD_KEEP_LOOP
+    for (int tries = 0; tries < kMostTries; ++tries, __nanosleep(200)) {
+      const unsigned drawn = atomicAdd(counter_, 1);
+      if (drawn < unsigned(tiles_ - clusters())) return 2 * clusters() + drawn;
+    }
+    return tiles_;
   }
 
   __device__ __forceinline__ void send(int index) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/columns.cuh"
+#include "hopper/row_weights.cuh"
 
 namespace gemm_dispatch::hopper {
 
@@ -17,6 +18,7 @@ class DirectEpilogue {
 
   DirectEpilogue(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
       : bias_(shape, operands),
+        row_weights_(operands),
         columns_(columns),
         out_(static_cast<T*>(operands.out)),
         strides_(shape.out),
@@ -25,6 +27,7 @@ class DirectEpilogue {
   __device__ __forceinline__ void prefetch_descriptors() const {}
 
   __device__ __forceinline__ Terms prefetch(const Tile& tile, Seat seat) const {
+    row_weights_.prefetch(tile, seat);
     return kIsInteger ? Terms{} : bias_.fetch(tile, seat, columns_);
   }
 
@@ -33,6 +36,7 @@ class DirectEpilogue {
                                         const Terms& bias, Seat seat, Storage&, Cursor&) const {
     if (Tiling::kSlabCols < kSlab && seat.warp * 16 >= Tiling::kSlabCols) return;
     if constexpr (!kIsInteger) bias_.add(bias, sums);
+    row_weights_.apply(tile, seat, sums);
     const int first_row = seat.lane % 4 * 2, rows = tile.rows - first_row;
     const int first_col = columns_.source(tile.first_col + seat.col<Tiling>(0, 0));
     T* out = out_ + strides_.at(tile.batch, tile.first_row + first_row, first_col);
@@ -60,6 +64,7 @@ class DirectEpilogue {
   }
 
   Bias<T, Tiling> bias_;
+  RowWeights<T, Tiling, Columns> row_weights_;
   Columns columns_;
   T* out_;
   Strides strides_;

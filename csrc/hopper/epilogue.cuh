@@ -7,6 +7,7 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "hopper/columns.cuh"
+#include "hopper/row_weights.cuh"
 #include "hopper/row_window.h"
 
 namespace gemm_dispatch::hopper {
@@ -58,6 +59,7 @@ class StoreEpilogue {
       : out_(Window::map(operands.out, shape.out, shape.batches(), shape.rows,
                          shape.n / 2 * kOutputs, kBoxCols)),
         bias_(shape, operands),
+        row_weights_(operands),
         columns_(columns) {}
 
   __device__ __forceinline__ void prefetch_descriptors() const {
@@ -65,16 +67,19 @@ class StoreEpilogue {
   }
 
   __device__ __forceinline__ Terms prefetch(const Tile& tile, Seat seat) const {
+    row_weights_.prefetch(tile, seat);
     return bias_.fetch(tile, seat, columns_);
   }
 
   // The consumer's half.
   template <int kUnits>
-  __device__ __forceinline__ void write(const Tile&, Sums<Tiling, kUnits>& sums, const Terms& bias,
-                                        Seat seat, Storage& storage, Cursor& cursor) const {
+  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, kUnits>& sums,
+                                        const Terms& bias, Seat seat, Storage& storage,
+                                        Cursor& cursor) const {
     bias_.add(bias, sums);
     GD_UNROLL
     for (int top = 0; top < kUnits * kRowUnit; top += kBoxRows) {
+      row_weights_.apply(tile, seat, sums, top / kRowUnit, kBoxRows / kRowUnit);
       GD_UNROLL
       for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
         cursor.await_emptied();
@@ -129,6 +134,7 @@ class StoreEpilogue {
 
   CUtensorMap out_;
   Bias<T, Tiling> bias_;
+  RowWeights<T, Tiling, Columns> row_weights_;
   Columns columns_;
 };
 

@@ -1,8 +1,10 @@
 // Brings the 8-bit formats' scales into the stages. A tile's rows start anywhere and may be
 // gathered, which TMA cannot follow, so the loader's warp copies them a float to a lane.
+// Narrower scales go through its registers, and the arrival of its leader then publishes them.
 #pragma once
 
 #include "hopper/operands.cuh"
+#include "quant/scales.cuh"
 
 namespace gemm_dispatch::hopper {
 
@@ -22,7 +24,7 @@ struct RowScales {
 };
 
 // Past the end of K it writes a zero: stale bits could be a NaN.
-__device__ __forceinline__ void copy_scale(float& to, const float* from, bool exists = true) {
+__device__ __forceinline__ void copy_scale(float& to, const void* from, bool exists = true) {
   asm volatile(
       "cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(cute::cast_smem_ptr_to_uint(&to)),
       "l"(from), "r"(exists ? 4 : 0));
@@ -33,18 +35,21 @@ template <class Columns>
 struct FloatScales {
   static constexpr int kLanes = 32;
 
-  const float *x, *w;
-  const int* row_tokens;  // only a gathering GEMM regroups its columns
-  Strides x_strides, w_strides;
+  const float* x;
+  const char* w;
+  DType w_dtype;
+  const int* row_tokens;         // only a gathering GEMM regroups its columns
+  Strides x_strides, w_strides;  // the second in bytes
   Columns columns;
   int n;
 
   FloatScales(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
       : x(operands.x_scales),
-        w(static_cast<const float*>(operands.w_scales)),
+        w(static_cast<const char*>(operands.w_scales)),
+        w_dtype(shape.w_quantization.scales_dtype),
         row_tokens(operands.routing.row_tokens),
         x_strides(shape.x_quantization.scales),
-        w_strides(shape.w_quantization.scales),
+        w_strides(shape.w_quantization.scales.times(size_of(w_dtype))),
         columns(columns),
         n(shape.n) {}
 
@@ -56,7 +61,7 @@ struct FloatScales {
   }
 
   template <int kBlockRows>
-  __device__ __forceinline__ const float* of_col(const Tile& tile, int col) const {
+  __device__ __forceinline__ const char* of_col(const Tile& tile, int col) const {
     const unsigned source = columns.source(lesser(tile.first_col + col, n - 1));
     return w + w_strides.at(tile.group, source / kBlockRows, 0);
   }

@@ -37,7 +37,12 @@ class BlockScales : public FloatScales<Columns> {
     __device__ __forceinline__ void load(int, Stage& stage,
                                          cutlass::arch::ClusterTransactionBarrier& barrier) {
       if (w_slice() < kSlices) {
-        copy_scale(reinterpret_cast<float*>(stage.w)[lane_], w_, exists(block_ + w_slice()));
+        float& to = reinterpret_cast<float*>(stage.w)[lane_];
+        if (scales_.w_dtype == DType::kFloat32) {
+          copy_scale(to, w_, exists(block_ + w_slice()));
+        } else {  // a row's lie together, so most of these hit in L1
+          to = exists(block_ + w_slice()) ? quant::load_scale(w_, scales_.w_dtype) : 0;
+        }
       }
       w_ += kSlices * scales_.w_strides.col;
       GD_UNROLL
@@ -60,7 +65,8 @@ class BlockScales : public FloatScales<Columns> {
     const BlockScales& scales_;
     const int lane_;
     int block_;
-    const float *w_, *x_[kPasses];
+    const char* w_;
+    const float* x_[kPasses];
   };
 
   BlockScales(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
@@ -84,12 +90,13 @@ class Fp8Mainloop {
       : reader_(reader), scales_(scales), seat_(seat) {}
 
   template <int kUnits>
-  __device__ __forceinline__ void accumulate(int steps, Sums<Tiling, kUnits>& sums) {
+  __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
     // A piece is one slab of one block. Narrow ones all go at once, to share a wait.
     constexpr int kPieces = Stages::kSlices * Tiling::kSlabs, kPerPiece = kUnits * kSumsPerUnit;
     constexpr int kAtOnce = kPieces * kPerPiece <= 64 ? kPieces : 1;
     float partial[kAtOnce][kPerPiece];
     Factors<kUnits> factors;
+    const int steps = tile.steps;
 
     GD_KEEP_LOOP
     for (int step = 0; step < steps; ++step) {

@@ -48,6 +48,9 @@ class GroupScales {
     lie_apart_ = columns.source(8) > 8;
     box_distance_ = lie_apart_ ? columns.source(8) : kBoxCols;
     groups_per_step_ = Tiling::kDepth / group_size;
+    const int packs = ceil_div(shape.k, quant::kPack);
+    last_step_ = packs / kPacks, last_packs_ = packs % kPacks;
+    short_groups_ = packs * quant::kPack % group_size != 0;
     for (int pack = 0; pack < kPacks; ++pack) {
       pack_offsets_[pack] = pack * quant::kPack / group_size * kBoxCols * sizeof(Bits);
     }
@@ -71,7 +74,7 @@ class GroupScales {
 
   // A scale for each pack of the stage, and each column in `places`.
   template <class T, int kCols>
-  __device__ __forceinline__ void read(const Stage& stage, const int (&places)[kCols],
+  __device__ __forceinline__ void read(const Stage& stage, int step, const int (&places)[kCols],
                                        T (&scales)[kPacks][kCols]) const {
     constexpr bool kIsHalf = std::is_same_v<T, __half>;
     GD_UNROLL
@@ -93,6 +96,15 @@ class GroupScales {
         scale = round_to<T>(to_float(quant::bit_cast<Other>(scale)));
       }
     }
+    // TMA fills a short group's missing packs with nibbles of 0, which mean -8. Times a large scale
+    // that is infinite, and times the zeros of x a NaN.
+    GD_KEEP_LOOP
+    for (int left = !kAreE8m0 && step == last_step_ ? short_groups_ : 0; left > 0; --left) {
+      GD_UNROLL
+      for (int i = 0; i < kPacks * kCols; ++i) {
+        if (i / kCols >= last_packs_) scales[i / kCols][i % kCols] = T{};
+      }
+    }
   }
 
  private:
@@ -101,6 +113,7 @@ class GroupScales {
   int lie_apart_, box_distance_;
   int groups_per_step_, pack_offsets_[kPacks];  // in bytes
   int conversions_;                             // 1 if the scales have the other 16-bit type
+  int last_step_, last_packs_, short_groups_;   // the last is 1 if a group lacks whole packs
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -28,19 +28,17 @@ class GroupedPlan final : public Plan {
       : shape_(shape),
         variant_(variant),
         columns_(columns),
-        launch_(launch_of<Gemm>(variant.cluster)) {
-    const int resident = launch_.resident_clusters(shape.device);
-    const int64_t tiles = Scheduler(shape, {}, variant.cluster, resident).max_size();
-    clusters_ = int(lesser<int64_t>(tiles, resident));
-  }
+        launch_(launch_of<Gemm>(variant.cluster), shape.device),
+        tiles_(Scheduler(shape, {}, variant.cluster, 1).max_size()) {}
 
   size_t scratch_bytes() const override { return variant_.on_demand ? sizeof(TileCounter) : 0; }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
-    const Scheduler scheduler(shape_, operands, variant_.cluster, clusters_);
+    const int clusters = launch_.clusters(stream, tiles_);
+    const Scheduler scheduler(shape_, operands, variant_.cluster, clusters);
     const Epilogue epilogue(shape_, operands, columns_);
     auto* counter = static_cast<TileCounter*>(variant_.on_demand ? operands.scratch : nullptr);
-    launch_(clusters_, stream,
+    launch_(clusters, stream,
             Gemm{loader(operands, scheduler),
                  {shape_, operands, columns_},
                  epilogue,
@@ -62,8 +60,8 @@ class GroupedPlan final : public Plan {
   GemmShape shape_;
   Variant variant_;
   Columns columns_;
-  Launch launch_;
-  int clusters_;
+  PersistentLaunch launch_;
+  int64_t tiles_;
 };
 
 // Calls `make` with the one of `Tilings` that has this size.

@@ -1,5 +1,6 @@
 #include "hopper/hopper.h"
 
+#include "common/loading.h"
 #include "hopper/instances.h"
 
 namespace gemm_dispatch::hopper {
@@ -49,7 +50,11 @@ std::unique_ptr<Plan> with_activated_kernels(const GemmShape& shape, moe::Activa
   return with_dtype<Activated, Gating::kInterleavedKN>(shape, use);
 }
 
+__global__ void empty_kernel() {}
+
 }  // namespace
+
+void load() { load_kernel(empty_kernel); }
 
 std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split,
                            bool on_demand) {

@@ -14,6 +14,9 @@ struct Variant {
   bool on_demand;  // how tiles are dealt: see dealer.cuh
 };
 
+// Loads a kernel, to show that this backend has code for the card.
+void load();
+
 std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split,
                            bool on_demand);
 

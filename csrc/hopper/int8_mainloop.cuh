@@ -27,17 +27,39 @@ struct RowAndColumnScales : FloatScales<Columns> {
     __device__ __forceinline__ void load(int step, Stage& stage,
                                          cutlass::arch::ClusterTransactionBarrier& barrier) const {
       if (step == tile.steps - 1) {
-        GD_KEEP_LOOP
-        for (int col = lane; col < Tiling::kCols; col += 32) {
-          copy_scale(stage.w[col],
-                     scales.w ? scales.template of_col<1>(tile, col) : &kMissingScale);
-        }
+        scales.w_dtype == DType::kFloat32 ? copy_columns(stage) : widen_columns(stage);
         GD_KEEP_LOOP
         for (int row = lane; row < tile.rows; row += 32) {
           copy_scale(stage.x.of_row(row), scales.x ? scales.of_row(tile, row) : &kMissingScale);
         }
       }
       arrive_when_copied(barrier);
+    }
+
+    __device__ __forceinline__ void copy_columns(Stage& stage) const {
+      GD_KEEP_LOOP
+      for (int col = lane; col < Tiling::kCols; col += 32) {
+        const void* from = scales.template of_col<1>(tile, col);
+        copy_scale(stage.w[col], scales.w ? from : &kMissingScale);
+      }
+    }
+
+    // Four loads share each wait.
+    __device__ __forceinline__ void widen_columns(Stage& stage) const {
+      constexpr int kAtOnce = lesser(Tiling::kCols / 32, 4);
+      GD_KEEP_LOOP
+      for (int col = lane; col < Tiling::kCols; col += 32 * kAtOnce) {
+        uint16_t bits[kAtOnce];
+        GD_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+          bits[i] =
+              *reinterpret_cast<const uint16_t*>(scales.template of_col<1>(tile, col + 32 * i));
+        }
+        GD_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+          stage.w[col + 32 * i] = quant::scale_from(bits[i], scales.w_dtype);
+        }
+      }
     }
   };
 };
@@ -57,7 +79,8 @@ class Int8Mainloop {
       : reader_(reader), scales_(scales), seat_(seat) {}
 
   template <int kUnits>
-  __device__ __forceinline__ void accumulate(int steps, Sums<Tiling, kUnits>& sums) {
+  __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
+    int steps = tile.steps;
     if (steps == 0) return;
     Sums<Tiling, kUnits, uint32_t> totals;
     pin(totals.at);

@@ -102,6 +102,7 @@ struct Kernel {
     };
     if constexpr (Scheduler::kFollowsOwnKernel) scheduler.look_ahead(first, threadIdx.x, prefetch);
     await_previous_kernel();
+    if (warp == kConsumerWarps) Dealer::open(counter, lane);
     scheduler.prepare(shared.scheduler, shared.scan, first, prefetch);
 
     // Part ways, the consumers taking the registers that the others do not need.
@@ -199,7 +200,7 @@ struct Kernel {
       with_constant<1, Tiling::kRows / Tiling::kRowStep>(
           ceil_div(tile.rows, Tiling::kRowStep), [&](auto width) GD_INLINE {
             Sums<Tiling, width * Tiling::kRowStep / kRowUnit> sums;
-            mainloop.accumulate(tile.steps, sums);
+            mainloop.accumulate(tile, sums);
             if constexpr (kCanSplitK) {
               if (!split.reduce(sums)) return;
             }

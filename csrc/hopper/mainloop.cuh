@@ -51,7 +51,8 @@ class WgmmaMainloop {
       : reader_(reader) {}
 
   template <class Sums>
-  __device__ __forceinline__ void accumulate(int steps, Sums& sums) {
+  __device__ __forceinline__ void accumulate(const Tile& tile, Sums& sums) {
+    const int steps = tile.steps;
     pin(sums.at);
     GD_KEEP_LOOP
     for (int step = 0; step < steps; ++step) {

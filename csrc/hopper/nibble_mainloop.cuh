@@ -12,8 +12,7 @@ namespace gemm_dispatch::hopper {
 template <class Stages, class Columns>
 class NibbleMainloop {
   using Tiling = typename Stages::Tiling;
-  using T = std::conditional_t<std::is_same_v<typename Stages::X, cutlass::half_t>, __half,
-                               __nv_bfloat16>;
+  using T = NativeOf<typename Stages::X>;
   static_assert(Stages::kWeightSlices == 1 && Tiling::kSlabCols == kSlab);
 
  public:
@@ -28,14 +27,14 @@ class NibbleMainloop {
   }
 
   template <int kUnits>
-  __device__ __forceinline__ void accumulate(int steps, Sums<Tiling, kUnits>& sums) {
+  __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
     pin(sums.at);
     GD_KEEP_LOOP
-    for (int step = 0; step < steps; ++step) {
+    for (int step = tile.first_step, end = step + tile.steps; step < end; ++step) {
       reader_.await();
       Packs packs;
       read_words(packs.words);
-      scales_.read(staged_[reader_.slot()], places_, packs.scales);
+      scales_.read(staged_[reader_.slot()], step, places_, packs.scales);
       if constexpr (kUnits <= kMostWarpUnits) {
         multiply_by_warp(packs, sums);
       } else {

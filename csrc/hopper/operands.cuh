@@ -22,6 +22,10 @@ struct Seat {
   }
 };
 
+// CUDA's own type for one of CUTLASS's 16-bit floats.
+template <class T>
+using NativeOf = std::conditional_t<std::is_same_v<T, cutlass::half_t>, __half, __nv_bfloat16>;
+
 // The element of x and of the weights in a stage. T is the result's, and a plain operand's.
 template <class T, Format kFormat>
 struct Elements {

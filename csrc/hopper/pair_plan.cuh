@@ -21,11 +21,10 @@ class PairPlan final : public Plan {
 
  public:
   PairPlan(const GemmShape& shape, const moe::ChoicesShape& choices, const Columns& columns)
-      : shape_(shape), choices_(choices), columns_(columns), launch_(launch_of<Gemm>(kAlone)) {
-    const Scheduler scheduler(shape, {choices});
-    blocks_ = kSums ? scheduler.blocks_per_choice()
-                    : lesser(scheduler.size(), launch_.resident_clusters(shape.device));
-  }
+      : shape_(shape),
+        choices_(choices),
+        columns_(columns),
+        launch_(launch_of<Gemm>(kAlone), shape.device) {}
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
     const RoutingOperands& routing = operands.routing;
@@ -33,7 +32,9 @@ class PairPlan final : public Plan {
     const Scheduler scheduler(shape_, choices);
     const Loader loader({shape_, operands.w, columns_, scheduler.size()}, shape_, operands.x,
                         choices_.tokens, 1);
-    launch_(blocks_, stream,
+    const int blocks =
+        kSums ? scheduler.blocks_per_choice() : launch_.clusters(stream, scheduler.size());
+    launch_(blocks, stream,
             Gemm{loader, {}, epilogue(operands, choices), scheduler, kAlone, nullptr});
   }
 
@@ -51,8 +52,7 @@ class PairPlan final : public Plan {
   GemmShape shape_;
   moe::ChoicesShape choices_;
   Columns columns_;
-  Launch launch_;
-  int blocks_;
+  PersistentLaunch launch_;
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -2,10 +2,8 @@
 // block of each row, so the consumers meet in shared memory, and then take whole rows.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "hopper/epilogue.cuh"
-#include "quant/formats.h"
+#include "quant/narrow.cuh"
 
 namespace gemm_dispatch::hopper {
 
@@ -64,47 +62,22 @@ class QuantizingEpilogue {
       if (top >= tile.rows) break;
       const int row = top + thread / 8;
       const uint4* from = storage.rows[lesser(row, tile.rows - 1)];
-      const uint4 vectors[2] = {from[part], from[part + 8]};
-      const float scale = quant::activation_scale(Format::kFp8Block, largest_in_row(vectors));
-      const float inverse = __frcp_rn(scale);
+      const uint4 a = from[part], b = from[part + 8];
+      const quant::Fp8Share<NativeOf<T>, 8> share({a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w});
       if (row >= tile.rows) continue;
 
       const int64_t out_row = tile.first_row + row;
-      if (part == 0) scales_[out_row * blocks + block] = scale;
+      if (part == 0) scales_[out_row * blocks + block] = share.scale;
       GD_UNROLL
       for (int i = 0; i < 2; ++i) {
         const int col = block * kBlock + 8 * (part + 8 * i);
-        const uint2 narrowed{narrow(vectors[i].x, vectors[i].y, inverse),
-                             narrow(vectors[i].z, vectors[i].w, inverse)};
+        const uint2 narrowed{share.words[2 * i], share.words[2 * i + 1]};
         if (col < cols_) *reinterpret_cast<uint2*>(values_ + out_row * cols_ + col) = narrowed;
       }
     }
   }
 
  private:
-  // Compares bits, among which a NaN is the largest.
-  __device__ __forceinline__ static float largest_in_row(const uint4 (&vectors)[2]) {
-    uint32_t pair = 0;
-    GD_UNROLL
-    for (const uint4& v : vectors) {
-      for (const uint32_t word : {v.x, v.y, v.z, v.w}) pair = __vmaxu2(pair, word & 0x7fff7fff);
-    }
-    GD_UNROLL
-    for (int distance = 1; distance < 8; distance *= 2) {
-      pair = __vmaxu2(pair, __shfl_xor_sync(~0u, pair, distance));
-    }
-    return float(T::bitcast(uint16_t(greater(pair & 0xffff, pair >> 16))));
-  }
-
-  __device__ __forceinline__ static uint32_t narrow(uint32_t low, uint32_t high, float inverse) {
-    const auto two = [&](uint32_t pair) -> uint32_t {
-      const float2 scaled{float(T::bitcast(uint16_t(pair))) * inverse,
-                          float(T::bitcast(uint16_t(pair >> 16))) * inverse};
-      return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3);
-    };
-    return two(low) | two(high) << 16;
-  }
-
   Bias<T, Tiling> bias_;
   Columns columns_;
   uint8_t* values_;  // contiguous, as are the scales

@@ -1,32 +1,17 @@
 #include "hopper/tensor_map.h"
 
-#include "common/plan.h"
+#include "common/context.h"
 
 namespace gemm_dispatch::hopper {
 namespace {
 
 constexpr int kMaxRank = 5;
 
-// Asking the runtime spares the extension a link to libcuda, which a build machine may not have.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault),
-        "finding the driver's TMA encoder");
-#else
-  check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault),
-        "finding the driver's TMA encoder");
-#endif
-  if (!function) throw std::runtime_error("this driver cannot encode TMA descriptors");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 }  // namespace
 
 CUtensorMap tensor_map(const void* base, int element_bytes,
                        std::initializer_list<Dimension> dimensions, Box layout, Fetch fetch) {
-  static const auto encode = find_encoder();
+  static const auto encode = GD_DRIVER_FUNCTION(cuTensorMapEncodeTiled, 12000);
 
   CUtensorMap map{};
   cuuint64_t sizes[kMaxRank], strides[kMaxRank];

@@ -22,6 +22,7 @@ class UnalignedEpilogue {
 
   UnalignedEpilogue(const GemmShape& shape, const GemmOperands& operands, PlainColumns)
       : bias_(shape, operands),
+        row_weights_(operands),
         out_(static_cast<T*>(operands.out)),
         strides_(shape.out),
         n_(shape.n),
@@ -30,13 +31,16 @@ class UnalignedEpilogue {
   __device__ __forceinline__ void prefetch_descriptors() const {}
 
   __device__ __forceinline__ Terms prefetch(const Tile& tile, Seat seat) const {
+    row_weights_.prefetch(tile, seat);
     return bias_.fetch(tile, seat, PlainColumns{});
   }
 
   template <int kUnits, class Cursor>
-  __device__ __forceinline__ void write(const Tile&, Sums<Tiling, kUnits>& sums, const Terms& bias,
-                                        Seat seat, Storage& storage, Cursor&) const {
+  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, kUnits>& sums,
+                                        const Terms& bias, Seat seat, Storage& storage,
+                                        Cursor&) const {
     bias_.add(bias, sums);
+    row_weights_.apply(tile, seat, sums);
     sync_consumers<Tiling>();  // the last tile has been read
     const int block = seat.lane / 8, vector = (seat.consumer * 4 + seat.warp) * 2 + block % 2;
     GD_UNROLL
@@ -75,6 +79,7 @@ class UnalignedEpilogue {
   }
 
   Bias<T, Tiling> bias_;
+  RowWeights<T, Tiling, PlainColumns> row_weights_;
   T* out_;
   Strides strides_;
   int n_, alignment_;

@@ -1,8 +1,10 @@
-// A block of one warp routes one token. Its scores sit in shared memory, and each choice is one
+// A block of one warp routes one token. Its logits sit in shared memory, and each choice is one
 // pass over them.
 #include "moe/route.h"
 
+#include "common/context.h"
 #include "common/device.cuh"
+#include "common/loading.h"
 
 namespace gemm_dispatch::moe {
 namespace {
@@ -70,23 +72,45 @@ __device__ int take_best(float* keys, int count) {
   return index;
 }
 
-__device__ void score(const Params& p, float* scores, float* keys) {
+// A score is exp(exponent) / divisor. Kept apart, they give a ratio of scores that underflow.
+struct Scoring {
+  bool sigmoid;
+  float peak, total;  // of a softmax
+
+  __device__ float exponent(float logit) const { return sigmoid ? fminf(logit, 0) : logit; }
+  __device__ float divisor(float logit) const { return sigmoid ? 1 + expf(-fabsf(logit)) : total; }
+  __device__ float score(float logit, float shift) const {
+    return expf(exponent(logit) - shift) / divisor(logit);
+  }
+  __device__ float own_shift() const { return sigmoid ? 0 : peak; }
+};
+
+__device__ float largest_of_lanes(float value) {
+  return across_lanes(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+__device__ float sum_of_lanes(float value) {
+  return across_lanes(value, [](float a, float b) { return a + b; });
+}
+
+__device__ Scoring read_logits(const Params& p, float* logits, float* keys) {
   float peak = -INFINITY, total = 0;
   for (int e = threadIdx.x; e < p.experts; e += kLanes) {
-    keys[e] = p.logits.at(e, blockIdx.x * p.token_stride);
-    peak = fmaxf(peak, keys[e]);
+    logits[e] = p.logits.at(e, blockIdx.x * p.token_stride);
+    peak = fmaxf(peak, logits[e]);
   }
-  peak = across_lanes(peak, [](float a, float b) { return fmaxf(a, b); });
-  for (int e = threadIdx.x; e < p.experts; e += kLanes) {
-    scores[e] = p.sigmoid ? 1 / (1 + expf(-keys[e])) : expf(keys[e] - peak);
-    total += scores[e];
+  if (!p.sigmoid) {
+    peak = largest_of_lanes(peak);
+    for (int e = threadIdx.x; e < p.experts; e += kLanes) total += expf(logits[e] - peak);
+    total = sum_of_lanes(total);
   }
-  total = across_lanes(total, [](float a, float b) { return a + b; });
+  const Scoring scoring{p.sigmoid, peak, total};
   for (int e = threadIdx.x; e < p.experts; e += kLanes) {
-    if (!p.sigmoid) scores[e] /= total;
     // Logits order as their scores do, and still differ where those have saturated.
-    keys[e] = as_key(p.bias.data ? scores[e] + p.bias.at(e) : keys[e]);
+    keys[e] = as_key(p.bias.data ? scoring.score(logits[e], scoring.own_shift()) + p.bias.at(e)
+                                 : logits[e]);
   }
+  return scoring;
 }
 
 __device__ void drop_weak_groups(const Params& p, float* keys, float* group_keys) {
@@ -110,18 +134,25 @@ __device__ void drop_weak_groups(const Params& p, float* keys, float* group_keys
 
 __global__ void __launch_bounds__(kLanes) route_kernel(const Params p) {
   extern __shared__ float shared[];
-  float *scores = shared, *keys = scores + p.experts, *spare = keys + p.experts;
-  score(p, scores, keys);
+  float *logits = shared, *keys = logits + p.experts, *spare = keys + p.experts;
+  const Scoring scoring = read_logits(p, logits, keys);
   __syncthreads();
   if (p.top_groups < p.groups) drop_weak_groups(p, keys, spare);
 
   const int64_t row = int64_t(blockIdx.x) * p.top_k;
-  float total = 0;
+  float highest = -INFINITY;
   for (int slot = 0; slot < p.top_k; ++slot) {
     const int expert = take_best(keys, p.experts);
-    total += scores[expert];
-    if (slot % kLanes == threadIdx.x) p.ids[row + slot] = expert, spare[slot] = scores[expert];
+    highest = fmaxf(highest, scoring.exponent(logits[expert]));
+    if (slot % kLanes == threadIdx.x) p.ids[row + slot] = expert, spare[slot] = logits[expert];
   }
+
+  const float shift = p.renormalize && highest > -INFINITY ? highest : scoring.own_shift();
+  float total = 0;
+  for (int slot = threadIdx.x; slot < p.top_k; slot += kLanes) {
+    total += spare[slot] = scoring.score(spare[slot], shift);
+  }
+  total = sum_of_lanes(total);
   if (!p.renormalize || total == 0) total = 1;
   for (int slot = threadIdx.x; slot < p.top_k; slot += kLanes) {
     p.weights[row + slot] = spare[slot] / total * p.scale;
@@ -134,7 +165,8 @@ void route(uintptr_t logits, DType logits_dtype, int tokens, int experts, int64_
            int64_t expert_stride, uintptr_t bias, DType bias_dtype, int64_t bias_stride, int top_k,
            bool sigmoid, bool renormalize, int groups, int top_groups, float scale,
            uintptr_t weights, uintptr_t ids, int device, uintptr_t stream) {
-  check(cudaSetDevice(device), "selecting the device");
+  bind_thread_to(device);
+  load_kernel(route_kernel);
   const Params params{{reinterpret_cast<const void*>(logits), logits_dtype, expert_stride},
                       {reinterpret_cast<const void*>(bias), bias_dtype, bias_stride},
                       token_stride,

@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, kBatch > 4 ? 5 : 8) combine_kernel(C
     if (first > 0) __syncthreads();
     if (const int slot = first + threadIdx.x; threadIdx.x < kBatch) {
       const int row = slot < top_k ? p.pair_rows[token * top_k + slot] : -1;
-      const float weight = slot < top_k ? p.choices.weight(token, slot) : 0;
+      const float weight = slot < top_k && p.choices.weights ? p.choices.weight(token, slot) : 1;
       rows[threadIdx.x] = row;
       weights[threadIdx.x] = row < 0 ? 0 : weight;  // an invalid pair's may be NaN
     }

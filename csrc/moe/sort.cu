@@ -15,6 +15,7 @@ struct Params {
   Divisor top_k;
   int pairs;
   int *counts, *row_tokens, *pair_rows;
+  float* row_weights;
   uint16_t* histograms;
 
   // A bucket is an expert, or `experts` for the invalid ids.
@@ -26,7 +27,9 @@ struct Params {
   }
 
   __device__ void place(int pair, int bucket, int row) const {
-    row_tokens[row] = pair / top_k;
+    const int token = pair / top_k;
+    row_tokens[row] = token;
+    if (row_weights) row_weights[row] = choices.weight(token, pair - token * top_k);
     pair_rows[pair] = bucket < choices.shape.experts ? row : -1;
   }
 
@@ -246,12 +249,13 @@ size_t sort_scratch_bytes(ChoicesShape shape) {
 
 Sort plan_sort(ChoicesShape shape) {
   return [shape, top_k = Divisor(shape.top_k), passes = passes_for(shape)](
-             cudaStream_t stream, const void* ids, const void* map, int* counts, int* row_tokens,
-             int* pair_rows, void* scratch) {
-    const Choices choices{shape, ids, nullptr, map};
+             cudaStream_t stream, const void* ids, const void* weights, const void* map,
+             int* counts, int* row_tokens, int* pair_rows, float* row_weights, void* scratch) {
+    const Choices choices{shape, ids, weights, map};
     const int pairs = shape.tokens * top_k;
     auto* histograms = static_cast<uint16_t*>(scratch);
-    const Params params{choices, top_k, pairs, counts, row_tokens, pair_rows, histograms};
+    const Params params{choices,    top_k,     pairs,       counts,
+                        row_tokens, pair_rows, row_weights, histograms};
     for (const Pass& pass : passes) pass.launch(pass.blocks, stream, params);
   };
 }

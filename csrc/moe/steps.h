@@ -23,9 +23,11 @@ struct TokenLayout {
 };
 
 // Orders the pairs stably by expert, the invalid ones last. Writes each expert's count, each row's
-// token, and each pair's row or -1 if its id is invalid.
-using Sort = Step<const void* /*ids*/, const void* /*map*/, int* /*counts*/, int* /*row_tokens*/,
-                  int* /*pair_rows*/, void* /*scratch*/>;
+// token, and each pair's row or -1 if its id is invalid. Unless `row_weights` is null, it also
+// writes each row's routing weight.
+using Sort =
+    Step<const void* /*ids*/, const void* /*weights*/, const void* /*map*/, int* /*counts*/,
+         int* /*row_tokens*/, int* /*pair_rows*/, float* /*row_weights*/, void* /*scratch*/>;
 Sort plan_sort(ChoicesShape shape);
 size_t sort_scratch_bytes(ChoicesShape shape);
 
@@ -38,6 +40,7 @@ using Activate = Step<const void* /*projected*/, void* /*activated*/>;
 Activate plan_activate(DType dtype, int rows, int cols, Activation activation);
 
 // out[t] = the sum of weight * rows[pair_rows[pair]] over t's valid pairs, in order, in fp32.
+// Null weights are ones.
 using Combine =
     Step<const void* /*rows*/, const void* /*weights*/, const int* /*pair_rows*/, void* /*out*/>;
 Combine plan_combine(DType dtype, ChoicesShape shape, int cols, TokenLayout out);

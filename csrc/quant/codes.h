@@ -35,6 +35,11 @@ GD_HOST_DEVICE float decode_int4(uint32_t code) { return float(int(code) - 8); }
 // The least, 2^-127, comes out as 0, and NaN as infinity.
 GD_HOST_DEVICE float decode_e8m0(uint32_t code) { return float_with_bits(code << 23); }
 
+// The same with those two right: a mantissa's top bit makes 2^-127 of one, and a NaN of the other.
+GD_HOST_DEVICE float decode_exact_e8m0(uint32_t code) {
+  return float_with_bits(code << 23 | uint32_t(code == 0 || code == 255) << 22);
+}
+
 // Rounds to nearest even, and saturates.
 GD_HOST_DEVICE uint32_t encode_e4m3(float value) {
   if (value != value) return 0x7f;

@@ -1,10 +1,10 @@
 // What the bytes of a quantised operand mean. Plain C++, so that the host tests compile it too.
 //
 //   format      value                scale
-//   fp8_block   e4m3                 fp32, for 128 x 128 weights or 1 x 128 activations
-//   int8        int8                 fp32, for a row
-//   int4        a nibble, less 8     fp16, bf16 or fp32, for 32, 64 or 128 of a row
-//   mxfp4       an e2m1 nibble       e8m0, for 32 of a row
+//   fp8_block   e4m3                 fp32, bf16 or e8m0 for 128 x 128 weights; fp32 for 1 x 128 of
+//   x int8        int8                 for a row: fp16, bf16 or fp32, and x's always fp32 int4 a
+//   nibble, less 8     fp16, bf16 or fp32, for 32, 64 or 128 of a row mxfp4       an e2m1 nibble
+//   e8m0, for 32 of a row
 //
 // A 4-bit weight is its value times its scale, each of the three rounded to the activations' type.
 // The 8-bit formats scale sums instead, in fp32.

@@ -2,12 +2,9 @@
 // threads takes each, and keeps it in registers between finding its scale and applying it.
 #include "quant/quantize.h"
 
-#include <cuda_fp8.h>
-
 #include "common/launch.cuh"
 #include "moe/pack.cuh"
-#include "quant/codes.h"
-#include "quant/formats.h"
+#include "quant/narrow.cuh"
 
 namespace gemm_dispatch::quant {
 namespace {
@@ -81,28 +78,9 @@ template <class P>
 __device__ __forceinline__ float element(const P& pack, int i) {
   if constexpr (P::kSize == 8) {
     const uint32_t words[] = {pack.bits.x, pack.bits.y, pack.bits.z, pack.bits.w};
-    const uint32_t word = words[i / 2];
-    if constexpr (std::is_same_v<typename P::Element, __half>) {
-      return to_float(__ushort_as_half(word >> i % 2 * 16));
-    } else {
-      return float_with_bits(i % 2 ? word & 0xffff0000 : word << 16);
-    }
+    return half_of<typename P::Element>(words[i / 2], i % 2);
   } else {
     return pack[i];
-  }
-}
-
-// Two bytes, the first one low.
-template <Format kFormat>
-__device__ __forceinline__ uint32_t encode(float first, float second) {
-  if constexpr (kFormat == Format::kInt8) {  // the scale keeps them within 127, and a NaN gives 0
-    return __byte_perm(__float2int_rn(first), __float2int_rn(second), 0x40);
-  } else {
-#if __CUDA_ARCH__ >= 890
-    return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
-#else  // where the toolkit's goes through double precision
-    return encode_e4m3(first) | encode_e4m3(second) << 8;
-#endif
   }
 }
 

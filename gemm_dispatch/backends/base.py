@@ -15,8 +15,11 @@ from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.prenorm_problem import PrenormProblem
 from gemm_dispatch.problem import Array, Device, Problem
 
-Kernel = Callable[[Array, Array, Tensor | None, Tensor | None, Tensor], None]
-"""Takes `x, w, bias, counts, out`, laid out as its problem says whatever their own shapes are."""
+Kernel = Callable[..., None]
+"""Takes `x, w, bias, counts, out`, laid out as its problem says whatever their own shapes are.
+
+The fp32 `row_weights` follow if it weighs rows.
+"""
 
 LayerKernel = Callable[
     [Tensor, Array, Array, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor],

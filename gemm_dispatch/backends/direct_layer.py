@@ -26,7 +26,7 @@ def suits(problem: LayerProblem) -> bool:
 
 
 def native_shapes(problem: LayerProblem) -> tuple[Any, Any]:
-    """The two GEMMs' `GemmShape`s, whose x and out are `[token, choice, column]`."""
+    """The two GEMMs' `GemmShape`s, whose x and out are plain and `[token, choice, column]`."""
 
     def by_choice(gemm: Problem, x: Operand, out: Operand) -> Any:
         per_token = replace(gemm, rows=problem.top_k, x=x, out=out, counts=None)
@@ -56,7 +56,7 @@ def chained(problem: LayerProblem, up_plan: Any, down_plan: Any) -> LayerKernel:
         (w13, w13_scales), (w2, w2_scales) = _addresses(tensors[1]), _addresses(tensors[2])
         weights, ids, w13_bias, w2_bias, expert_map, out = map(address, tensors[3:])
         hidden, activated = tensors[0].data_ptr(), scratch.data_ptr()
-        routing = 0, ids, weights, expert_map
+        routing = 0, 0, ids, weights, expert_map
         up(hidden, w13, w13_bias, 0, activated, 0, w13_scales, 0, *routing)
         down(activated, w2, w2_bias, 0, out, 0, w2_scales, 0, *routing)
 

@@ -14,6 +14,10 @@ import torch
 from gemm_dispatch.problem import Device
 
 _BUILD_RECORD = Path(__file__).parent.parent / "_build.json"
+_REINSTALL = (
+    "reinstall with this card in TORCH_CUDA_ARCH_LIST, and with pip's --no-cache-dir or uv's "
+    "--no-cache, or they reuse the wheel that they built"
+)
 
 
 @functools.cache
@@ -25,12 +29,25 @@ def build_record() -> dict[str, Any]:
 
 
 @functools.cache
+def _import() -> ModuleType | str:
+    try:
+        module = importlib.import_module("gemm_dispatch._kernels")
+    except ModuleNotFoundError as error:
+        return f"no kernels were built: {build_record().get('skipped', error)}"
+    module.use_allocator(_release_cached_memory, torch.cuda.OutOfMemoryError)
+    return module
+
+
+def _release_cached_memory() -> None:
+    if not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()
+
+
 def _load() -> ModuleType | str:
     try:
-        return importlib.import_module("gemm_dispatch._kernels")
-    except ImportError as error:
-        skipped = build_record().get("skipped")
-        return f"no kernels were built: {skipped}" if skipped else f"cannot load kernels: {error}"
+        return _import()
+    except ImportError as error:  # not remembered, since it may pass
+        return f"cannot load kernels: {error}"
 
 
 def kernels() -> ModuleType:
@@ -40,20 +57,30 @@ def kernels() -> ModuleType:
     return loaded
 
 
-@functools.cache
 def why_no_kernels(device: Device) -> str | None:
     """Why no compiled kernel can run on `device`, or None if they can."""
-    loaded = _load()
-    if isinstance(loaded, str):
+    if isinstance(loaded := _load(), str):
         return loaded
     if not device.is_cuda:
         return f"needs a CUDA device, not {device.handle.type}"
-    with torch.cuda.device(device.handle):
-        failure = loaded.why_not_runnable(device.handle.index)
-    if not failure:
+    return why_not_loaded("why_not_runnable", device)
+
+
+def why_not_loaded(probe: str, device: Device) -> str | None:
+    """The same for the kernels that one of the extension's probes stands for."""
+    if not hasattr(kernels(), probe):
+        return f"left out of this build; {_REINSTALL}"
+    if not (failure := _lasting_failure(probe, device)):
         return None
     built = ", ".join(build_record().get("architectures", ["another machine"]))
-    return f"the kernels, built for {built}, do not run on {device.name} ({failure}); reinstall"
+    return f"its kernels, built for {built}, do not run on {device.name} ({failure}); {_REINSTALL}"
+
+
+@functools.cache
+def _lasting_failure(probe: str, device: Device) -> str:
+    """A passing one, such as a full card, raises, and so is not remembered."""
+    with torch.cuda.device(device.handle):
+        return str(getattr(kernels(), probe)(device.handle.index))
 
 
 def why_no_steps(device: Device) -> str | None:

@@ -65,7 +65,8 @@ def _can_fuse(problem: LayerProblem) -> bool:
         and problem.x.layout == "row"
         and problem.x.alignment == VECTOR_BYTES
         and all(
-            weights.layout == "row" and not problem.input_format(weights)
+            # A strip can quantise its own block of a row, but an int8 scale spans the whole row.
+            weights.layout == "row" and weights.format != "int8"
             for weights in (problem.w13, problem.w2)
         )
     )

@@ -47,7 +47,6 @@ VARIANTS = {
 
 _ROW_MAJOR = {  # by the formats of x and the weights
     (None, None): Strip(128, 24, 0.8, 1.04),
-    (None, "fp8_block"): Strip(128, 24, 0.5, 1.06),
     (None, "int4"): Strip(256, 20, 0.7, 1.2),
     (None, "mxfp4"): Strip(256, 20, 0.75, 1.3),
     ("fp8_block", "fp8_block"): Strip(128, 32, 0.5, 1.06),

@@ -28,7 +28,6 @@ from gemm_dispatch.backends.prenorm import Prenorm
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.prenorm_problem import PrenormProblem
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Problem
-from gemm_dispatch.quant.codec import PACK
 
 _PRENORM = Prenorm("hopper", most_rows=64, slowdown=1.03)
 
@@ -36,6 +35,7 @@ _PRENORM = Prenorm("hopper", most_rows=64, slowdown=1.03)
 class HopperBackend(NativeBackend):
     name = "hopper"
     revision = 1
+    min_capability = (9, 0)
 
     def missing(self, device: Device) -> str | None:
         if device.is_cuda and device.capability != (9, 0):
@@ -115,10 +115,8 @@ def _needs_of_stores(problem: Problem) -> list[str]:
 
 def _needs_of_format(problem: Problem) -> list[str]:
     quantization = problem.w.quantization
-    if quantization is None:
+    if quantization is None or quantization.format == "fp8_block":
         return []
-    if quantization.format == "fp8_block":
-        return [] if problem.x.format else ["fp8_block weights need fp8_block activations"]
     if quantization.format == "int8":
         is_ragged = problem.w.layout == "col" and problem.n % 16
         return [f"N needs to be a multiple of 16, not {problem.n}"] if is_ragged else []
@@ -127,8 +125,4 @@ def _needs_of_format(problem: Problem) -> list[str]:
         reasons.append("int4 scales need a 16-bit dtype, which `weights.to(dtype)` gives them")
     if not scales or scales.layout != "col" or scales.alignment != VECTOR_BYTES:
         reasons.append("4-bit rows need several scales each, stored as `quantize` stores them")
-    # TMA fills missing packs with zero nibbles, which mean -8: times a large scale, that is -inf.
-    lacks_packs = -problem.k % quantization.group_size >= PACK
-    if lacks_packs and problem.dtype == torch.float16:
-        reasons.append(f"in float16, K needs to fill its last group of {quantization.group_size}")
     return reasons

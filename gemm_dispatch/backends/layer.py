@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.layer_steps import NativeSteps
-from gemm_dispatch.formats import contiguous_rows
+from gemm_dispatch.backends.layer_steps import NativeSteps, Order
+from gemm_dispatch.formats import activation_format, contiguous_rows
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import Array, Counts, Operand, Problem
 
@@ -32,11 +32,8 @@ FirstHalf = Callable[[Tensor, Array, Tensor | None, Tensor, Tensor], Array]
 class Steps(Protocol):
     """All but the GEMMs, for one chunk. A pair is one of a token's choices."""
 
-    def sort(self, ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Orders the pairs stably by expert, the invalid ones last.
-
-        Returns each expert's count, each row's token, and each pair's row or -1 if it is invalid.
-        """
+    def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Order:
+        """Orders the pairs stably by expert, the invalid ones last."""
 
     def gather(self, hidden: Tensor, row_tokens: Tensor) -> Tensor: ...
 
@@ -45,8 +42,8 @@ class Steps(Protocol):
     def quantize(self, rows: Tensor, format: str | None) -> Array:
         """`rows` themselves if there is no format."""
 
-    def combine(self, rows: Tensor, weights: Tensor, pair_rows: Tensor, out: Tensor) -> None:
-        """Sums each token's weighted rows in fp32, in the order of its choices."""
+    def combine(self, rows: Tensor, weights: Tensor | None, pair_rows: Tensor, out: Tensor) -> None:
+        """Sums each token's rows, times any weights, in fp32 and in the order of its choices."""
 
 
 def chunk_count(problem: LayerProblem) -> int:
@@ -65,15 +62,16 @@ def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
 
     def gemm(n: int, k: int, w: Operand, bias: Operand | None) -> Problem:
         sizes = problem.experts, rows, n, k
-        x = contiguous_rows(rows, k, problem.dtype, problem.input_format(w))
+        x = contiguous_rows(rows, k, problem.dtype, activation_format(w.format))
         operands = x, w, contiguous_rows(rows, n, problem.dtype), bias
         return Problem(
             problem.device, problem.dtype, *sizes, *operands, Counts(), problem.batch_invariant
         )
 
+    second = gemm(problem.hidden, problem.intermediate, problem.w2, problem.w2_bias)
     return (
         gemm(problem.projected, problem.hidden, problem.w13, problem.w13_bias),
-        gemm(problem.hidden, problem.intermediate, problem.w2, problem.w2_bias),
+        dataclasses.replace(second, weighs_rows=problem.weighs_products),
     )
 
 
@@ -127,11 +125,11 @@ def sorted_layer(
         expert_map: Tensor | None,
         out: Tensor,
     ) -> None:
-        counts, row_tokens, pair_rows = sort(ids, expert_map)
+        counts, row_tokens, pair_rows, row_weights = sort(ids, weights, expert_map)
         activated = first(hidden, w13, w13_bias, counts, row_tokens)
         products = hidden.new_empty(size=products_size)
-        second(activated, w2, w2_bias, counts, products)
-        combine(products, weights, pair_rows, out)
+        second(activated, w2, w2_bias, counts, products, row_weights)
+        combine(products, weights if row_weights is None else None, pair_rows, out)
 
     def run(*tensors: Any) -> None:
         if card is not None and torch._C._cuda_getDevice() != card:

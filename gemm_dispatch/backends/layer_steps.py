@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,17 @@ from gemm_dispatch.backends.torch_rows import row_by_row
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Array, dtype_name
 from gemm_dispatch.quant import codec
+
+
+class Order(NamedTuple):
+    """A chunk's pairs, as rows sorted by expert."""
+
+    counts: Tensor
+    row_tokens: Tensor
+    pair_rows: Tensor
+    """-1 for an invalid pair."""
+    row_weights: Tensor | None
+    """In fp32, if the layer weighs its products."""
 
 
 def native_choices(problem: LayerProblem) -> Any:
@@ -47,6 +58,7 @@ class NativeSteps:
         self._indices = functools.partial(
             torch.empty, dtype=torch.int32, device=problem.device.handle
         )
+        self._weighs = problem.weighs_products
         self._experts, self._rows, self._hidden = problem.experts, rows, hidden
         module, choices = kernels(), native_choices(problem)
         dtype = getattr(module.DType, dtype_name(problem.dtype))
@@ -65,20 +77,23 @@ class NativeSteps:
                     card, dtype, rows, problem.intermediate, activation
                 )
 
-    def sort(self, ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Order:
         counts = self._indices(self._experts)
         row_tokens, pair_rows = self._indices(self._rows), self._indices(self._rows)
+        row_weights = self._indices(self._rows, dtype=torch.float32) if self._weighs else None
         scratch = self._indices(self._scratch_size) if self._scratch_size else None
         self._sort(
             self._stream(),
             ids.data_ptr(),
+            weights.data_ptr(),
             0 if expert_map is None else expert_map.data_ptr(),
             counts.data_ptr(),
             row_tokens.data_ptr(),
             pair_rows.data_ptr(),
+            0 if row_weights is None else row_weights.data_ptr(),
             0 if scratch is None else scratch.data_ptr(),
         )
-        return counts, row_tokens, pair_rows
+        return Order(counts, row_tokens, pair_rows, row_weights)
 
     def gather(self, hidden: Tensor, row_tokens: Tensor) -> Tensor:
         gathered = hidden.new_empty(size=(self._rows, self._hidden))
@@ -91,11 +106,11 @@ class NativeSteps:
     def quantize(self, rows: Tensor, format: str | None) -> Array:
         return quantize_rows(rows, format) if format else rows
 
-    def combine(self, rows: Tensor, weights: Tensor, pair_rows: Tensor, out: Tensor) -> None:
+    def combine(self, rows: Tensor, weights: Tensor | None, pair_rows: Tensor, out: Tensor) -> None:
         self._combine(
             self._stream(),
             rows.data_ptr(),
-            weights.data_ptr(),
+            0 if weights is None else weights.data_ptr(),
             pair_rows.data_ptr(),
             out.data_ptr(),
         )
@@ -127,10 +142,11 @@ class TorchSteps:
     def __init__(self, problem: LayerProblem) -> None:
         self._experts, self._top_k = problem.experts, problem.top_k
         self._activation = TORCH_ACTIVATIONS[problem.activation.name]
+        self._weighs = problem.weighs_products
         self._is_invariant = problem.batch_invariant
         self._wide = torch.promote_types(problem.dtype, torch.float32)
 
-    def sort(self, ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Order:
         experts = ids.flatten().long()
         if expert_map is not None:
             padded_map = functional.pad(expert_map.long(), (0, 1), value=-1)
@@ -140,7 +156,8 @@ class TorchSteps:
         counts = experts.new_zeros(self._experts + 1)  # `bincount` would synchronise
         counts = counts.scatter_add_(0, experts, torch.ones_like(experts))[:-1]
         pair_rows = order.argsort().where(experts < self._experts, -1)
-        return counts.int(), (order // self._top_k).int(), pair_rows.int()
+        row_weights = weights.flatten()[order].float() if self._weighs else None
+        return Order(counts.int(), (order // self._top_k).int(), pair_rows.int(), row_weights)
 
     def gather(self, hidden: Tensor, row_tokens: Tensor) -> Tensor:
         return hidden.index_select(0, row_tokens).contiguous()
@@ -155,10 +172,10 @@ class TorchSteps:
     def quantize(self, rows: Tensor, format: str | None) -> Array:
         return codec.quantize_rows(rows, format) if format else rows
 
-    def combine(self, rows: Tensor, weights: Tensor, pair_rows: Tensor, out: Tensor) -> None:
+    def combine(self, rows: Tensor, weights: Tensor | None, pair_rows: Tensor, out: Tensor) -> None:
         total = out.new_zeros(out.shape, dtype=self._wide)
-        for row, weight in zip(pair_rows.view(-1, self._top_k).T, weights.T, strict=True):
-            weighted = rows[row].to(self._wide) * weight[:, None]
+        for slot, row in enumerate(pair_rows.view(-1, self._top_k).T):
+            weighted = rows[row].to(self._wide) * (1 if weights is None else weights[:, slot, None])
             total += weighted.where(row[:, None] >= 0, 0)
         out.copy_(total)
 

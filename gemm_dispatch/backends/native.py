@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.base import Backend, Kernel
-from gemm_dispatch.backends.extension import kernels, why_no_kernels
+from gemm_dispatch.backends.extension import kernels, why_no_kernels, why_not_loaded
 from gemm_dispatch.problem import (
     VECTOR_BYTES,
     Array,
@@ -25,7 +25,8 @@ from gemm_dispatch.problem import (
 
 
 class NativeBackend(Backend):
-    min_capability = (0, 0)
+    min_capability: tuple[int, int] | None = None
+    """With one, it is built for only some of the targets, and must show that it loads."""
     reads_host_counts = False
     """Otherwise counts given on the host are uploaded first."""
 
@@ -36,13 +37,11 @@ class NativeBackend(Backend):
     def missing(self, device: Device) -> str | None:
         if reason := why_no_kernels(device):
             return reason
-        if device.capability < self.min_capability:
+        if self.min_capability and device.capability < self.min_capability:
             return "needs compute capability {}.{}, and {} has {}.{}".format(
                 *self.min_capability, device.name, *device.capability
             )
-        if not hasattr(kernels(), f"plan_{self.name}"):
-            return "left out of this build; reinstall with this card in TORCH_CUDA_ARCH_LIST"
-        return None
+        return why_not_loaded(f"why_no_{self.name}", device) if self.min_capability else None
 
     def prepare(self, problem: Problem, candidate: str) -> Kernel:
         handle, card = problem.device.handle, problem.device.handle.index
@@ -51,16 +50,23 @@ class NativeBackend(Backend):
         uploads = bool(problem.counts and problem.counts.on_host) and not self.reads_host_counts
         current_device, is_plain = torch._C._cuda_getDevice, not problem.w.quantization
 
-        def run(x: Any, w: Any, bias: Tensor | None, counts: Tensor | None, out: Tensor) -> None:
+        def run(
+            x: Any,
+            w: Any,
+            bias: Tensor | None,
+            counts: Tensor | None,
+            out: Tensor,
+            row_weights: Tensor | None = None,
+        ) -> None:
             if current_device() != card:
                 with torch.cuda.device(card):
-                    return run(x, w, bias, counts, out)
+                    return run(x, w, bias, counts, out, row_weights)
             if uploads and counts is not None:
                 counts = _upload(counts, handle)
-            if is_plain:
+            if is_plain and row_weights is None:
                 launch(x.data_ptr(), w.data_ptr(), address(bias), address(counts), out.data_ptr())
             else:
-                launch(*gemm_addresses(x, w, bias, counts, out))
+                launch(*gemm_addresses(x, w, bias, counts, out), 0, address(row_weights))
 
         return run
 
@@ -138,12 +144,11 @@ def _native_quantization(operand: Operand) -> Any:
     module, quantization = kernels(), operand.quantization
     if quantization is None:
         return module.Quantization()
-    is_e8m0 = quantization.format == "mxfp4"
     return module.Quantization(
         getattr(module.Format, quantization.format),
         quantization.group_size,
         quantization.scales.strides if quantization.scales else (0, 0, 0),
-        getattr(module.DType, "float32" if is_e8m0 else dtype_name(quantization.scales_dtype)),
+        getattr(module.DType, dtype_name(quantization.scales_dtype)),
     )
 
 

@@ -84,10 +84,21 @@ def route_with_torch(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[T
     else:
         ids = _best(keys, rule.top_k)
     weights = scores.gather(1, ids)
-    if rule.renormalize:
-        total = weights.sum(dim=1, keepdim=True)
-        weights = weights / total.masked_fill(total == 0, 1)
+    if rule.renormalize and rule.top_k:
+        weights = _shares(logits.gather(1, ids), rule).where(~weights.isnan(), math.nan)
     return (weights * rule.scale).float().contiguous(), ids.int().contiguous()
+
+
+def _shares(chosen: Tensor, rule: Rule) -> Tensor:
+    """Each score over their sum, from the logits, since the scores themselves may underflow."""
+    is_sigmoid = rule.scoring == "sigmoid"
+    exponents = chosen.clamp(max=0) if is_sigmoid else chosen
+    highest = exponents.amax(dim=1, keepdim=True)
+    scores = (exponents - highest.masked_fill(highest == -math.inf, 0)).exp()
+    if is_sigmoid:
+        scores *= chosen.abs().sigmoid()
+    total = scores.sum(dim=1, keepdim=True)
+    return scores / total.masked_fill(total == 0, 1)
 
 
 def _as_keys(values: Tensor) -> Tensor:

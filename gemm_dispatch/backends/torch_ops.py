@@ -125,6 +125,8 @@ class TorchBackend(Backend):
             return {"dequantized": 8 * streaming + arithmetic}
         if problem.batch_invariant:
             return {"row_by_row": 4 * streaming + 10 * arithmetic}
+        if problem.weighs_rows:
+            return {"widened": 4 * streaming + arithmetic}
         if problem.dtype not in HALF_DTYPES:
             return {"direct": streaming + arithmetic, "swapped": 1.1 * (streaming + arithmetic)}
         widened = {"widened": 4 * streaming + arithmetic}
@@ -146,7 +148,12 @@ class TorchBackend(Backend):
         groups, rows, n, k = problem.groups, problem.stored_rows, problem.n, problem.k
 
         def run(
-            x: Array, w: Array, bias: Tensor | None, counts: Tensor | None, out: Tensor
+            x: Array,
+            w: Array,
+            bias: Tensor | None,
+            counts: Tensor | None,
+            out: Tensor,
+            row_weights: Tensor | None = None,
         ) -> None:
             ranges = _row_ranges(problem, counts)
             with torch.no_grad(), _without_autocast(problem.device):
@@ -158,9 +165,17 @@ class TorchBackend(Backend):
                 if bias is not None and problem.bias:
                     bias = _view(bias, problem.bias, groups, 1, n)
                 for g, (start, end) in enumerate(ranges):
-                    if end > start:
-                        own, group_bias = slice(start, end), None if bias is None else bias[g]
-                        multiply(_part(x, g, own), _part(w, g), group_bias, out[g, own])
+                    if end <= start:
+                        continue
+                    own, group_bias = slice(start, end), None if bias is None else bias[g]
+                    sums = (
+                        out[g, own]
+                        if row_weights is None
+                        else row_weights.new_empty(end - start, n)
+                    )
+                    multiply(_part(x, g, own), _part(w, g), group_bias, sums)
+                    if row_weights is not None:
+                        out[g, own] = sums.mul_(row_weights[own, None])
 
         return run
 

@@ -147,7 +147,7 @@ class LayerKey:
 
     @property
     def schemes(self) -> dict[str, str]:
-        """Those of the activations follow from these and the number of tokens."""
+        """Those of the activations follow from these."""
         return {"w13": self.w13_scheme, "w2": self.w2_scheme}
 
     def __str__(self) -> str:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
-from gemm_dispatch import settings
 from gemm_dispatch.backends.quantize import quantize_rows
-from gemm_dispatch.formats import DECODE_ROWS, FORMATS, activation_format, quantized_rows
+from gemm_dispatch.formats import FORMATS, activation_format, quantized_rows
 from gemm_dispatch.ops.checks import AnyTensor, require_quantizable
 from gemm_dispatch.ops.operands import operand
 from gemm_dispatch.problem import Array, Operand, Scaled
@@ -68,5 +65,4 @@ def new_result(x: AnyTensor, shape: tuple[int, ...]) -> Tensor:
 def _format_to_quantize_to(x: AnyTensor, w: AnyTensor) -> str | None:
     if isinstance(x, QuantizedTensor) or not isinstance(w, QuantizedTensor):
         return None
-    is_decode = math.prod(x.shape[:-1]) <= DECODE_ROWS and not settings.is_batch_invariant()
-    return activation_format(w.format, is_decode=is_decode)
+    return activation_format(w.format)

@@ -29,7 +29,7 @@ def as_counts(expert_counts: CountsLike | None, offsets: CountsLike | None) -> t
     if isinstance(given, Tensor):
         return given, cumulative
     name = counts_name(cumulative)
-    if not isinstance(given, list | tuple):
+    if not isinstance(given, (list, tuple)):
         raise TypeError(f"{name} must be a tensor or a list of ints, got {type(given).__name__}")
     if not is_compiling():
         given = [_as_int64(name, entry) for entry in given]

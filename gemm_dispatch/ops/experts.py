@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +19,24 @@ from gemm_dispatch.ops.counts import (
     require_counts_type,
 )
 from gemm_dispatch.ops.operands import operand, result_operand
+from gemm_dispatch.ops.registration import plain_and_quantized_ops
 from gemm_dispatch.problem import Device, Problem
 from gemm_dispatch.quant.tensor import QuantizedTensor
+
+
+class GroupedOps:
+    """A grouped GEMM's registered ops, which take `x`, `weights` and the counts first."""
+
+    def __init__(self, name: str, *definition: Any) -> None:
+        self._on_device = plain_and_quantized_ops(name, *definition)
+        self._from_host = plain_and_quantized_ops(f"{name}_from_host", *definition, reads_host=True)
+
+    def __call__(
+        self, x: AnyTensor, weights: AnyTensor, counts: Tensor, *others: Any, out: Tensor | None
+    ) -> Tensor:
+        plain, quantized = self._on_device if counts.device == x.device else self._from_host
+        op = quantized if arrays.any_quantized(x, weights) else plain
+        return op(x, weights, counts, *others, out=out)
 
 
 def require_types(

@@ -11,7 +11,7 @@ from gemm_dispatch.ops import arrays, checks, experts
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.counts import CountsLike, as_counts
 from gemm_dispatch.ops.operands import signature
-from gemm_dispatch.ops.registration import is_plain_call, plain_and_quantized_ops
+from gemm_dispatch.ops.registration import is_plain_call
 from gemm_dispatch.problem import Problem
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
@@ -48,8 +48,7 @@ def group_gemm(
         return _run(x, weights, counts, cumulative, output_dim, bias, backend, out)
     experts.require_types(x, weights, counts, cumulative, bias, out, output_dim=output_dim)
     checks.require_backend_name(backend)
-    op = _QUANTIZED_OP if arrays.any_quantized(x, weights) else _PLAIN_OP
-    return op(x, weights, counts, cumulative, output_dim, bias, backend, out=out)
+    return _OPS(x, weights, counts, cumulative, output_dim, bias, backend, out=out)
 
 
 def group_gemm_problem(
@@ -130,7 +129,7 @@ def _run(
     return experts.launch(plan, x, weights, counts, cumulative, bias, out)
 
 
-_PLAIN_OP, _QUANTIZED_OP = plain_and_quantized_ops(
+_OPS = experts.GroupedOps(
     "group_gemm",
     "Array x, Array weights, Tensor counts, bool cumulative, SymInt? output_dim, "
     "Tensor? bias, str? backend",

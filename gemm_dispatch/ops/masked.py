@@ -11,7 +11,7 @@ from gemm_dispatch.ops import arrays, checks, experts
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.counts import CountsLike, as_counts
 from gemm_dispatch.ops.operands import signature
-from gemm_dispatch.ops.registration import is_plain_call, plain_and_quantized_ops
+from gemm_dispatch.ops.registration import is_plain_call
 from gemm_dispatch.problem import Problem
 
 
@@ -45,8 +45,7 @@ def masked_group_gemm(
         return _run(x, weights, counts, expected_rows, bias, backend, out)
     experts.require_types(x, weights, counts, False, bias, out, expected_rows=expected_rows)
     checks.require_backend_name(backend)
-    op = _QUANTIZED_OP if arrays.any_quantized(x, weights) else _PLAIN_OP
-    return op(x, weights, counts, expected_rows, bias, backend, out=out)
+    return _OPS(x, weights, counts, expected_rows, bias, backend, out=out)
 
 
 def masked_group_gemm_problem(
@@ -111,7 +110,7 @@ def _run(
     return experts.launch(plan, x, weights, counts, False, bias, out)
 
 
-_PLAIN_OP, _QUANTIZED_OP = plain_and_quantized_ops(
+_OPS = experts.GroupedOps(
     "masked_group_gemm",
     "Array x, Array weights, Tensor counts, SymInt? expected_rows, Tensor? bias, str? backend",
     _run,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,18 +39,40 @@ def is_plain_call(*tensors: object) -> bool:
         if tensor is None:
             continue
         if type(tensor) in _PLAIN:
-            if records_gradients and tensor.requires_grad:  # type: ignore[attr-defined]
+            # A negative view holds the opposite of its values, and the dispatcher resolves it.
+            if tensor.is_neg() or (records_gradients and tensor.requires_grad):  # type: ignore[attr-defined]
                 return False
         elif type(tensor) is not QuantizedTensor or not is_plain_call(tensor.values, tensor.scales):
             return False
     return True
 
 
-def define_op(schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = LIBRARY.define(schema)
+def define_op(
+    schema: str, body: Callable[..., Any], fake: Callable[..., Any], *, reads_host: bool = False
+) -> Any:
+    """An op that `reads_host` memory is kept out of the CUDA graphs that compiled code makes."""
+    is_tagged = reads_host and torch_versions.COMPILES_OPS
+    options: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if is_tagged else {}
+    name = LIBRARY.define(schema, **options)
     LIBRARY.impl(name, body, "CompositeExplicitAutograd")
     torch_versions.register_fake(LIBRARY, name, fake)
-    return getattr(torch.ops.gemm_dispatch, name).default
+    op = getattr(torch.ops.gemm_dispatch, name).default
+    if op._schema.is_mutable:
+        LIBRARY.impl(name, functools.partial(_write_negative_views, op), "Negative")
+    return op
+
+
+def _write_negative_views(op: Any, *args: Any) -> None:
+    """Torch's own fallback takes only an op that writes one tensor and returns it."""
+    resolved, to_negate = list(args), []
+    for at, (arg, declared) in enumerate(zip(args, op._schema.arguments, strict=False)):
+        if isinstance(arg, Tensor) and arg.is_neg():
+            is_written = declared.alias_info is not None
+            resolved[at] = torch._neg_view(arg) if is_written else arg.resolve_neg()
+            to_negate += [resolved[at]] * is_written
+    op(*resolved)
+    for stored in to_negate:
+        stored.neg_()
 
 
 def _raise_no_backward(grad: Tensor, size: list[int]) -> Tensor:
@@ -85,14 +108,23 @@ class ReturningOp:
     """Registers `name`, which returns one tensor. `fake` checks the arguments and allocates it."""
 
     def __init__(
-        self, name: str, arguments: str, body: Callable[..., Tensor], fake: Callable[..., Tensor]
+        self,
+        name: str,
+        arguments: str,
+        body: Callable[..., Tensor],
+        fake: Callable[..., Tensor],
+        *,
+        reads_host: bool = False,
     ) -> None:
         def with_autograd(*args: Any) -> Any:
             return InferenceOnly.apply(self._op, *args)  # type: ignore[no-untyped-call, unused-ignore]
 
         self.schema = schema = Schema(arguments)
         self._op: Callable[..., Tensor] = define_op(
-            f"{name}({schema.text}) -> Tensor", schema.taking_flat(body), schema.taking_flat(fake)
+            f"{name}({schema.text}) -> Tensor",
+            schema.taking_flat(body),
+            schema.taking_flat(fake),
+            reads_host=reads_host,
         )
         LIBRARY.impl(name, with_autograd, "Autograd")
 
@@ -113,6 +145,8 @@ class RegisteredOp:
         arguments: str,
         body: Callable[..., Tensor],
         result_shape: Callable[..., tuple[int, ...]],
+        *,
+        reads_host: bool = False,
     ) -> None:
         def write(*args: Any) -> None:
             body(*args)
@@ -126,12 +160,14 @@ class RegisteredOp:
             arguments,
             lambda *args: body(*args, None),
             lambda *args: new_result(args[0], result_shape(*args, None)),
+            reads_host=reads_host,
         )
         self._schema = schema = self._returning.schema
         self._writing = define_op(
             f"{name}_out({schema.text}, Tensor(a!) out) -> ()",
             schema.taking_flat(write),
             schema.taking_flat(check),
+            reads_host=reads_host,
         )
 
     def __call__(self, *args: Any, out: Tensor | None) -> Tensor:
@@ -157,9 +193,13 @@ def plain_and_quantized_ops(
     arguments: str,
     body: Callable[..., Tensor],
     result_shape: Callable[..., tuple[int, ...]],
+    *,
+    reads_host: bool = False,
 ) -> tuple[RegisteredOp, RegisteredOp]:
     """`name`, whose `Array`s are just tensors, and `name_quantized`."""
     return (
-        RegisteredOp(name, arguments.replace("Array ", "Tensor "), body, result_shape),
-        RegisteredOp(f"{name}_quantized", arguments, body, result_shape),
+        RegisteredOp(
+            name, arguments.replace("Array ", "Tensor "), body, result_shape, reads_host=reads_host
+        ),
+        RegisteredOp(f"{name}_quantized", arguments, body, result_shape, reads_host=reads_host),
     )

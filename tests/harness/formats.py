@@ -5,14 +5,13 @@ import torch
 from gemm_dispatch import QuantizedTensor
 from gemm_dispatch.quant import codec
 
-DECODE_ROWS, DECODE_TOKENS = 16, 4
 BLOCK = 128
 
 
-def input_format(weights, is_decode):
+def input_format(weights):
     """What the activations that meet `weights` are quantised to, or None."""
     format = weights.format if isinstance(weights, QuantizedTensor) else None
-    return format if format == "int8" or (format == "fp8_block" and not is_decode) else None
+    return format if format in ("fp8_block", "int8") else None
 
 
 def as_input(x, format):

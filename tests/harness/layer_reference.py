@@ -72,8 +72,7 @@ class LayerReference:
         token = pairs // max(top_k, 1)
         weight = case.weights.detach().double().flatten()[pairs, None]
 
-        is_decode = tokens <= formats.DECODE_TOKENS
-        formats_in = [formats.input_format(w, is_decode) for w in (case.w13, case.w2)]
+        formats_in = [formats.input_format(w) for w in (case.w13, case.w2)]
         w13, w2 = (formats.exact(w, self._dtype) for w in (case.w13, case.w2))
         x = formats.exact(formats.as_input(case.hidden, formats_in[0]), self._dtype)[token]
         projected, error = self._linear(x, w13, case.w13_bias, formats_in[0])

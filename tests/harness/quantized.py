@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 
 import torch
 
@@ -16,6 +15,12 @@ from harness.reference import Reference, assert_equal
 
 FORMATS = ["fp8_block", "int8", "int4", "mxfp4"]
 BYTE_FORMATS = FORMATS[:2]
+NARROW_SCALES = [
+    ("fp8_block", torch.bfloat16),
+    ("fp8_block", torch.uint8),
+    ("int8", torch.bfloat16),
+    ("int8", torch.float16),
+]
 
 
 class QuantizedCase(Case):
@@ -23,9 +28,8 @@ class QuantizedCase(Case):
 
     @functools.cached_property
     def reference(self):
-        dtype, (*lead, k) = self.x.dtype, self.x.shape
-        format = formats.input_format(self.w, math.prod(lead) <= formats.DECODE_ROWS)
-        format = self.x.format if isinstance(self.x, QuantizedTensor) else format
+        dtype, k = self.x.dtype, self.x.shape[-1]
+        format = formats.input_format(self.w)
         x, w = formats.exact(formats.as_input(self.x, format), dtype), formats.exact(self.w, dtype)
         no_bias = w.new_zeros(w.shape[:-1])
         bias = no_bias if self.bias is None else self.bias.detach().double()
@@ -61,12 +65,18 @@ def _uneven(tensor, *block_shapes):
     return tensor
 
 
+def as_scales(scales, dtype):
+    """Floats become e8m0 when `dtype` is uint8."""
+    is_e8m0 = dtype == torch.uint8 and scales.is_floating_point()
+    return (scales.log2().ceil() + 127 if is_e8m0 else scales).to(dtype)
+
+
 def _weights(w, format, layout="row", scales=None, group_size=None, scales_dtype=None):
     if format is None:
         return w
     w = quantize(_uneven(w, (128, 128), (1, 32)), format, group_size=group_size)
     scales = scales or ("row" if format in BYTE_FORMATS else "col_slice")
-    stored_scales = _guard(w.scales.to(scales_dtype or w.scales.dtype), scales)
+    stored_scales = _guard(as_scales(w.scales, scales_dtype or w.scales.dtype), scales)
     return with_parts(w, _guard(w.values, layout), stored_scales)
 
 

@@ -1,0 +1,44 @@
+// A float16 layer's second GEMM applies the routing weights before it rounds, since an expert's
+// output may overflow where its weighted term does not. No other kernel pays for that.
+#pragma once
+
+#include "hopper/operands.cuh"
+
+namespace gemm_dispatch::hopper {
+
+template <class T, class Tiling, class Columns>
+class RowWeights {
+  static constexpr bool kIsCompiled = std::is_same_v<T, cutlass::half_t> && !Columns::kActivates;
+
+ public:
+  explicit RowWeights(const GemmOperands& operands) : weights_(operands.routing.row_weights) {}
+
+  // Into L1, since the mainloop has no registers to spare.
+  __device__ __forceinline__ void prefetch(const Tile& tile, Seat seat) const {
+    if (!kIsCompiled || !weights_) return;
+    const int row = lesser(seat.lane * kRowUnit, tile.rows - 1);
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(weights_ + tile.first_row + row));
+  }
+
+  // To `count` of the units from `first` on. A tall tile has no registers for all its weights.
+  template <int kUnits>
+  __device__ __forceinline__ void apply(const Tile& tile, Seat seat, Sums<Tiling, kUnits>& sums,
+                                        int first = 0, int count = kUnits) const {
+    if (!kIsCompiled || !weights_ || tile.is_tail) return;
+    const int top = seat.lane % 4 * 2, rows = tile.rows - top;
+    const float* weights = weights_ + tile.first_row + top;
+    GD_UNROLL
+    for (int i = 2 * first; i < 2 * lesser(first + count, kUnits); ++i) {
+      const int row = i / 2 * kRowUnit + i % 2;
+      const float weight = row < rows ? weights[row] : 0;
+      GD_UNROLL
+      for (int j = 0; j < 2 * Tiling::kSlabs; ++j)
+        sums.unit(j / 2, i / 2)[j % 2 * 2 + i % 2] *= weight;
+    }
+  }
+
+ private:
+  const float* weights_;
+};
+
+}  // namespace gemm_dispatch::hopper
