@@ -15,7 +15,7 @@ from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.dispatch.table_file import Entry, Timing, read_table
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune import store
+from gemm_dispatch.tune import rewrite
 from gemm_dispatch.tune.store import Store
 
 CPU = Device.of(torch.device("cpu"))
@@ -36,8 +36,8 @@ def exit_codes(method, target, each_arguments):
     return [process.exitcode for process in processes]
 
 
-def die_mid_write(path, text):
-    path.write_text(text[: len(text) // 2])
+def die_mid_write(file, content):
+    os.write(file.fileno(), content[: len(content) // 2])
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -46,7 +46,7 @@ def writer(index, start):
     start.wait()
     for step in range(10):
         if (index, step) == (0, 5):
-            store._write_durably = die_mid_write
+            rewrite._write_durably = die_mid_write
         own.add(key(100 * index + step), 8, ENTRY)
         own.save()
 
@@ -58,6 +58,7 @@ def test_writers_racing():
     assert codes == [-signal.SIGKILL] + [0] * 7
     finished = {100 * index + step for index in range(8) for step in range(10 if index else 5)}
     assert set(read_table(table_paths(CPU)["user table"])) == {str(key(n)) for n in finished}
+    assert not list(Store(CPU).path.parent.glob("*.tmp"))
 
 
 def test_a_merge_keeps_what_later_versions_wrote():

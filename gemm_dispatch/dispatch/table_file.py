@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-_MAX_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 
 Table = dict[str, dict[str, dict[str, Any]]]
 """Checked JSON by key, then by bucket. Kept as it was read, so unknown fields survive a merge."""
@@ -59,7 +59,7 @@ def read_table(path: Path) -> Table:
     """The entries in `path`; none if there is no such file."""
     try:
         with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
@@ -85,8 +85,10 @@ def table_text(table: Table, device_name: str) -> str:
 
 
 def _checked_entries(content: bytes, path: Path) -> Table:
-    if len(content) > _MAX_BYTES:
-        raise ValueError(f"it is over {_MAX_BYTES >> 20} MB")
+    if len(content) > MAX_BYTES:
+        raise TableError(
+            f"{path} is over {MAX_BYTES >> 20} MB, too large for a table; move it away"
+        )
     try:
         document = json.loads(content)
     except RecursionError:

@@ -1,4 +1,4 @@
-"""Writes the user's table, safely beside other tuners and under readers."""
+"""Keeps the user's table up to date, beside other tuners."""
 
 from __future__ import annotations
 
@@ -6,13 +6,20 @@ import os
 import time
 from pathlib import Path
 
-from filelock import FileLock
-
 from gemm_dispatch.dispatch.plans import forget_plans
 from gemm_dispatch.dispatch.table import forget_tables, table_paths
-from gemm_dispatch.dispatch.table_file import Entry, Table, TableError, read_table, table_text
+from gemm_dispatch.dispatch.table_file import (
+    MAX_BYTES,
+    Entry,
+    Table,
+    TableError,
+    read_table,
+    table_text,
+)
 from gemm_dispatch.dispatch.table_key import AnyKey, bucket
 from gemm_dispatch.problem import Device
+from gemm_dispatch.tune.rewrite import rewrite
+from gemm_dispatch.tune.table_lock import locked
 
 _WORK_PER_SAVE = 30
 
@@ -39,6 +46,7 @@ class Store:
             self.save()
 
     def save(self) -> None:
+        """After a `TableError` the file is as it was, and another call tries again."""
         if not self._unsaved:
             return
         cpu_before = time.thread_time()
@@ -48,29 +56,24 @@ class Store:
         forget_plans()
 
     def _merge(self) -> Table:
+        # A link stays a link, and all the links to one table share its lock.
+        path = Path(os.path.realpath(self.path))
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_suffix(".lock")):
-                table = read_table(self.path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with locked(path):
+                table = read_table(path)
                 for key, buckets in self._unsaved.items():
                     table.setdefault(key, {}).update(buckets)
-                # One name will do under the lock, and what a killed writer leaves does not pile up.
-                aside = self.path.with_suffix(".tmp")
-                _write_durably(aside, table_text(table, self._device_name))
-                if self._unsaved:
-                    aside.replace(self.path)
-                else:
-                    aside.unlink()
+                content = table_text(table, self._device_name).encode()
+                if len(content) > MAX_BYTES:
+                    raise TableError(
+                        f"{path} would pass the limit of {MAX_BYTES >> 20} MB, and is left as it "
+                        "was; point GEMM_DISPATCH_CACHE_DIR at another folder to tune more"
+                    )
+                rewrite(path, content, dry_run=not self._unsaved)
                 return table
         except OSError as error:
             raise TableError(
-                f"cannot write to {self.path.parent}: {error.strerror or error}; "
+                f"cannot write to {path} or its folder: {error.strerror or error}; "
                 "point GEMM_DISPATCH_CACHE_DIR at a folder that you can write to"
             ) from None
-
-
-def _write_durably(path: Path, text: str) -> None:
-    with path.open("wb") as file:
-        file.write(text.encode())
-        file.flush()
-        os.fsync(file.fileno())
