@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from gemm_dispatch import explain, group_gemm, linear
 from gemm_dispatch.backends import BACKENDS
-from gemm_dispatch.dispatch import table
+from gemm_dispatch.dispatch import misses, table
 from gemm_dispatch.dispatch.misses import misses_path, read_misses
 from gemm_dispatch.dispatch.table_file import Entry, Timing, read_table, table_text
 from gemm_dispatch.dispatch.table_key import Key, bucket
@@ -163,6 +164,30 @@ def test_each_missing_bucket_is_recorded_once(recording):
     linear(torch.ones(3, 8), torch.ones(4, 8))
     dense = Key("batched_gemm", "float32", 1, 4, 8)
     assert read_misses(misses_path(CPU)) == ([(KEY, 9), (KEY, 1000), (dense, 3)], [])
+    misses._logged.clear()  # as in a later process
+    group_gemm(*arguments(11))
+    assert misses_path(CPU).read_text().count("\n") == 3
+
+
+def test_a_huge_log_has_no_effect_on_an_op(recording):
+    with misses_path(CPU).open("wb") as file:
+        file.truncate(2**40)  # sparse
+    assert group_gemm(*arguments(8)).eq(64).all()
+    with misses_path(CPU).open("rb") as file:
+        file.seek(2**40)
+        assert json.loads(file.read())["rows"] == 8
+    misses_path(CPU).unlink()
+
+
+def test_a_long_log_is_read_in_little_memory():
+    line = json.dumps(dataclasses.asdict(KEY) | {"rows": 8}) + "\n"
+    misses_path(CPU).write_text("x" * 2**24 + "\n" + line * 5000 + "?\n" * 500)
+    tracemalloc.start()
+    found, damaged = read_misses(misses_path(CPU))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (found, damaged) == ([(KEY, 8)], [1, *range(5002, 5101)])
+    assert peak < 2**20
 
 
 def test_damaged_misses_spoil_no_others(recording):

@@ -62,7 +62,6 @@ CALLS = {
     USUAL: grouped(ones(4, 64, 64)),
     "group_gemm bfloat16 E=4 N=63 K=64 align=2 aligned=x,w": grouped(ones(4, 63, 64)),
     "group_gemm bfloat16 E=4 N=62 K=64 w=col align=4 aligned=x": grouped(ones(4, 64, 62).mT),
-    "group_gemm bfloat16 E=4 N=64 K=128 w:fp8_block": quantized("fp8_block"),
     "group_gemm bfloat16 E=4 N=64 K=128 x:fp8_block w:fp8_block": quantized("fp8_block", 64),
     "group_gemm bfloat16 E=4 N=64 K=128 x:int8 w:int8": quantized("int8"),
     "group_gemm bfloat16 E=4 N=64 K=128 w:int4": quantized("int4"),
@@ -122,7 +121,8 @@ def test_format_1_is_read_and_written_unchanged():
 
 def test_format_1_has_every_kind_of_key():
     keys = [key_of(problem) for problem in (*map(problem_of, CALLS), host_counts_on_a_card())]
-    assert set(map(str, keys)) == set(read_table(FORMAT_1))
+    made_by_no_call = "group_gemm bfloat16 E=4 N=64 K=128 w:fp8_block"
+    assert {*map(str, keys), made_by_no_call} == set(read_table(FORMAT_1))
     assert {scheme for key in keys for scheme in key.schemes.values()} == {"", *SCHEMES}
     for kind in (Key, LayerKey):
         for field in dataclasses.fields(kind):

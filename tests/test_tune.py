@@ -16,7 +16,7 @@ from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.dispatch.table_file import Entry, read_table
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune import cli, search, session
+from gemm_dispatch.tune import cli, host_memory, search, session
 from gemm_dispatch.tune.cli import main
 from gemm_dispatch.tune.routing import lopsided_counts
 from gemm_dispatch.tune.timer import measure
@@ -131,6 +131,39 @@ def test_a_shape_beyond_host_memory_is_never_allocated(on_cpu, tmp_path, capsys)
     (tmp_path / "config.json").write_text(json.dumps(huge))
     assert main(["--model", str(tmp_path), "--tokens", "1"]) == 1
     assert "3 entries were skipped" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("where", ["operands", "kernel"])
+def test_an_allocation_that_the_estimate_missed_is_skipped(tiny, monkeypatch, capsys, where):
+    def too_much(*_):
+        torch.empty(2**60, dtype=torch.uint8)
+
+    if where == "kernel":
+        monkeypatch.setitem(torch_ops._STRATEGIES, "direct", too_much)
+    else:
+        monkeypatch.setattr(Workload, "calls", too_much)
+    main(tiny)
+    out, err = capsys.readouterr()
+    assert "K=64, 8 rows: it does not fit in memory" in err and "FAILED CHECK" not in err
+    assert "entries were skipped" in out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux grants what it cannot hold")
+def test_more_than_is_free_is_refused_before_it_is_touched(tiny, monkeypatch, capsys):
+    def greedy(*_):
+        torch.empty(2**30, dtype=torch.uint8)
+
+    monkeypatch.setattr(host_memory, "_free_bytes", lambda: 2**29)
+    monkeypatch.setattr(session, "tune", greedy)
+    assert main(tiny) == 1
+    assert "6 entries were skipped" in capsys.readouterr().out
+    torch.empty(2**30, dtype=torch.uint8)  # the limit is lifted
+
+
+def test_other_errors_do_not_pass_for_a_lack_of_memory(tiny, monkeypatch):
+    raise_on_call(monkeypatch, 1, RuntimeError("something else"))
+    with pytest.raises(RuntimeError, match="something else"):
+        main(tiny)
 
 
 def test_wrong_kernels_are_reported_and_left_out(tiny, monkeypatch, capsys):

@@ -21,7 +21,7 @@ from gemm_dispatch.tune import baseline, reference, search
 from gemm_dispatch.tune.cli import main
 from gemm_dispatch.tune.jobs import Job, model_jobs
 from gemm_dispatch.tune.layer_workload import LayerWorkload
-from gemm_dispatch.tune.model_config import model_from_config
+from gemm_dispatch.tune.model_config import models_from_config
 from gemm_dispatch.tune.presets import PRESETS, Model
 from gemm_dispatch.tune.reference import Reference
 from gemm_dispatch.tune.routing import lopsided_ids, sample_ids
@@ -96,6 +96,7 @@ def test_a_missed_layer_is_recorded_once_and_tuned(on_cpu, monkeypatch, top_k):
         options = {"activation": "relu2", "w2_bias": call.w2_bias, "expert_map": call.expert_map}
         fused_moe(*arguments(call), **options)
     assert read_misses(misses_path(CPU)) == ([(key, 5 * top_k)], [])
+    assert misses_path(CPU).read_text().count("\n") == 1
     assert main(["--from-misses"]) == 0
     assert explain(fused_moe, *arguments(call), **options).source == "user table"
 
@@ -117,7 +118,7 @@ def test_a_models_layer():
     assert layer(PRESETS["deepseek-v3"], tp=8, ep=4) == Job(sharded, 24, 8)
     assert layer(PRESETS["gpt-oss-120b"]).key == LayerKey("bfloat16", 128, 4, 2880, 2880, **GPT_OSS)
     for family, fields in {"gpt_oss": GPT_OSS, "nemotron_h": {"gating": "none"}, "": {}}.items():
-        model = model_from_config("", CONFIG | {"model_type": family})
+        (model,) = models_from_config("", CONFIG | {"model_type": family})
         assert layer(model).key == replace(KEY, **fields)
     assert layer(Model("odd", 4, 2, 64, 34)).key.alignment == 4
     assert layer(Model("dense", 1, 1, 64, 32)).key.op == "batched_gemm"

@@ -2,13 +2,14 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
 
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.tune.jobs import Job, in_order, model_jobs
-from gemm_dispatch.tune.model_config import find_model
+from gemm_dispatch.tune.model_config import find_models
 from gemm_dispatch.tune.presets import PRESETS, Model
 
 BASE = {"hidden_size": 64, "intermediate_size": 32}
@@ -30,16 +31,24 @@ FAMILIES = {
     | {"model_type": "ernie4_5_vl_moe_text", "moe_num_experts": 8, "moe_k": 2}
     | {"moe_intermediate_size": [32, 16]},
     "nested twice": {"llm_config": {"text_config": MIXTRAL}},
+    **{
+        name: NARROW | {"num_experts": 8, "num_experts_per_tok": 2, "hidden_size": 256, name: "64"}
+        for name in ("moe_latent_size", "moe_hidden_size", "routed_expert_hidden_size")
+    },
     "retyped": MIXTRAL | {"hidden_size": 64.0, "num_local_experts": "8", "num_experts": None},
 }
 
 
 @pytest.fixture
-def read(tmp_path):
+def read(tmp_path, monkeypatch):
+    """What the fields alone say."""
+
     def model(config, encoding="utf-8"):
         text = config if isinstance(config, str) else json.dumps(config, ensure_ascii=False)
         (tmp_path / "config.json").write_text(text, encoding)
-        found = find_model(str(tmp_path))
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "transformers", None)
+            (found,) = find_models(str(tmp_path))
         return found.experts, found.top_k, found.projections, found.bias
 
     return model
@@ -78,6 +87,8 @@ def test_dense_and_biased_models(read):
         (MIXTRAL | {"num_experts": 4}, "ambiguous: num_local_experts is 8 and num_experts is 4"),
         (MIXTRAL | {"model_type": "qwen3_moe"}, "no expert's intermediate size"),
         (MIXTRAL | {"expert_intermediate_dim": 8}, "no expert's intermediate size"),
+        (MIXTRAL | {"moe_latent_dim": 8}, "cannot tell what moe_latent_dim means"),
+        (MIXTRAL | {"num_hidden_layers": 10**6}, "at most 1024 layers"),
         (BASE | {"text_config": "llama"}, "text_config must be an object"),
         (BASE | {"model_type": "mamba"}, "no feed-forward layer"),
         (MIXTRAL | {"model_type": "doge", "is_moe": True}, "make no GEMM"),
@@ -122,6 +133,84 @@ def test_sizes_are_those_of_the_weights_that_transformers_makes(read, family):
     assert bias == any(name.endswith("bias") for name in own)
 
 
+def layer_of(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (model,) = find_models(str(tmp_path))
+    return [str(job.key) for job in model_jobs(model, [1], "bfloat16")]
+
+
+@pytest.mark.parametrize("installed", [True, False], ids=["module", "fields"])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("aria_text", BASE | {"moe_num_experts": "8", "moe_topk": 2, "num_attention_heads": 2}),
+        ("llama4_text", MIXTRAL),
+    ],
+)
+def test_transposed_experts(tmp_path, monkeypatch, capsys, family, sizes, installed):
+    if installed:
+        pytest.importorskip("transformers")
+    else:
+        monkeypatch.setitem(sys.modules, "transformers", None)
+    outer = {"model_type": family.removesuffix("_text")}
+    assert layer_of(tmp_path, outer | {"text_config": sizes | {"model_type": family}}) == [
+        "group_gemm bfloat16 E=8 N=64 K=64 w=col",
+        "group_gemm bfloat16 E=8 N=64 K=32 w=col",
+        "fused_moe bfloat16 E=8 top=2 H=64 I=32 w13=col w2=col",
+    ]
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("config", "layer"),
+    [
+        ({"model_type": "qwen3_moe"}, "E=128 top=8 H=2048 I=768"),
+        # Mixtral has no such field, and ignores it.
+        (MIXTRAL | {"model_type": "mixtral", "moe_intermediate_size": 8}, "E=8 top=2 H=64 I=32"),
+        (
+            {"model_type": "nemotron_h", "moe_latent_size": "64"},
+            "E=8 top=2 H=64 I=7688 gating=none",
+        ),
+        (
+            {"model_type": "nemotron_h", "time_step_limit": [0.0, {"__float__": "Infinity"}]},
+            "E=8 top=2 H=4096 I=7688 gating=none",
+        ),
+        (MIXTRAL | {"model_type": "jetmoe"}, "E=8 top=2 H=64 I=32"),  # not its attention's experts
+        ({"model_type": "ernie4_5_vl_moe"}, "E=64 top=6 H=2560 I=1536"),
+        ({"model_type": "new", "text_config": {"model_type": "olmoe"}}, "E=64 top=8 H=2048 I=2048"),
+    ],
+)
+def test_transformers_module_gives_the_layer(tmp_path, config, layer):
+    pytest.importorskip("transformers")
+    assert layer_of(tmp_path, config)[-1] == f"fused_moe bfloat16 {layer}"
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        ({"hidden_size": 256, "moe_hidden_size": 64}, "does not make this model's experts 64 wide"),
+        ({"num_local_experts": None, "moe_num_experts": 8}, "does not give this model 8 experts"),
+        ({"hidden_act": "unheard_of"}, "cannot build this model (KeyError"),
+    ],
+)
+def test_a_model_that_transformers_would_get_wrong(tmp_path, capsys, change, note):
+    pytest.importorskip("transformers")
+    config = MIXTRAL | {"model_type": "qwen3_moe", "moe_intermediate_size": 32} | change
+    config = {name: value for name, value in config.items() if value is not None}
+    assert layer_of(tmp_path, config)[-1] == "fused_moe bfloat16 E=8 top=2 H=64 I=32"
+    assert note in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["mixtral", "its_own"])
+def test_a_models_own_code_is_never_run(tmp_path, capsys, family):
+    pytest.importorskip("transformers")
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    own = {"auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
+    own |= {"_name_or_path": str(tmp_path), "attn_implementation": "flash_attention_2"}
+    assert layer_of(tmp_path, MIXTRAL | own | {"model_type": family})[-1].endswith("H=64 I=32")
+    assert capsys.readouterr() == ("", "")
+
+
 def test_hub_ids(monkeypatch, tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     (tmp_path / "config.json").write_text(json.dumps(MIXTRAL))
@@ -129,14 +218,22 @@ def test_hub_ids(monkeypatch, tmp_path):
     def download(repo, name):
         if repo != "owner/model":
             raise OSError("404")
+        if name == "hf_quant_config.json":
+            if not published:
+                raise hub.errors.EntryNotFoundError(name)
+            (tmp_path / name).write_text(published)
         return tmp_path / name
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
-    assert find_model("owner/model") == Model("owner/model", 8, 2, 64, 32)
+    published = ""
+    assert find_models("owner/model") == [Model("owner/model", 8, 2, 64, 32)]
+    published = '{"quantization": {"quant_algo": "NVFP4"}}'
+    with pytest.raises(ValueError, match="NVFP4"):
+        find_models("owner/model")
     with pytest.raises(ValueError, match="the Hub gave no config: 404"):
-        find_model("owner/other")
+        find_models("owner/other")
     with pytest.raises(ValueError, match="No such file"):
-        find_model("folder/config.json")
+        find_models("folder/config.json")
 
 
 def test_one_ranks_shapes():

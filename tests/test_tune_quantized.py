@@ -15,12 +15,12 @@ from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table import matches, table_paths
 from gemm_dispatch.dispatch.table_file import read_table
 from gemm_dispatch.dispatch.table_key import SCHEMES, Key, LayerKey, key_of
+from gemm_dispatch.ops.grouped import group_gemm_problem
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune import timer, workload
 from gemm_dispatch.tune.cli import main
 from gemm_dispatch.tune.jobs import model_jobs
 from gemm_dispatch.tune.layer_workload import LayerWorkload
-from gemm_dispatch.tune.model_config import model_from_config
 from gemm_dispatch.tune.presets import Model
 from gemm_dispatch.tune.reference import Reference
 from gemm_dispatch.tune.workload import Workload
@@ -31,7 +31,6 @@ CONFIG = {"hidden_size": 64, "intermediate_size": 32, "num_experts": 4, "num_exp
 PAIRS = [
     ("fp8_block", "fp8_block"),
     ("int8", "int8"),
-    ("", "fp8_block"),
     ("", "int4"),
     ("", "int4-g32"),
     ("", "mxfp4"),
@@ -150,7 +149,9 @@ def test_right_layers_pass(schemes, dtype, sizes, gating, bias, tokens):
 def test_weights_are_cold_by_their_packed_size(monkeypatch):
     monkeypatch.setattr(workload, "MAX_CALLS", 64)
     monkeypatch.setattr("gemm_dispatch.tune.timer._ASSUMED_CACHE_BYTES", 1 << 13)
-    keys = [gemm_key(pair, 1, 64, 64, op="batched_gemm") for pair in (("", ""), *PAIRS[1::2])]
+    keys = [
+        gemm_key(pair, 1, 64, 64, op="batched_gemm") for pair in (("", ""), PAIRS[1], *PAIRS[2::2])
+    ]
     assert [len(Workload(key, CPU).calls(2)) for key in keys] == [4, 8, 16, 16]
 
 
@@ -175,30 +176,6 @@ def test_a_models_jobs_have_the_keys_of_its_calls(scheme, sizes):
         else:
             call = replace(call, x=call.x.clone(), w13=w13, w2=w2, out=call.out.clone())
         assert key_of(call.problem()) == job.key
-
-
-def compressed(**weights):
-    return {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": weights}}}
-
-
-@pytest.mark.parametrize(
-    ("method", "scheme"),
-    [
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
-        ({"quant_method": "fp8"}, ""),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
-        (compressed(type="float", num_bits=8, block_structure=[128, 128]), "fp8_block"),
-        (compressed(type="int", num_bits=8, strategy="channel"), "int8"),
-        (compressed(type="int", num_bits=4, group_size=32), "int4-g32"),
-        (compressed(type="int", num_bits=4, group_size=16), ""),
-        (compressed(type="int", num_bits=4, group_size=128, symmetric=False), ""),
-        ("awq", ""),
-    ],
-)
-def test_a_config_names_its_format(method, scheme):
-    quantized = {"quantization_config": method}
-    for config in ({"text_config": CONFIG} | quantized, {"text_config": CONFIG | quantized}):
-        assert model_from_config("", config).scheme == scheme
 
 
 def tuned_keys():
@@ -241,12 +218,32 @@ def test_a_runs_misses_are_tuned(monkeypatch):
     assert read_misses(misses_path(device))[1] == []
 
 
+@pytest.mark.parametrize(
+    ("x", "n", "logged"),
+    [
+        (torch.ones(4, 128).bfloat16(), 64, {}),
+        (torch.ones(4, 128).bfloat16(), 64, {"x_scheme": ""}),
+        (torch.ones(4, 136).bfloat16(), 64, {"alignment": 8, "aligned": "x"}),
+        (torch.ones(4, 128).bfloat16(), 63, {"alignment": 2, "aligned": "x,w"}),
+        (torch.ones(4, 33).bfloat16(), 64, {"alignment": 1}),
+        (torch.ones(4, 257).bfloat16()[:, 1:], 64, {"alignment": 2}),
+        (torch.ones(384, 4).bfloat16().T, 64, {"alignment": 8, "x_layout": "col"}),
+    ],
+)
+def test_a_miss_with_plain_x_and_fp8_weights_is_read_as_its_call(tmp_path, x, n, logged):
+    line = {"op": "group_gemm", "dtype": "bfloat16", "groups": 2, "n": n, "k": x.shape[1]}
+    (tmp_path / "log").write_text(json.dumps(line | {"w_scheme": "fp8_block", "rows": 4} | logged))
+    w = gemm_dispatch.quantize(x.new_ones(2, n, x.shape[1]), "fp8_block")
+    assert read_misses(tmp_path / "log") == ([(key_of(group_gemm_problem(x, w, [4, 0])), 4)], [])
+
+
 def test_misses_that_no_op_makes_are_damaged(tmp_path):
     plain = {"op": "group_gemm", "dtype": "bfloat16", "groups": 2, "n": 8, "k": 8, "rows": 17}
     changes = [
         {},
-        {"w_scheme": "fp8_block", "rows": 16},
-        {"w_scheme": "fp8_block"},
+        {"x_scheme": "fp8_block", "w_scheme": "fp8_block"},
+        {"w_scheme": "int8"},
+        {"w_scheme": "fp8_block", "k": "8"},
         {"w_scheme": "int3"},
         {"w_scheme": []},
         {"x_scheme": "int8"},

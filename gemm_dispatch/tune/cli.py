@@ -6,15 +6,14 @@ import argparse
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from gemm_dispatch.dispatch.misses import misses_path, read_misses
+from gemm_dispatch.dispatch.misses import MAX_DAMAGED, misses_path, read_misses
 from gemm_dispatch.dispatch.table_file import TableError
 from gemm_dispatch.dispatch.table_key import SCHEMES, bucket
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.jobs import Job, default_models, default_tokens, in_order, model_jobs
-from gemm_dispatch.tune.model_config import find_model
+from gemm_dispatch.tune.model_config import find_models
 from gemm_dispatch.tune.presets import PRESETS
 from gemm_dispatch.tune.report import print_entries, print_tables
 from gemm_dispatch.tune.session import Session
@@ -139,10 +138,8 @@ def _model_jobs(args: argparse.Namespace, device: Device) -> list[Job]:
     given = args.model or default_models(device)
     names = [name for word in given for name in (PRESETS if word == "all" else [word])]
     tokens, dtype = args.tokens or default_tokens(device), args.dtype or _DEFAULT_DTYPE
-    models = list(map(find_model, names))
-    if args.format:
-        schemes = ["" if name == _PLAIN else name for name in args.format]
-        models = [replace(model, scheme=scheme) for model in models for scheme in schemes]
+    schemes = ["" if name == _PLAIN else name for name in args.format or ()]
+    models = [model for name in names for model in find_models(name, schemes)]
     ranks = args.tp or 1, args.ep or 1
     return [job for model in models for job in model_jobs(model, tokens, dtype, *ranks)]
 
@@ -152,6 +149,8 @@ def _missed_jobs(device: Device) -> list[Job]:
     misses, damaged = read_misses(path)
     for line in damaged:
         print(f"{path}, line {line}: not a shape that this version can tune", file=sys.stderr)
+    if len(damaged) == MAX_DAMAGED:
+        print(f"{path}: any later damaged lines are skipped too", file=sys.stderr)
     if not misses:
         print(f"No misses in {path}: run your program with GEMM_DISPATCH_RECORD_MISSES=1 first.")
     return [Job(key, rows) for key, rows in misses]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from gemm_dispatch.dispatch.table_key import SCHEMES, AnyKey, Key, LayerKey, aligned_inputs, bucket
-from gemm_dispatch.formats import DECODE_ROWS, activation_format
+from gemm_dispatch.formats import activation_format
 from gemm_dispatch.problem import VECTOR_BYTES, Device
 from gemm_dispatch.tune.presets import Model
 
@@ -46,9 +46,9 @@ def model_jobs(
         raise ValueError(f"--ep {ep} does not divide {model.name}'s {model.experts} expert(s)")
     shard = replace(model, intermediate=model.intermediate // tp)
     jobs = []
-    for n, k in shard.projections.values():
+    for projection in shard.projections:
+        key = _gemm_key(shard, dtype, ep, projection)
         for rows in (math.ceil(count * model.top_k / ep) for count in tokens):
-            key = _gemm_key(shard, dtype, ep, rows, n, k)
             jobs.append(Job(key, rows, max(model.top_k // ep, 1)))
     if model.experts > 1:
         layer = _layer_key(shard, dtype, ep)
@@ -56,11 +56,12 @@ def model_jobs(
     return jobs
 
 
-def _gemm_key(model: Model, dtype: str, ep: int, rows: int, n: int, k: int) -> Key:
+def _gemm_key(model: Model, dtype: str, ep: int, projection: str) -> Key:
+    (n, k), scheme = model.projections[projection], model.schemes[projection]
     itemsize = getattr(torch, dtype).itemsize
-    x_scheme = activation_format(model.scheme, is_decode=rows <= DECODE_ROWS) or ""
+    x_scheme = activation_format(scheme) or ""
     x_alignment = math.gcd(VECTOR_BYTES, k if x_scheme else k * itemsize)
-    w_alignment = _row_alignment(model, dtype, k)
+    layout, w_alignment = _storage(model, dtype, projection, model.gemms_transposed)
     alignment = math.gcd(n * itemsize, x_alignment, w_alignment)
     return Key(
         "group_gemm" if model.experts > 1 else "batched_gemm",
@@ -68,42 +69,45 @@ def _gemm_key(model: Model, dtype: str, ep: int, rows: int, n: int, k: int) -> K
         model.experts // ep,
         n,
         k,
+        w_layout=layout,
         alignment=alignment,
         bias=model.bias,
         x_scheme=x_scheme,
-        w_scheme=model.scheme,
+        w_scheme=scheme,
         aligned=aligned_inputs(x_alignment, w_alignment, alignment),
     )
 
 
-def _row_alignment(model: Model, dtype: str, size: int) -> int:
-    """That of weights with `size` values to a row. 4-bit rows are whole vectors."""
-    if not model.scheme:
-        return math.gcd(VECTOR_BYTES, size * getattr(torch, dtype).itemsize)
-    return math.gcd(VECTOR_BYTES, size) if SCHEMES[model.scheme][0].bits == 8 else VECTOR_BYTES
+def _storage(model: Model, dtype: str, projection: str, transposed: bool) -> tuple[str, int]:
+    """Layout and alignment. `quantize` stores `[N, K]`, 4-bit rows in whole vectors."""
+    (n, k), scheme = model.projections[projection], model.schemes[projection]
+    if scheme:
+        return "row", math.gcd(VECTOR_BYTES, k) if SCHEMES[scheme][0].bits == 8 else VECTOR_BYTES
+    layout, pitch = ("col", n) if transposed and model.experts > 1 else ("row", k)
+    return layout, math.gcd(VECTOR_BYTES, pitch * getattr(torch, dtype).itemsize)
 
 
 def _layer_key(model: Model, dtype: str, ep: int) -> LayerKey:
-    up, hidden = model.projections["w13"]
-    transposed = model.transposed and not model.scheme  # `quantize` stores `[N, K]`
-    layout, bias = "col" if transposed else "row", model.bias or model.layer_bias
-    pitches = (up, hidden) if transposed else (hidden, model.intermediate)
-    itemsize = getattr(torch, dtype).itemsize
+    (w13_layout, w13_alignment), (w2_layout, w2_alignment) = (
+        _storage(model, dtype, projection, model.transposed) for projection in model.projections
+    )
+    bias = model.bias or model.layer_bias
+    row_bytes = model.hidden * getattr(torch, dtype).itemsize
     return LayerKey(
         dtype,
         model.experts // ep,
         model.top_k,
-        hidden,
+        model.hidden,
         model.intermediate,
         "interleaved" if model.interleaved else "halves" if model.gated else "none",
-        w13_layout=layout,
-        w2_layout=layout,
-        alignment=math.gcd(hidden * itemsize, *(_row_alignment(model, dtype, p) for p in pitches)),
+        w13_layout=w13_layout,
+        w2_layout=w2_layout,
+        alignment=math.gcd(row_bytes, w13_alignment, w2_alignment),
         w13_bias=bias,
         w2_bias=bias,
         map_size=model.experts if ep > 1 else 0,
-        w13_scheme=model.scheme,
-        w2_scheme=model.scheme,
+        w13_scheme=model.schemes["w13"],
+        w2_scheme=model.schemes["w2"],
     )
 
 

@@ -20,8 +20,8 @@ UNGATED = (
     *("apertus", "arcee", "falcon", "jais2", "mpt", "nanochat", "nemotron", "nemotron_h", "rwkv"),
     "switch_transformers",
 )
-TRANSPOSED = ("gpt_oss", "openai_privacy_filter")
-BIASED = (*_UNGATED_WITH_BIAS, *TRANSPOSED, "recurrent_gemma")
+TRANSPOSED = ("aria", "aria_text", "gpt_oss", "llama4", "llama4_text", "openai_privacy_filter")
+BIASED = (*_UNGATED_WITH_BIAS, "gpt_oss", "openai_privacy_filter", "recurrent_gemma")
 BIAS_FIELD = {
     "ernie4_5": "use_bias",
     "falcon": "bias",

@@ -16,12 +16,19 @@ class Model:
     intermediate: int
     gated: bool = True
     bias: bool = False
-    # These describe its expert layer only. Its lone GEMMs are tuned on plain `[E, N, K]` weights.
+    # These three describe its expert layer only, not its lone GEMMs.
     interleaved: bool = False
     transposed: bool = False
     layer_bias: bool = False
     scheme: str = ""
     """How its weights are quantised, if they are."""
+    w2_scheme: str | None = None
+    """Where it differs from `scheme`."""
+    gemms_transposed: bool = False
+
+    @property
+    def schemes(self) -> dict[str, str]:
+        return {"w13": self.scheme, "w2": self.scheme if self.w2_scheme is None else self.w2_scheme}
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:

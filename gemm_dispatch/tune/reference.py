@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.backends.torch_prenorm import round_to_tf32
-from gemm_dispatch.formats import DECODE_TOKENS, FORMATS, activation_format, blocks
+from gemm_dispatch.formats import FORMATS, activation_format, blocks
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.prenorm_problem import parts_of_k
 from gemm_dispatch.problem import HALF_DTYPES
@@ -161,10 +161,7 @@ def _layer(call: LayerOperands) -> Iterator[tuple[Index, Tensor, Tensor]]:
     """A range of tokens at a time."""
     (experts, up, hidden), top_k = call.w13.shape, call.topk_ids.shape[1]
     dtype, all_ids = call.x.dtype, call.local_ids()
-    is_decode = len(call.x) <= DECODE_TOKENS
-    x_format, inner_format = (
-        activation_format(_format(w), is_decode=is_decode) for w in (call.w13, call.w2)
-    )
+    x_format, inner_format = (activation_format(_format(w)) for w in (call.w13, call.w2))
     eps = max(torch.finfo(dtype).eps, _FP8_SUM_EPS if x_format == "fp8_block" else 0)
     step = max(_LAYER_CHUNK_ELEMENTS // (top_k * max(up, hidden)), 1)
     for first in range(0, len(call.x), step):

@@ -13,6 +13,7 @@ from gemm_dispatch.dispatch.table_file import Entry, Timing
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import Problem
 from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
+from gemm_dispatch.tune.host_memory import is_out_of_memory
 from gemm_dispatch.tune.layer_workload import LayerWorkload
 from gemm_dispatch.tune.prenorm_workload import PrenormWorkload
 from gemm_dispatch.tune.reference import Reference
@@ -127,9 +128,9 @@ def _checked_kernels(
         try:
             kernel = candidate.prepare(problem)
             fault = first_fault(kernel)
-        except torch.cuda.OutOfMemoryError:
-            raise
         except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
             fault = f"{type(error).__name__}: {error}"
         if fault is None:
             kernels[candidate.kernel] = kernel

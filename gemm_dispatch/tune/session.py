@@ -12,9 +12,9 @@ import torch
 from tqdm import tqdm
 
 from gemm_dispatch.backends import BACKENDS
-from gemm_dispatch.dispatch.table_file import Entry
+from gemm_dispatch.dispatch.table_file import Entry, TableError
 from gemm_dispatch.dispatch.table_key import unquantized
-from gemm_dispatch.tune.host_memory import require_host_memory
+from gemm_dispatch.tune.host_memory import host_memory_limit, is_out_of_memory, require_host_memory
 from gemm_dispatch.tune.jobs import Job
 from gemm_dispatch.tune.search import tune
 from gemm_dispatch.tune.store import Store
@@ -50,7 +50,7 @@ class Session:
     def _work_through(self, jobs: Sequence[Job], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         interval = 0.1 if sys.stderr.isatty() else 10  # a log keeps every redraw
-        hidden = not (jobs and self._team.leads)
+        hidden, can_save = not (jobs and self._team.leads), True
         try:
             with tqdm(jobs, "tuning", unit="entry", mininterval=interval, disable=hidden) as bar:
                 for job in bar:
@@ -58,9 +58,13 @@ class Session:
                         break
                     bar.set_postfix_str(f"{job.key}, {job.rows} rows", refresh=False)
                     self._attempt(job)
+        except TableError:
+            can_save = False  # a second try would wait for the lock all over again
+            raise
         finally:
             self._workload = None
-            self._store.save()
+            if can_save:
+                self._store.save()
 
     def _is_current(self, entry: Entry) -> bool:
         usable = {name: b for name, b in BACKENDS.items() if b.missing(self._device) is None}
@@ -77,9 +81,13 @@ class Session:
         new_weights = () if self._workload else {job.key, unquantized(job.key)}  # type: ignore[type-var]
         try:
             require_host_memory(job.key, job.rows, self._device.handle, new_weights)
-            self._workload = self._workload or workload_for(job.key, self._device.handle)
-            entry = tune(self._workload, job.rows, job.top_k, functools.partial(self._fail, job))
-        except (torch.cuda.OutOfMemoryError, MemoryError):
+            with host_memory_limit(self._device.handle):
+                self._workload = self._workload or workload_for(job.key, self._device.handle)
+                on_failure = functools.partial(self._fail, job)
+                entry = tune(self._workload, job.rows, job.top_k, on_failure)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             self.skipped.append(job)
             tqdm.write(f"skipped {job.key}, {job.rows} rows: it does not fit in memory", sys.stderr)
             return
