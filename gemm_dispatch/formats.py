@@ -1,4 +1,4 @@
-"""The quantised formats, and which calls quantise their activations."""
+"""The quantised formats, and which of them quantise their activations."""
 
 from __future__ import annotations
 
@@ -18,26 +18,30 @@ class Format:
     """How many rows of the weights share a scale. Each row of activations has its own."""
     group_sizes: tuple[int, ...]
     """How many values along K may share a scale, the default first; 0 for all."""
+    scales_dtypes: tuple[torch.dtype, ...]
+    """What the weights' scales may be, with uint8 for e8m0. Activations' are fp32."""
+    zero_byte: int = 0
+    """A byte of values that are all 0."""
+    casts_scales: bool = False
+    """Whether the scales take the dtype that the weights are cast to."""
 
 
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FP8_SCALES = (torch.float32, torch.bfloat16, torch.uint8)
 FORMATS = {
     format.name: format
     for format in (
-        Format("fp8_block", 8, torch.float8_e4m3fn, 128, (128,)),
-        Format("int8", 8, torch.int8, 1, (0,)),
-        Format("int4", 4, torch.uint8, 1, (128, 64, 32)),
-        Format("mxfp4", 4, torch.uint8, 1, (32,)),
+        Format("fp8_block", 8, torch.float8_e4m3fn, 128, (128,), _FP8_SCALES),
+        Format("int8", 8, torch.int8, 1, (0,), _FLOATS),
+        Format("int4", 4, torch.uint8, 1, (128, 64, 32), _FLOATS, 0x88, casts_scales=True),
+        Format("mxfp4", 4, torch.uint8, 1, (32,), (torch.uint8,)),
     )
 }
 
-# An `fp8_block` call this small would spend longer quantising its activations than it saves.
-DECODE_ROWS = 16
-DECODE_TOKENS = 4
 
-
-def activation_format(weights: str | None, *, is_decode: bool) -> str | None:
+def activation_format(weights: str | None) -> str | None:
     """What plain activations become before they meet weights in this format; None if they stay."""
-    return weights if weights == "int8" or (weights == "fp8_block" and not is_decode) else None
+    return weights if weights in ("fp8_block", "int8") else None
 
 
 def blocks(size: int, block: int) -> int:

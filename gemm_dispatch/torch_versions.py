@@ -61,8 +61,10 @@ def register_container(
     fields: Sequence[str],
     flatten: Callable[[Any], tuple[list[Tensor], Any]],
     unflatten: Callable[[Iterable[Tensor], Any], Any],
+    context_to_json: Callable[[Any], Any],
+    context_from_json: Callable[[Any], Any],
 ) -> None:
-    """Shows tracers the tensors in `fields`, and lets `torch.load` make a `kind`."""
+    """Shows tracers the tensors in `fields`, and lets `torch.load` and exports hold a `kind`."""
 
     def flatten_with_keys(container: Any) -> tuple[list[tuple[Any, Tensor]], Any]:
         leaves, context = flatten(container)
@@ -74,6 +76,8 @@ def register_container(
             flatten,
             unflatten,
             serialized_type_name=f"gemm_dispatch.{kind.__name__}",
+            to_dumpable_context=context_to_json,
+            from_dumpable_context=context_from_json,
             flatten_with_keys_fn=flatten_with_keys,
         )
     else:

@@ -5,8 +5,9 @@ compressed-tensors pins torch, so no extra installs it: its tests run wherever i
 
 import pytest
 import torch
+from harness import capture
 
-from gemm_dispatch import QuantizedTensor
+from gemm_dispatch import QuantizedTensor, fused_moe, group_gemm, linear, quantize_activations
 from gemm_dispatch.quant import slices
 from gemm_dispatch.torch_versions import E8M0_DTYPES
 
@@ -39,9 +40,10 @@ def test_fp8_reads_as_in_transformers(device, shape, dtype):
     expected = fp8.Fp8Dequantize(None)._dequantize_one(values, scales, torch.bfloat16)
 
     values = values.to(device)
-    q = from_checkpoint("fp8_block", values, scales.to(device))
+    scales = scales.to(device)
+    q = from_checkpoint("fp8_block", values, scales)
     assert torch.equal(q.dequantize().cpu(), expected)
-    assert q.values.data_ptr() == values.data_ptr() and q.scales.dtype == torch.float32
+    assert q.values.data_ptr() == values.data_ptr() and q.scales.data_ptr() == scales.data_ptr()
 
 
 def test_fp8_blocks_are_128_wide_even_when_the_last_is_ragged():
@@ -59,8 +61,79 @@ def test_int8_has_a_scale_for_each_channel(shape, dtype):
     q = from_checkpoint("int8", values, torch.nn.Parameter(scales))
     assert torch.equal(q.dequantize(torch.float32), values * scales.float().view(2, 5, 1))
     assert q.values.data_ptr() == values.data_ptr()
-    assert (q.scales.shape, q.scales.dtype) == ((2, 5, 1), torch.float32)
+    assert (q.scales.shape, q.scales.dtype) == ((2, 5, 1), dtype)
     assert not q.scales.requires_grad
+
+
+def test_the_ends_of_e8m0_are_what_fp8_checkpoints_mean(device):
+    values = torch.full((384, 1), 256.0).to(FP8).to(device)
+    codes = torch.tensor([[0], [127], [255]], dtype=torch.uint8, device=device)
+    q = from_checkpoint("fp8_block", values, codes)
+    expected = torch.tensor([2.0**-119, 256, torch.nan])
+    result = linear(torch.full((1, 1), 448.0, device=device), q)[0, ::128].cpu()
+    for found, factor in ((q.dequantize(torch.float32)[::128, 0].cpu(), 1), (result, 448)):
+        torch.testing.assert_close(found, factor * expected, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def published_bytes(format, dtype, device):
+    """Values and scales of `[2, 256, 256]`, the scales as every other one of a larger tensor."""
+    is_fp8 = format == "fp8_block"
+    values = (30 * torch.randn(2, 256, 256)).to(FP8 if is_fp8 else torch.int8)
+    exponents = torch.randint(-11, -6, (2, 2, 4) if is_fp8 else (2, 512))
+    scales = (exponents + 127).byte().view(dtype) if dtype.itemsize == 1 else 2.0**exponents
+    return values.to(device), scales.to(device, dtype)[..., ::2], (2.0**exponents)[..., ::2]
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [
+        *[("fp8_block", x) for x in (torch.float32, torch.bfloat16, torch.uint8, *E8M0_DTYPES)],
+        *[("int8", x) for x in (torch.float32, torch.bfloat16, torch.float16)],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_eight_bit_weights_follow_a_training_step(device, format, dtype, tokens):
+    x = torch.randn(tokens, 256, dtype=torch.bfloat16, device=device)
+    counts = torch.tensor([1, tokens - 1], device=device)
+    ids = (torch.arange(tokens, device=device) % 2)[:, None]
+    choices = torch.ones(tokens, 1, device=device), ids
+
+    def run(w):
+        return torch.cat(
+            [group_gemm(x, w, counts), fused_moe(x, w, w, *choices, activation="relu2")]
+        )
+
+    values, scales, _ = published_bytes(format, dtype, device)
+    q = from_checkpoint(format, values, scales)
+    run(q)
+    graph, replayed = capture(lambda: run(q)) if device.type == "cuda" else (None, None)
+    new_values, new_scales, in_fp32 = published_bytes(format, dtype, device)
+    values.copy_(new_values)
+    scales.copy_(new_scales)
+    expected = run(from_checkpoint(format, new_values, in_fp32.to(device))).float()
+    assert (run(q) - expected).norm() < 0.01 * expected.norm()
+    if graph:
+        graph.replay()
+        assert torch.equal(replayed, run(q))
+
+
+def test_activations_keep_fp32_scales():
+    x = quantize_activations(torch.ones(2, 8), "int8")
+    w = from_checkpoint("int8", x.values, x.scales.bfloat16())
+    with pytest.raises(TypeError, match=r"x\.scales must have one of the dtypes float32, got"):
+        linear(w, w)
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_four_bit_weights_share_no_memory_with_their_source(format):
+    values = random_bytes(16, 32).view(torch.int32 if format == "int4" else torch.uint8)
+    scales = torch.ones(2, 16).half() if format == "int4" else random_bytes(2, 16, low=99, high=130)
+    q = from_checkpoint(format, values, scales.T)  # as kernels read them, so tempting to keep
+    before = q.dequantize()
+    values.zero_()
+    scales.zero_()
+    assert torch.equal(q.dequantize(), before)
 
 
 @pytest.mark.parametrize("k", [32, 2880])

@@ -1,4 +1,4 @@
-"""`quantize`, the bytes of each format, and `QuantizedTensor` itself. No op runs here."""
+"""`quantize`, the bytes of each format, and `QuantizedTensor` itself."""
 
 import copy
 import io
@@ -10,7 +10,7 @@ import torch
 from harness.versions import require_torch
 from torch.utils import _pytree as pytree
 
-from gemm_dispatch import QuantizedTensor, quantize
+from gemm_dispatch import QuantizedTensor, linear, quantize
 from gemm_dispatch.quant import codec, slices
 from gemm_dispatch.torch_versions import is_at_least
 
@@ -268,6 +268,21 @@ def test_compiling_through_it_does_not_specialise_on_rows(format):
         q = quantize(random_weights(experts, 144, 200), format)
         with torch.compiler.set_stance(stance):
             assert function(q) == q.scales.float().sum() + experts * 144
+
+
+@every_format
+def test_an_exported_program_that_takes_one_is_saved_and_loaded(format):
+    require_torch("2.8", "export of these ops")
+
+    class Linear(torch.nn.Module):
+        def forward(self, x, weights):
+            return linear(x, weights)
+
+    x, file = random_weights(3, 200), io.BytesIO()
+    first, second = quantize(random_weights(2, 13, 200), format)
+    torch.export.save(torch.export.export(Linear(), (x, first.clone())), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert torch.equal(loaded(x, second), linear(x, second))
 
 
 def test_repr():

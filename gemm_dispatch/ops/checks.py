@@ -16,12 +16,6 @@ from gemm_dispatch.quant.tensor import QuantizedTensor
 AnyTensor = Tensor | QuantizedTensor
 
 QUANTIZABLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_SCALES_DTYPES = {
-    "fp8_block": (torch.float32,),
-    "int8": (torch.float32,),
-    "int4": QUANTIZABLE_DTYPES,
-    "mxfp4": (torch.uint8,),
-}
 MAX_SIZE = 2**31 - 2**16
 """Kernels hold sizes in 32 bits, and round them up to whole tiles."""
 
@@ -100,9 +94,9 @@ def require_same_device(name: str, first: AnyTensor, **others: AnyTensor | None)
             require_same_device(other, tensor.values, **{f"{other}.scales": tensor.scales})
 
 
-def require_well_formed(**tensors: AnyTensor) -> None:
+def require_well_formed(x: AnyTensor | None = None, **weights: AnyTensor) -> None:
     """A `QuantizedTensor`'s parts can be replaced, and kernels would read past the wrong ones."""
-    for name, tensor in tensors.items():
+    for name, tensor in {"x": x, **weights}.items():
         if not isinstance(tensor, QuantizedTensor):
             continue
         format, (*lead, k) = FORMATS[tensor.format], tensor.shape
@@ -111,9 +105,10 @@ def require_well_formed(**tensors: AnyTensor) -> None:
                 f"{name}.group_size must be one of {format.group_sizes}, got {tensor.group_size}"
             )
         row_blocks = [*lead[:-1], *(blocks(rows, tensor.block_rows) for rows in lead[-1:])]
+        scales_dtypes = format.scales_dtypes if name in weights else (torch.float32,)
         for part, shape, dtypes in (
             ("values", [*lead, packed_size(k) if format.bits == 4 else k], (format.values_dtype,)),
-            ("scales", [*row_blocks, blocks(k, tensor.group_size)], _SCALES_DTYPES[format.name]),
+            ("scales", [*row_blocks, blocks(k, tensor.group_size)], scales_dtypes),
         ):
             stored = getattr(tensor, part)
             require_dtype(f"{name}.{part}", stored, dtypes)

@@ -13,14 +13,6 @@ from gemm_dispatch.quant import checks, codec
 from gemm_dispatch.quant.slices import slices
 from gemm_dispatch.torch_versions import E8M0_DTYPES
 
-_FLOAT_SCALES = (torch.float32, torch.bfloat16, torch.float16)
-_E8M0_SCALES = (torch.uint8, *E8M0_DTYPES)
-_VALUES_AND_SCALES = {
-    "fp8_block": (torch.float8_e4m3fn, (torch.float32, torch.bfloat16, *_E8M0_SCALES)),
-    "int8": (torch.int8, _FLOAT_SCALES),
-    "int4": (torch.int32, _FLOAT_SCALES),
-    "mxfp4": (torch.uint8, _E8M0_SCALES),
-}
 _NIBBLES_PER_WORD = 8
 
 
@@ -38,15 +30,17 @@ def read(
     weight_shape: Tensor | Sequence[int] | None,
     group_size: int | None,
 ) -> Weights:
-    checks.require_group_size(checks.format_named(format), group_size)
-    values_dtype, scales_dtypes = _VALUES_AND_SCALES[format]
+    spec = checks.format_named(format)
+    checks.require_group_size(spec, group_size)
+    values_dtype = torch.int32 if format == "int4" else spec.values_dtype
+    scales_dtypes = spec.scales_dtypes + (E8M0_DTYPES if torch.uint8 in spec.scales_dtypes else ())
     checks.require_tensor(f"{format} values", values, (values_dtype,))
     checks.require_tensor(f"{format} scales", scales, scales_dtypes)
     checks.require_matrices("values", values)
     if scales.device != values.device:
         raise ValueError(f"scales must be on values' device {values.device}, got {scales.device}")
 
-    values, scales, stated = values.detach(), scales.detach(), _sizes(weight_shape)
+    values, scales, stated = values.detach(), as_read(scales.detach()), _sizes(weight_shape)
     if format == "fp8_block":
         weights = _read_fp8(values, scales)
     elif format == "int8":
@@ -62,12 +56,9 @@ def read(
     return weights
 
 
-def fp32_scales(scales: Tensor) -> Tensor:
-    if scales.dtype != torch.uint8:
-        return scales.float()
-    # e8m0 has no zero and no infinity.
-    powers = codec.from_e8m0(scales).masked_fill_(scales == 0, 2.0**-127)
-    return powers.masked_fill_(scales == 255, torch.nan)
+def as_read(scales: Tensor) -> Tensor:
+    """The same memory in a dtype that kernels take: e8m0, which old torch lacks, as bytes."""
+    return scales.view(torch.uint8) if scales.dtype in E8M0_DTYPES else scales
 
 
 def _read_fp8(values: Tensor, scales: Tensor) -> Weights:
@@ -75,13 +66,13 @@ def _read_fp8(values: Tensor, scales: Tensor) -> Weights:
     block_rows, (group_size,) = FORMATS["fp8_block"].block_rows, FORMATS["fp8_block"].group_sizes
     expected = (*leading, blocks(n, block_rows), blocks(k, group_size))
     _require_scales(scales, "[..., ceil(N / 128), ceil(K / 128)]", expected)
-    return Weights(values, fp32_scales(scales), tuple(values.shape), group_size)
+    return Weights(values, scales, tuple(values.shape), group_size)
 
 
 def _read_int8(values: Tensor, scales: Tensor) -> Weights:
     rows = values.shape[:-1]
     _require_scales(scales, "[..., N] or [..., N, 1]", rows, (*rows, 1))
-    return Weights(values, scales.reshape(*rows, 1).float(), tuple(values.shape), 0)
+    return Weights(values, scales.view(*rows, 1), tuple(values.shape), 0)
 
 
 def _read_int4(
@@ -102,7 +93,7 @@ def _read_int4(
             f"of {k // groups}, which int4 cannot take; if the former, pass group_size={size}"
         )
     packs = _repack(words, k, codec.INT4_ZERO)
-    return Weights(packs, codec.as_nibble_scales(scales), (*rows, k), size)
+    return Weights(packs, codec.copy_nibble_scales(scales), (*rows, k), size)
 
 
 def _read_mxfp4(values: Tensor, scales: Tensor) -> Weights:
@@ -116,8 +107,7 @@ def _read_mxfp4(values: Tensor, scales: Tensor) -> Weights:
         values = values.flatten(-2)
     *rows, k = *values.shape[:-1], 2 * values.shape[-1]
     _require_scales(scales, "[..., N, ceil(K / 32)]", (*rows, blocks(k, group_size)))
-    scales = codec.as_nibble_scales(scales.view(torch.uint8))
-    return Weights(_repack(values, k, 0), scales, (*rows, k), group_size)
+    return Weights(_repack(values, k, 0), codec.copy_nibble_scales(scales), (*rows, k), group_size)
 
 
 def _repack(values: Tensor, k: int, padding: int) -> Tensor:

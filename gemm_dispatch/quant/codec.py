@@ -63,14 +63,15 @@ def dequantize(
 ) -> Tensor:
     """Values times scales, contiguous. 4-bit formats multiply in `dtype`, as the kernels do."""
     working = dtype if FORMATS[format].bits == 4 else torch.promote_types(dtype, torch.float32)
-    scales = from_e8m0(scales) if format == "mxfp4" else scales
+    if scales.dtype == torch.uint8:
+        scales = from_e8m0(scales) if FORMATS[format].bits == 4 else _exactly_from_e8m0(scales)
     groups = grouped(raw_values(format, values, k, working), group_size)
     groups *= _for_each_row(scales.to(working), values, block_rows)
     return _ungrouped(groups, k).to(dtype).contiguous()
 
 
 def from_e8m0(scales: Tensor) -> Tensor:
-    """As the kernels read them: the least, 2^-127, comes out as 0, and NaN as infinity."""
+    """As 4-bit kernels read them: the least, 2^-127, comes out as 0, and NaN as infinity."""
     return (scales.to(torch.int32) << 23).view(torch.float32)
 
 
@@ -105,6 +106,10 @@ def as_nibble_scales(scales: Tensor) -> Tensor:
     steps = (*leading, pitch, int(scales.storage_offset()))
     if along_n == 1 and all(step * scales.element_size() % VECTOR_BYTES == 0 for step in steps):
         return scales
+    return copy_nibble_scales(scales)
+
+
+def copy_nibble_scales(scales: Tensor) -> Tensor:
     return new_nibble_scales(scales.shape, scales.dtype, scales.device).copy_(scales)
 
 
@@ -115,6 +120,11 @@ def grouped(x: Tensor, group_size: int, padding: int = 0) -> Tensor:
     if groups * size != k:
         x = pad(x, (0, groups * size - k), value=padding)
     return torch.unflatten(x, -1, (groups, size))
+
+
+def _exactly_from_e8m0(scales: Tensor) -> Tensor:
+    powers = from_e8m0(scales).masked_fill_(scales == 0, 2.0**-127)
+    return powers.masked_fill_(scales == 255, torch.nan)
 
 
 def _ungrouped(groups: Tensor, k: int) -> Tensor:

@@ -55,7 +55,7 @@ class QuantizedTensor:
         group_size: int | None = None,
         dtype: torch.dtype | None = None,
     ) -> QuantizedTensor:
-        """Weights as they are published. 8-bit values are used in place; 4-bit ones are repacked.
+        """Weights as published. 8-bit values and scales are used in place; 4-bit ones are copied.
 
         - `"fp8_block"`: DeepSeek's and Qwen's `weight` and `weight_scale_inv`.
         - `"int8"`: int8 `[..., N, K]`, with scales `[..., N]` or `[..., N, 1]`.
@@ -69,7 +69,7 @@ class QuantizedTensor:
             format, values, scales, weight_shape, group_size
         )
         if dtype is None:
-            dtype = scales.dtype if format == "int4" else torch.bfloat16
+            dtype = scales.dtype if FORMATS[format].casts_scales else torch.bfloat16
         checks.require_float_dtype(dtype)
         return cls(format, values, scales, shape, dtype, size, FORMATS[format].block_rows)
 
@@ -106,7 +106,7 @@ class QuantizedTensor:
         scales = self.scales
         if dtype is not None:
             checks.require_float_dtype(dtype)
-            if self.format == "int4":
+            if FORMATS[self.format].casts_scales:
                 scales = scales.to(torch.float32 if dtype == torch.float64 else dtype)
         values = self.values.to(device=device, non_blocking=non_blocking)
         # The host must wait for scales that it may have to lay out again.
@@ -129,7 +129,7 @@ class QuantizedTensor:
         """Some of the experts, or of a matrix's rows. `None` makes a matrix one expert."""
         if isinstance(index, tuple) or (isinstance(index, Tensor) and index.dim() > 1):
             raise IndexError("a QuantizedTensor is indexed along its first dimension only")
-        if isinstance(index, list | Tensor):  # old versions of torch gather no fp8
+        if isinstance(index, (list, Tensor)):  # old versions of torch gather no fp8
             values = self.values.view(torch.uint8)[index].view(self.values.dtype)
         else:
             values = self.values[index]
@@ -174,4 +174,16 @@ def _unflatten(leaves: Iterable[Tensor], context: Any) -> QuantizedTensor:
     return QuantizedTensor(format, values, scales, (k,), dtype, group_size, block_rows)
 
 
-register_container(QuantizedTensor, ("values", "scales"), _flatten, _unflatten)
+def _to_json(context: Any) -> list[Any]:
+    format, k, dtype, *blocking = context
+    return [format, k, dtype_name(dtype), *blocking]
+
+
+def _from_json(saved: list[Any]) -> Any:
+    format, k, dtype, *blocking = saved
+    return format, k, getattr(torch, dtype), *blocking
+
+
+register_container(
+    QuantizedTensor, ("values", "scales"), _flatten, _unflatten, _to_json, _from_json
+)
