@@ -11,6 +11,7 @@ from gemm_dispatch.ops.explain import explain
 from gemm_dispatch.ops.grouped import group_gemm
 from gemm_dispatch.ops.integer import int_matmul, int_scaled_matmul
 from gemm_dispatch.ops.layer import fused_moe
+from gemm_dispatch.ops.layer_weights import join_experts, shard_experts
 from gemm_dispatch.ops.linear import linear
 from gemm_dispatch.ops.masked import masked_group_gemm
 from gemm_dispatch.ops.prenorm import tf32_hc_prenorm_gemm
@@ -34,12 +35,14 @@ __all__ = [
     "group_gemm",
     "int_matmul",
     "int_scaled_matmul",
+    "join_experts",
     "linear",
     "masked_group_gemm",
     "permute102_baddbmm_permute102",
     "quantize",
     "quantize_activations",
     "route",
+    "shard_experts",
     "tf32_hc_prenorm_gemm",
     "use_backend",
 ]
