@@ -138,6 +138,33 @@ def test_the_expert_parallel_sentinel_contributes_nothing(device, path):
     assert not result[0].any()
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize(
+    ("product", "bias", "weight"), [(94_000, 0, 0.25), (100_000, -40_000, 1), (1e6, 0, -0.06)]
+)
+def test_unfused_fp16_is_finite_where_the_weighted_term_is(device, tokens, product, bias, weight):
+    experts = custom_experts("relu", has_bias=True)
+    experts.gate_up_proj.zero_()
+    experts.gate_up_proj_bias.fill_(10)
+    experts.down_proj.fill_(product / (100 * WIDTH))
+    experts.down_proj_bias.fill_(bias)
+    hidden, ids, _ = routing(tokens, device)
+    weights = torch.tensor([weight, 0], device=device).expand(tokens, -1)
+    result = experts.half().to(device)(hidden.half(), ids, weights)
+    assert_close(result.cpu(), torch.full((tokens, H), (product + bias) * weight), torch.float16)
+
+
+def test_unfused_fp16_keeps_small_activations_under_small_weights(device):
+    experts = custom_experts("mish").half()
+    experts.gate_up_proj *= 0.03
+    experts.down_proj *= 10_000
+    hidden, ids, weights = routing(19, device)
+    hidden, weights = hidden.half(), weights / 10_000
+    result = experts.to(device)(hidden, ids, weights)
+    expected = run_as("eager", experts.float(), hidden.float(), ids, weights)
+    assert_close(result, expected, torch.float16)
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_no_tokens(device, path):
     assert custom_experts(**PATHS[path]).to(device)(*routing(0, device)).shape == (0, H)

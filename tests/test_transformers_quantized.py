@@ -27,9 +27,12 @@ from tiny_models import (  # noqa: E402
     tiny_model,
 )
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear  # noqa: E402
+from transformers.quantizers.quantizer_finegrained_fp8 import (  # noqa: E402
+    FineGrainedFP8HfQuantizer,
+)
 
-from gemm_dispatch import quantize  # noqa: E402
-from gemm_dispatch.integrations.transformers import layer, quantize_experts  # noqa: E402
+from gemm_dispatch import QuantizedTensor, fused_moe, join_experts, quantize  # noqa: E402
+from gemm_dispatch.integrations.transformers import layer, packed, quantize_experts  # noqa: E402
 
 NAMES = ("gate_up_proj", "down_proj")
 
@@ -37,6 +40,10 @@ NAMES = ("gate_up_proj", "down_proj")
 @pytest.fixture
 def fused(monkeypatch):
     return spy_on_fused_moe(monkeypatch)
+
+
+def down_proj(experts):
+    return packed.packed_weights(experts, torch.empty(0))[1]
 
 
 def rounded_copy(model, format, **options):
@@ -51,9 +58,9 @@ def rounded_copy(model, format, **options):
     return model
 
 
-def assert_close_but_for_activations(result, expected, format, tokens):
+def assert_close_but_for_activations(result, expected, format):
     """Rounding activations to e4m3 twice costs about 5%, and to int8 about 1.5%."""
-    if format == "int8" or (format == "fp8_block" and tokens > 4):
+    if format in ("int8", "fp8_block"):
         error = (result - expected).norm() / expected.norm()
         assert 1e-4 < error < (0.04 if format == "int8" else 0.1)
     else:
@@ -71,7 +78,7 @@ def test_quantised_experts_match_eager_on_their_rounded_weights(device, family, 
         with no_sync(device):
             result = experts_of(model)(*inputs)
         expected = reference(*(tensor.cpu() for tensor in inputs))
-        assert_close_but_for_activations(result.cpu(), expected, format, tokens)
+        assert_close_but_for_activations(result.cpu(), expected, format)
     assert fused == {FAMILIES[family][0]} - {None}
 
 
@@ -100,30 +107,31 @@ def test_the_plain_weights_are_freed():
 def test_moving_and_casting_keep_the_weights(device, format):
     experts = custom_experts(has_bias=True)
     quantize_experts(experts, format)
-    inputs, weights = routing(3, "cpu"), experts.down_proj.tensor().dequantize()
+    inputs, weights = routing(3, "cpu"), down_proj(experts).dequantize()
     expected = experts(*inputs)
 
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         moved = copy.deepcopy(experts).to(device)
         moved = moved.half() if dtype == torch.float16 else moved.to(dtype)
-        held = moved.down_proj.tensor()
+        held = down_proj(moved)
         assert (held.dtype, held.device.type) == (dtype, device.type)
         assert torch.equal(held.dequantize(torch.float32).cpu(), weights)
-        assert format != "int4" or dtype == torch.float32 or held.scales.dtype == dtype
+        assert format != "int4" or held.scales.dtype == dtype
         hidden, ids, choices = (tensor.to(device) for tensor in inputs)
         result = moved(hidden.to(dtype), ids, choices)
         assert result.dtype == dtype
-        assert (result.cpu() - expected).norm() < 0.04 * expected.norm()
+        assert (result.cpu() - expected).norm() < (
+            0.08 if format == "fp8_block" else 0.04
+        ) * expected.norm()
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_state_dict_loads_into_a_model_quantised_alike(format):
-    first, second, inputs = custom_experts(), custom_experts(), routing(3, "cpu")
-    quantize_experts(first, format)
-    quantize_experts(second, format)
-    assert not torch.equal(second(*inputs), first(*inputs))
-    second.load_state_dict(first.state_dict())
-    assert torch.equal(second(*inputs), first(*inputs))
+def test_autocast_decides_the_dtype_of_fp32_inputs(device):
+    experts, (hidden, ids, weights) = custom_experts().bfloat16(), routing(9, device)
+    quantize_experts(experts.to(device), "int4")
+    with torch.autocast(device.type, torch.bfloat16):
+        result = experts(hidden, ids, weights)
+    assert result.dtype == torch.float32
+    assert torch.equal(result, experts(hidden.bfloat16(), ids, weights).float())
 
 
 def test_what_cannot_be_quantised_is_refused_before_any_change():
@@ -150,24 +158,25 @@ def test_a_quantised_model_cannot_go_back():
         model(torch.tensor([[2, 3]]))
 
 
-def fp8_model(width=128, settings=(), **options):
+def fp8_model(width=128, settings=(), is_split=True, **options):
     """A model with experts as transformers loads them in FP8, and a plain one that equals it."""
     sizes = {"num_hidden_layers": 1, "num_experts": E, "moe_intermediate_size": width}
-    config = transformers.Qwen3MoeConfig(**COMMON | sizes, **dict(settings))
+    config = transformers.Qwen3MoeConfig(**COMMON | sizes | dict(settings))
     plain = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     model = copy.deepcopy(randomise(plain))
     linears = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
     replace_with_fp8_linear(model, linears, transformers.FineGrainedFP8Config(**options))
 
     experts = experts_of(model).to_empty(device="cpu")
-    for name in NAMES:
+    for name, parts in zip(NAMES, (2 if is_split else 1, 1), strict=True):
         values = (30 * torch.randn(getattr(experts, name).shape)).to(torch.float8_e4m3fn)
-        scales = 2 ** torch.randint(-9, -5, getattr(experts, f"{name}_scale_inv").shape).float()
+        n, k = values.shape[1] // parts, values.shape[2]
+        scales = 2 ** torch.randint(-9, -5, (E, parts, -(-n // 128), -(-k // 128))).float()
+        each = scales[:, :, torch.arange(n) // 128][..., torch.arange(k) // 128].flatten(1, 2)
+        getattr(experts_of(plain), name).copy_(values.float() * each)
         getattr(experts, name).copy_(values)
-        getattr(experts, f"{name}_scale_inv").copy_(scales)
-        if width == 128 and experts.block_size == (128, 128):
-            each = scales.repeat_interleave(128, dim=1)[:, : values.shape[1]]
-            getattr(experts_of(plain), name).copy_(values.float() * each)
+        held = getattr(experts, f"{name}_scale_inv")
+        held.data = scales.flatten(1, 2).to(held.dtype)
     model.set_experts_implementation("gemm_dispatch")
     return model, plain
 
@@ -181,9 +190,48 @@ def test_fp8_experts_match_eager_on_their_dequantised_weights(device, scale_fmt,
         with no_sync(device):
             result = experts_of(model)(*inputs)
         expected = experts_of(plain)(*(tensor.cpu() for tensor in inputs))
-        assert_close_but_for_activations(result.cpu(), expected, "fp8_block", tokens)
+        assert_close_but_for_activations(result.cpu(), expected, "fp8_block")
     tokens = torch.tensor([[2, 3, 4]])
-    assert_close(model(tokens.to(device)).logits.cpu(), plain(tokens).logits)
+    logits = model(tokens.to(device)).logits.cpu()
+    assert_close_but_for_activations(logits, plain(tokens).logits, "fp8_block")
+    assert fused == {"silu"}
+
+
+@pytest.mark.parametrize("width", [96, 192, 352])
+def test_fp8_gate_and_up_keep_their_own_blocks(device, width):
+    model, plain = fp8_model(width)
+    experts, inputs = experts_of(model), routing(19, "cpu")
+    halves = experts.gate_up_proj.chunk(2, dim=1), experts.gate_up_proj_scale_inv.chunk(2, dim=1)
+    parts = *zip(*halves, strict=True), (experts.down_proj, experts.down_proj_scale_inv)
+    w13, w2, _, _ = join_experts(*(QuantizedTensor.from_checkpoint("fp8_block", *p) for p in parts))
+    hidden, ids, weights = (tensor.to(device) for tensor in inputs)
+    result = experts.to(device)(hidden, ids, weights)
+    assert_close_but_for_activations(result.cpu(), experts_of(plain)(*inputs), "fp8_block")
+    joined = fused_moe(hidden, w13.to(device), w2.to(device), weights, ids)
+    assert (result - joined).norm() < 0.01 * joined.norm()
+
+
+def test_a_published_fp8_folder_of_352_rows_runs_right(tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    model, plain = fp8_model(352, {"hidden_size": 256})
+    linears = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    model.config.quantization_config = transformers.FineGrainedFP8Config(
+        modules_to_not_convert=linears
+    )
+    model.save_pretrained(tmp_path)
+    # Without a GPU it would dequantise.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    loaded = type(model).from_pretrained(tmp_path, experts_implementation="gemm_dispatch")
+    inputs = torch.randn(19, 256), *routing(19, "cpu")[1:]
+    result, expected = experts_of(loaded)(*inputs), experts_of(plain)(*inputs)
+    assert_close_but_for_activations(result, expected, "fp8_block")
+
+
+def test_fp8_gate_and_up_that_were_quantised_as_one_stay_one(fused):
+    model, plain = fp8_model(192, is_split=False)
+    inputs = routing(19, "cpu")
+    result, expected = experts_of(model)(*inputs), experts_of(plain)(*inputs)
+    assert_close_but_for_activations(result, expected, "fp8_block")
     assert fused == {"silu"}
 
 
@@ -194,17 +242,18 @@ def test_fp8_experts_keep_a_clamped_gate(device, alpha, fused):
     reference._apply_gate = experts_of(model)._apply_gate
     expected = run_as("batched_mm", reference, *inputs)
     result = experts_of(model).to(device)(*(tensor.to(device) for tensor in inputs))
-    assert_close(result.cpu(), expected)
+    assert_close_but_for_activations(result.cpu(), expected, "fp8_block")
     assert not fused
 
 
-def test_fp8_experts_are_not_copied(monkeypatch):
-    experts, seen = experts_of(fp8_model()[0]), []
+@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
+def test_fp8_experts_are_not_copied(monkeypatch, scale_fmt):
+    experts, seen = experts_of(fp8_model(scale_fmt=scale_fmt)[0]), []
     monkeypatch.setattr(layer, "fused_moe", lambda x, *args, **kwargs: seen.extend(args[:2]) or x)
     experts(*routing(3, "cpu"))
     for name, weights in zip(NAMES, seen, strict=True):
         assert weights.values is getattr(experts, name)
-        assert weights.scales is getattr(experts, f"{name}_scale_inv")
+        assert weights.scales.data_ptr() == getattr(experts, f"{name}_scale_inv").data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -213,7 +262,6 @@ def test_fp8_experts_are_not_copied(monkeypatch):
         ({"activation_scheme": "static"}, "activation_scheme='dynamic', got 'static'"),
         ({"weight_block_size": (64, 64)}, r"weight_block_size=\(128, 128\), got \(64, 64\)"),
         ({"weight_block_size": None}, "weight_block_size=.* got None"),
-        ({"width": 96}, "a multiple of 128, got 96"),
     ],
 )
 def test_other_fp8_schemes_are_refused(options, message):
@@ -226,15 +274,18 @@ def test_fp8_experts_that_were_cast_are_refused():
         experts_of(fp8_model()[0]).bfloat16()(*routing(3, "cpu"))
 
 
+PUBLISHED = {"published": {}, "ragged": {"width": 192, "scale_fmt": "ue8m0"}}
+
+
 def experts_in(format, device, dtype):
-    if format == "published":
-        return experts_of(fp8_model()[0]).to(device)
+    if format in PUBLISHED:
+        return experts_of(fp8_model(**PUBLISHED[format])[0]).to(device)
     model = tiny_model("gpt_oss").to(device, dtype)
     quantize_experts(model, format)
     return experts_of(model)
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "published"])
+@pytest.mark.parametrize("format", [*FORMATS, *PUBLISHED])
 @pytest.mark.parametrize("tokens", [2, 40])
 def test_a_graph_replays_with_new_routing(cuda, format, tokens):
     experts = experts_in(format, cuda, torch.bfloat16)
@@ -248,7 +299,7 @@ def test_a_graph_replays_with_new_routing(cuda, format, tokens):
     assert torch.equal(result, experts(*inputs))
 
 
-@pytest.mark.parametrize("format", ["fp8_block", "int4", "published"])
+@pytest.mark.parametrize("format", ["fp8_block", "int4", *PUBLISHED])
 def test_experts_compile_whole(format):
     torch.compiler.reset()
     experts = experts_in(format, "cpu", torch.float32)

@@ -19,10 +19,12 @@ from gemm_dispatch.integrations.transformers.fp8 import fp8_weights
 from gemm_dispatch.integrations.transformers.layer import (
     IMPLEMENTATION,
     Weights,
+    plain_weights,
     projection_names,
     run_experts,
 )
-from gemm_dispatch.integrations.transformers.quantized import QuantizedWeights, quantize_experts
+from gemm_dispatch.integrations.transformers.packed import is_packed, packed_weights
+from gemm_dispatch.integrations.transformers.quantized import quantize_experts
 
 __all__ = ["quantize_experts"]
 
@@ -31,8 +33,13 @@ __all__ = ["quantize_experts"]
 def _experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    first, second = projection_names(experts)
-    w13, w2 = _weights(experts, first), _weights(experts, second)
+    w13: Weights
+    w2: Weights
+    if is_packed(experts):
+        w13, w2 = packed_weights(experts, hidden_states)
+    else:
+        first, second = projection_names(experts)
+        w13, w2 = plain_weights(experts, first), plain_weights(experts, second)
     return run_experts(experts, w13, w2, hidden_states, top_k_index, top_k_weights)
 
 
@@ -41,13 +48,6 @@ def _fp8_experts_forward(
 ) -> Tensor:
     w13, w2 = fp8_weights(experts, hidden_states.dtype)
     return run_experts(experts, w13, w2, hidden_states, top_k_index, top_k_weights)
-
-
-def _weights(experts: Any, name: str) -> Weights:
-    weights: Tensor | QuantizedWeights = getattr(experts, name)
-    if isinstance(weights, QuantizedWeights):
-        return weights.tensor()
-    return weights.mT if experts.is_transposed else weights
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)

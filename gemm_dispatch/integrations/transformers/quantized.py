@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.integrations.transformers import packed
 from gemm_dispatch.integrations.transformers.layer import IMPLEMENTATION, projection_names
-from gemm_dispatch.quant import checks, codec
-from gemm_dispatch.quant.tensor import QuantizedTensor
-from gemm_dispatch.quant.weights import quantize
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+from gemm_dispatch.integrations.transformers.pretrained import mark_configs
+from gemm_dispatch.quant import checks
 
 
 def quantize_experts(model: nn.Module, format: str, *, group_size: int | None = None) -> None:
     """Replaces every expert's weights by `quantize`'s, and switches the model to gemm_dispatch.
 
-    Biases, routers, shared experts and attention stay as they are. The model can still be moved
-    and cast.
+    Biases, routers, shared experts and attention stay as they are. The model can still be moved,
+    cast and saved.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     checks.require_group_size(checks.format_named(format), group_size)
-    layers: dict[str, Any] = {
-        path: module for path, module in model.named_modules() if _is_experts(module)
-    }
+    layers = packed.experts_in(model)
     if not layers:
         raise ValueError(f"{type(model).__name__} has no experts that transformers can swap")
     for path, experts in layers.items():
@@ -39,67 +34,61 @@ def quantize_experts(model: nn.Module, format: str, *, group_size: int | None = 
         switch(IMPLEMENTATION)
     for experts in layers.values():
         experts.config._experts_implementation = IMPLEMENTATION
-        experts.register_forward_pre_hook(_require_our_implementation)
-        for name in projection_names(experts):
-            plain = getattr(experts, name)
-            weights = quantize(
-                plain.mT if experts.is_transposed else plain, format, group_size=group_size
-            )
-            delattr(experts, name)
-            setattr(experts, name, QuantizedWeights(weights))
-
-
-class QuantizedWeights(nn.Module):
-    """Stands where a parameter did, and holds `[E, N, K]` weights in two buffers."""
-
-    values: Tensor
-    scales: Tensor
-
-    def __init__(self, weights: QuantizedTensor) -> None:
-        super().__init__()
-        self.format, self.shape, self.dtype = weights.format, weights.shape, weights.dtype
-        self.blocking = weights.group_size, weights.block_rows
-        self.register_buffer("values", weights.values)
-        self.register_buffer("scales", weights.scales)
-
-    def tensor(self) -> QuantizedTensor:
-        return QuantizedTensor(
-            self.format, self.values, self.scales, self.shape, self.dtype, *self.blocking
-        )
-
-    def extra_repr(self) -> str:
-        return f"{self.format}, shape={list(self.shape)}"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedWeights:
-        """Serves `to`, `cuda`, `half` and the like, which would cast fp8 values and fp32 scales."""
-
-        def moved(tensor: Tensor) -> Tensor:
-            return fn(tensor.view(_INTEGERS[tensor.element_size()])).view(tensor.dtype)
-
-        dtype = fn(self.values.new_empty(0, dtype=self.dtype)).dtype
-        checks.require_float_dtype(dtype)
-        self.values, self.scales = moved(self.values), moved(self.scales)
-        if FORMATS[self.format].bits == 4:
-            self.scales = codec.as_nibble_scales(self.scales)
-        if dtype != self.dtype:
-            self.dtype, self.scales = dtype, self.tensor().to(dtype).scales
-        return self
-
-
-def _is_experts(module: nn.Module) -> bool:
-    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+        packed.pack(experts, format, group_size)
+    mark_configs(model)
 
 
 def _require_plain(name: str, weights: Any) -> None:
-    if isinstance(weights, QuantizedWeights) or weights.dtype not in checks.FLOAT_DTYPES:
+    if not isinstance(weights, Tensor) or weights.dtype not in checks.FLOAT_DTYPES:
         raise ValueError(f"{name} is quantised already")
     if weights.is_meta or type(weights.data) is not Tensor:
         raise ValueError(f"{name} must be a plain tensor in memory, but is offloaded or sharded")
 
 
+# Models pickled by 0.1.0 name the class and the hook below.
+class QuantizedWeights(nn.Module):
+    """Stands where a parameter did. It cannot reach its experts, so their hook converts them."""
+
+    format: str
+    shape: torch.Size
+    blocking: tuple[int, int]
+    values: Tensor
+    scales: Tensor
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        if self.values.dtype == FORMATS[self.format].values_dtype:
+            self.values, self.scales = packed.as_stored(self.format, self.values, self.scales)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """As its experts will, so that a plain model cannot take them for missing."""
+        path, dot, name = prefix[:-1].rpartition(".")
+        scales_name = packed.scales_name(name, self.format, self.blocking[0])
+        destination[path + dot + name] = self.values
+        destination[path + dot + scales_name] = self.scales
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}values" in state:
+            values, scales = state[f"{prefix}values"], state[f"{prefix}scales"]
+            stored = packed.migrated(prefix[:-1], values, scales, self.layout)
+            state[f"{prefix}values"], state[f"{prefix}scales"] = stored
+        super()._load_from_state_dict(state, prefix, *args)
+
+    @property
+    def layout(self) -> packed.Layout:
+        return packed.Layout(self.format, self.blocking[0], self.shape[1], self.shape[2])
+
+
 def _require_our_implementation(experts: Any, inputs: object) -> None:
-    if (chosen := experts.config._experts_implementation) != IMPLEMENTATION:
-        raise ValueError(
-            f"experts from quantize_experts need experts_implementation={IMPLEMENTATION!r}, "
-            f"got {chosen!r}"
-        )
+    if not packed.is_packed(experts):
+        _convert(experts)
+    packed.require_our_implementation(experts, inputs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+def _convert(experts: Any) -> None:
+    for name in projection_names(experts):
+        old = getattr(experts, name)
+        packed.hold(experts, name, old.layout, old.values, old.scales)
+    packed.guard(experts)
+    mark_configs(experts)
