@@ -99,7 +99,7 @@ WRONG_TYPES = [
     (group_gemm, {"out": INT8_X}, "out must be a plain tensor, got a QuantizedTensor"),
     (
         group_gemm,
-        {"weights": with_parts(INT8, scales=INT8.scales.half())},
+        {"weights": with_parts(INT8, scales=INT8.scales.double())},
         "weights.scales * dtype",
     ),
     (linear, {"weight": FP8_X}, "weight must come from quantize *, got fp8_block activations"),

@@ -65,7 +65,7 @@ def fused_moe(
     if is_plain_call(*inputs, out):
         return _run(*inputs, activation, backend, out)
     _require_types(*inputs, out)
-    _activation_named(activation)
+    activation_named(activation)
     checks.require_backend_name(backend)
     op = _QUANTIZED_OP if arrays.any_quantized(w13, w2) else _PLAIN_OP
     return op(*inputs, activation, backend, out=out)
@@ -99,7 +99,7 @@ def fused_moe_problem(
         experts=w2.shape[0],
         hidden=shape[1],
         intermediate=w2.shape[2],
-        activation=_activation_named(activation),
+        activation=activation_named(activation),
         choices=Choices(
             topk_ids.dtype, _strides(topk_ids), topk_weights.dtype, _strides(topk_weights), *mapping
         ),
@@ -125,7 +125,7 @@ def _strides(matrix: Tensor) -> tuple[int, int]:
     return matrix.stride(0), matrix.stride(1)
 
 
-def _activation_named(name: object) -> Activation:
+def activation_named(name: object) -> Activation:
     if not isinstance(name, str):
         raise TypeError(f"activation must be a name, got {type(name).__name__}")
     own_name = _VLLM_SPELLINGS.get(name, name)
@@ -163,7 +163,7 @@ def _result_shape(
     backend: str | None,
     out: Tensor | None,
 ) -> tuple[int, int]:
-    width = _activation_named(activation).width
+    width = activation_named(activation).width
     rows_name = "I" if width == 1 else f"{width}I"
     arrays.require_pair("hidden", hidden, "w13", w13)
     arrays.require_pair("hidden", hidden, "w2", w2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from gemm_dispatch.formats import blocks
 from gemm_dispatch.ops import checks
 from gemm_dispatch.ops.checks import AnyTensor
-from gemm_dispatch.ops.layer import _activation_named
+from gemm_dispatch.ops.layer import activation_named
 from gemm_dispatch.problem import VECTOR_BYTES, Quantization, dtype_name
 from gemm_dispatch.quant import pieces
 from gemm_dispatch.quant.pieces import Rows
@@ -43,7 +43,7 @@ def join_experts(
         up_bias: `[E, I]`.
         down_bias: `[E, H]`.
     """
-    layout = _activation_named(activation)
+    layout = activation_named(activation)
     if (gate is None) != (layout.width == 1):
         raise ValueError(f"gate must {'not ' if gate is None else ''}be None for {activation}")
     if gate is None and gate_bias is not None:
@@ -103,7 +103,7 @@ def shard_experts(
     The ranks' results of `fused_moe` sum to the whole layer's. The intermediate size is dealt out
     in whole blocks and groups, so shards may differ in size, or be empty. Rank 0 gets `w2_bias`.
     """
-    layout = _activation_named(activation)
+    layout = activation_named(activation)
     if type(rank) is not int or type(ranks) is not int:
         raise TypeError(f"rank and ranks must be ints, got {rank!r} and {ranks!r}")
     if not 0 <= rank < ranks:

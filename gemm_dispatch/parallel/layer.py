@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemm_dispatch.layer_problem import ACTIVATIONS
 from gemm_dispatch.ops import checks
-from gemm_dispatch.ops.layer import _activation_named, checked_layer_shape
+from gemm_dispatch.ops.layer import activation_named, checked_layer_shape
 from gemm_dispatch.ops.registration import ReturningOp, is_plain_call
 from gemm_dispatch.parallel.exchanges import exact_exchange, fixed_exchange
 from gemm_dispatch.parallel.experts import Experts
@@ -72,7 +72,7 @@ def expert_parallel_moe(
     sizes = w2.shape[0], *shape, topk_ids.shape[1]
     kinds = (
         FLOAT_DTYPES.index(hidden.dtype),
-        list(ACTIVATIONS).index(_activation_named(activation).name),
+        list(ACTIVATIONS).index(activation_named(activation).name),
     )
     call = Summary(*sizes, *kinds, max_tokens or 0)
     if out is not None and not is_compiling():

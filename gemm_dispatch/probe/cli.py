@@ -9,13 +9,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-import torch
-
 from gemm_dispatch.dispatch.steering import backend_named, forced_backend
 from gemm_dispatch.probe import report, trial
 from gemm_dispatch.probe.entrants import decode_lineup, matmul_lineup
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.cli import FAILED, INTERRUPTED, complain, parse_count
+from gemm_dispatch.tune.host_memory import is_out_of_memory
 from gemm_dispatch.tune.shapes import DTYPES, FLOATS, Shape, dtype_named, require_sound
 
 
@@ -40,9 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with contextlib.redirect_stdout(sys.stderr):  # a vendor's package may greet as it loads
             lineups = matmul_lineup(shape, device), decode_lineup(shape, device)
             matmul, decode = trial.run(lineups, device.handle)
-    except (MemoryError, torch.cuda.OutOfMemoryError):
-        return complain(f"{shape} does not fit in the memory of {device.name}")
-    except RuntimeError as error:
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            return complain(f"{shape} does not fit in the memory of {device.name}")
         print(f"error: {error}", file=sys.stderr)
         return FAILED
     except KeyboardInterrupt:

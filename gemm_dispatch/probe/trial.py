@@ -11,6 +11,7 @@ import torch
 
 from gemm_dispatch.probe.entrants import Entrant, Lineup
 from gemm_dispatch.probe.launches import Launch, recording
+from gemm_dispatch.tune.host_memory import is_out_of_memory
 from gemm_dispatch.tune.timer import Call, measure
 
 SLOW_ROUND_US = 2e6
@@ -58,9 +59,9 @@ def _timed(lineup: Lineup, device: torch.device) -> Section:
         result = results[entrant.name] = Result(entrant.name, entrant.weights, entrant.kernel)
         try:
             first_us[entrant.name] = _first_call(entrant, result, lineup, device)
-        except torch.cuda.OutOfMemoryError:
-            raise
         except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
             result.error = _one_line(error)
             continue
         eager[entrant.name] = entrant.calls
