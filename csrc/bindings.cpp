@@ -4,8 +4,11 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <cstring>
+#include <map>
 #include <optional>
 #include <type_traits>
+#include <vector>
 
 #include "common/context.h"
 #include "common/loading.h"
@@ -79,22 +82,45 @@ moe::ChoicesShape make_choices(int tokens, int top_k, int experts, Pair ids, Pai
           ids_are_int64, weights_dtype, has_map, map_is_int64, map_size, map_stride};
 }
 
-// `addresses` are in GemmOperands' order, less the scratch. Those left off the end are null.
-void launch(const Plan& plan, int device, uintptr_t stream, uintptr_t scratch, py::args addresses) {
-  size_t taken = 0;
-  const auto next = [&] {
-    return taken < addresses.size() ? from_address(addresses[taken++].cast<uintptr_t>()) : nullptr;
-  };
-  GemmOperands operands{next(), next(), next(), next(), next(), from_address(scratch)};
-  operands.x_scales = static_cast<const float*>(next());
-  operands.w_scales = next();
-  operands.out_scales = static_cast<float*>(next());
-  operands.routing = {static_cast<const int*>(next()), static_cast<const float*>(next()), next(),
-                      next(), next()};
+size_t offset_of_operand(const std::string& name) {
+  static const std::map<std::string, size_t> offsets{
+      {"x", offsetof(GemmOperands, x)},
+      {"w", offsetof(GemmOperands, w)},
+      {"bias", offsetof(GemmOperands, bias)},
+      {"counts", offsetof(GemmOperands, counts)},
+      {"out", offsetof(GemmOperands, out)},
+      {"x_scales", offsetof(GemmOperands, x_scales)},
+      {"w_scales", offsetof(GemmOperands, w_scales)},
+      {"out_scales", offsetof(GemmOperands, out_scales)},
+      {"squares", offsetof(GemmOperands, squares)},
+      {"row_tokens", offsetof(GemmOperands, routing.row_tokens)},
+      {"row_weights", offsetof(GemmOperands, routing.row_weights)},
+      {"topk_ids", offsetof(GemmOperands, routing.ids)},
+      {"topk_weights", offsetof(GemmOperands, routing.weights)},
+      {"expert_map", offsetof(GemmOperands, routing.map)}};
+  if (const auto found = offsets.find(name); found != offsets.end()) return found->second;
+  throw std::invalid_argument("a plan has no operand " + name);
+}
 
-  const py::gil_scoped_release unlocked;  // a launch blocks when the queue is full
-  bind_thread_to(device);
-  plan.launch(operands, from_address<cudaStream_t>(stream));
+// A function of a stream, the scratch, and the addresses of the operands in `names`. The others are
+// null. Names are looked up here, since keywords would cost every launch a microsecond.
+py::cpp_function launcher(py::object owner, int device, const std::vector<std::string>& names) {
+  std::vector<size_t> offsets;
+  for (const std::string& name : names) offsets.push_back(offset_of_operand(name));
+  const Plan* plan = owner.cast<const Plan*>();
+  return py::cpp_function(
+      [owner, plan, device, offsets](uintptr_t stream, uintptr_t scratch, py::args addresses) {
+        if (addresses.size() != offsets.size()) throw py::type_error("one address for each name");
+        GemmOperands operands{};
+        operands.scratch = from_address(scratch);
+        for (size_t i = 0; i < offsets.size(); ++i) {
+          const void* address = from_address(addresses[i].cast<uintptr_t>());
+          std::memcpy(reinterpret_cast<char*>(&operands) + offsets[i], &address, sizeof address);
+        }
+        const py::gil_scoped_release unlocked;  // a launch blocks when the queue is full
+        bind_thread_to(device);
+        plan->launch(operands, from_address<cudaStream_t>(stream));
+      });
 }
 
 // Exposes a function whose first argument is a shape, to run on that shape's device.
@@ -177,7 +203,7 @@ void bind_common(py::module_& module) {
 
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("scratch_bytes", &Plan::scratch_bytes)
-      .def("launch", &launch);
+      .def("launcher", &launcher);
 
   module.def("upload_counts", [](uintptr_t host, int size, uintptr_t destination, int device,
                                  uintptr_t stream) {
@@ -194,7 +220,7 @@ using Address = std::conditional_t<std::is_pointer_v<Pointer>, uintptr_t, void>;
 
 // Exposes a planner that takes the device first. Its step takes a stream, then addresses.
 template <class... Arrays, class... Options>
-void bind_step(py::module_& module, const char* name, moe::Step<Arrays...> (*plan)(Options...)) {
+void bind_step(py::module_& module, const char* name, Step<Arrays...> (*plan)(Options...)) {
   module.def(name, [plan](int device, Options... options) {
     bind_thread_to(device);
     return py::cpp_function(
@@ -207,17 +233,22 @@ void bind_step(py::module_& module, const char* name, moe::Step<Arrays...> (*pla
 }
 
 void bind_layer(py::module_& module) {
-  py::enum_<moe::Activation>(module, "Activation")
-      .value("silu", moe::Activation::kSilu)
-      .value("gelu", moe::Activation::kGelu)
-      .value("gelu_tanh", moe::Activation::kGeluTanh)
-      .value("relu2", moe::Activation::kRelu2)
-      .value("swiglu_oai", moe::Activation::kSwigluOai);
+  py::enum_<moe::Function>(module, "Function")
+      .value("silu", moe::Function::kSilu)
+      .value("gelu", moe::Function::kGelu)
+      .value("gelu_tanh", moe::Function::kGeluTanh)
+      .value("relu2", moe::Function::kRelu2);
+  py::enum_<moe::Gating>(module, "Gating")
+      .value("halves", moe::Gating::kHalves)
+      .value("interleaved", moe::Gating::kInterleaved)
+      .value("none", moe::Gating::kNone);
+  py::class_<moe::Activation>(module, "Activation")
+      .def(py::init<moe::Function, moe::Gating, double, float, float>());
   py::class_<moe::ChoicesShape>(module, "ChoicesShape")
       .def(py::init(&make_choices), "tokens"_a, "top_k"_a, "experts"_a, "ids"_a, "weights"_a,
            "ids_are_int64"_a, "weights_dtype"_a, "has_map"_a, "map_is_int64"_a, "map_size"_a,
            "map_stride"_a);
-  py::class_<moe::TokenLayout>(module, "TokenLayout").def(py::init<int64_t, int64_t, bool>());
+  py::class_<TokenLayout>(module, "TokenLayout").def(py::init<int64_t, int64_t, bool>());
 
   module.def("sort_scratch_bytes", &moe::sort_scratch_bytes);
   bind_step(module, "plan_sort", &moe::plan_sort);
@@ -254,6 +285,16 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("plan_gemv_prenorm", on_shape_device(&prenorm::plan));
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER
+  py::enum_<hopper::MainloopKind>(module, "HopperMainloop")
+      .value("kWgmma", hopper::MainloopKind::kWgmma)
+      .value("kFp8", hopper::MainloopKind::kFp8)
+      .value("kInt8", hopper::MainloopKind::kInt8)
+      .value("kNibble", hopper::MainloopKind::kNibble);
+  py::class_<hopper::Variant>(module, "HopperVariant")
+      .def(py::init([](hopper::MainloopKind mainloop, int rows, int cols, int multicast,
+                       int k_split, bool on_demand) {
+        return hopper::Variant{mainloop, rows, cols, {multicast, k_split}, on_demand};
+      }));
   module.def("why_no_hopper", why_not_loaded(&hopper::load));
   module.def("plan_hopper", on_shape_device(&hopper::plan));
   module.def("plan_hopper_gathered", on_shape_device(&hopper::plan_gathered));

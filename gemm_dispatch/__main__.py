@@ -12,7 +12,7 @@ import torch
 
 import gemm_dispatch
 from gemm_dispatch.backends import BACKENDS
-from gemm_dispatch.backends.extension import build_record
+from gemm_dispatch.backends.native.extension import build_record
 from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.dispatch.table_file import TableError, read_table
 from gemm_dispatch.problem import Device

@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from gemm_dispatch.formats import activation_format
-from gemm_dispatch.problem import Device, Operand, Problem, dtype_name
+from gemm_dispatch.problem import Allocation, Device, Operand, Problem, dtype_name
 
 
 @dataclass(frozen=True)
 class Activation:
+    """`function(gate) * (up + offset)`, with `gate` at most `limit` and `up` within it."""
+
     name: str
-    gating: str
-    """Where `w13` keeps gate and up: in `halves`, `interleaved`, or `none` if it has only one."""
+    function: Literal["silu", "gelu", "gelu_tanh", "relu2"]
+    gating: Literal["halves", "interleaved", "none"] = "halves"
+    """Where `w13` keeps gate and up. `relu2` alone has none, and is just `function(up)`."""
+    alpha: float = 1
+    """`silu` is `gate * sigmoid(alpha * gate)`."""
+    limit: float = math.inf
+    offset: float = 0
+
+    def __post_init__(self) -> None:
+        if (self.function == "relu2") != (self.gating == "none"):
+            raise ValueError(f"no kernel computes {self.function} with gating {self.gating}")
 
     @property
     def width(self) -> int:
@@ -25,13 +39,32 @@ class Activation:
 ACTIVATIONS = {
     activation.name: activation
     for activation in (
-        Activation("silu", "halves"),
-        Activation("gelu", "halves"),
-        Activation("gelu_tanh", "halves"),
-        Activation("relu2", "none"),
-        Activation("swiglu_oai", "interleaved"),
+        Activation("silu", "silu"),
+        Activation("gelu", "gelu"),
+        Activation("gelu_tanh", "gelu_tanh"),
+        Activation("relu2", "relu2", "none"),
+        Activation("swiglu_oai", "silu", "interleaved", alpha=1.702, limit=7, offset=1),
     )
 }
+
+
+class LayerTensors(NamedTuple):
+    """A call's tensors. The weights are a caller's, or else `Array`s for a kernel."""
+
+    hidden: Tensor
+    w13: Any
+    w2: Any
+    topk_weights: Tensor
+    topk_ids: Tensor
+    w13_bias: Tensor | None = None
+    w2_bias: Tensor | None = None
+    expert_map: Tensor | None = None
+    out: Any = None
+    """None until the op has allocated it."""
+
+    def of_tokens(self, some: slice) -> LayerTensors:
+        by_token = "hidden", "topk_weights", "topk_ids", "out"
+        return self._replace(**{name: getattr(self, name)[some] for name in by_token})
 
 
 @dataclass(frozen=True)
@@ -103,8 +136,22 @@ class LayerProblem:
         return self.dtype == torch.float16
 
     @property
+    def formats(self) -> set[str | None]:
+        """Of its weights."""
+        return {self.w13.format, self.w2.format}
+
+    @property
     def is_quantized(self) -> bool:
         return bool(self.w13.quantization or self.w2.quantization)
+
+    def with_rows(self, rows: int) -> LayerProblem | None:
+        """The same call on as many tokens as have at most `rows` choices."""
+        return replace(self, tokens=rows // self.top_k)
+
+    def on_fresh_rows(self, rows: int, allocate: Allocation) -> LayerProblem:
+        """The same weights on so many tokens that torch has just allocated."""
+        tokens = allocate(rows, self.hidden, self.dtype, None)
+        return replace(self, tokens=rows, x=tokens, out=tokens)
 
     def __str__(self) -> str:
         formats = "".join(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import platform
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,26 +68,29 @@ class Scaled(NamedTuple):
 
     values: torch.Tensor
     scales: torch.Tensor | None
+    extras: tuple[torch.Tensor, ...] = ()
 
 
 Array = torch.Tensor | Scaled
 
 
-@dataclass(frozen=True)
-class Quantization:
+class Quantization(NamedTuple):
     format: str
     group_size: int
     """How many values along K share a scale; 0 for all."""
     scales: Operand | None
     """As `[group, block of rows, block of K]`. Only `int8` may have none, meaning ones."""
     scales_dtype: torch.dtype = torch.float32
+    extras: tuple[Operand, ...] = ()
+    """The format's other parts, like the scales."""
+    label: str = ""
+    """For people, where the format's name is not enough."""
 
     def __str__(self) -> str:
-        return f"int4 (groups of {self.group_size})" if self.format == "int4" else self.format
+        return self.label or self.format
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(NamedTuple):
     """How a `[group, row, col]` array lies in memory. Strides are in elements."""
 
     group: int
@@ -99,22 +103,28 @@ class Operand:
 
     @staticmethod
     def of(
-        sizes: tuple[int, int, int], strides: tuple[int, int, int], address: int, itemsize: int
+        sizes: tuple[int, int, int],
+        strides: tuple[int, int, int],
+        address: int,
+        itemsize: int,
+        quantization: Quantization | None = None,
     ) -> Operand:
         if 0 in sizes:
-            return Operand(0, 0, 1)
+            return Operand(0, 0, 1, VECTOR_BYTES, quantization)
         # The stride of a dimension of size 1 is arbitrary: make it the most convenient one.
         group = strides[0] if sizes[0] > 1 else 0
         col = strides[2] if sizes[2] > 1 else 1
         row = strides[1] if sizes[1] > 1 else int(col != 1)
-        outer = (row,) if col == 1 else (col,) if row == 1 else (row, col)
-        steps = (stride * itemsize for stride in (group, *outer))
-        return Operand(group, row, col, math.gcd(VECTOR_BYTES, address, *steps))
+        outer = row if col == 1 else col if row == 1 else math.gcd(row, col)
+        alignment = math.gcd(VECTOR_BYTES, address, group * itemsize, outer * itemsize)
+        return Operand(group, row, col, alignment, quantization)
 
     @staticmethod
-    def contiguous(groups: int, rows: int, cols: int, itemsize: int) -> Operand:
+    def contiguous(
+        groups: int, rows: int, cols: int, itemsize: int, quantization: Quantization | None = None
+    ) -> Operand:
         """As torch allocates it."""
-        return Operand.of((groups, rows, cols), (rows * cols, cols, 1), 0, itemsize)
+        return Operand.of((groups, rows, cols), (rows * cols, cols, 1), 0, itemsize, quantization)
 
     @property
     def strides(self) -> tuple[int, int, int]:
@@ -130,8 +140,11 @@ class Operand:
         return "row" if self.col == 1 else "col" if self.row == 1 else "strided"
 
 
-@dataclass(frozen=True)
-class Counts:
+Allocation = Callable[[int, int, torch.dtype, str | None], Operand]
+"""How so many rows and columns of a dtype or a format lie when they are new."""
+
+
+class Counts(NamedTuple):
     """How the sizes of ragged groups are given. Host counts are always contiguous int64."""
 
     on_host: bool = False
@@ -189,12 +202,30 @@ class Problem:
         return min(self.x.alignment, self.w.alignment, self.out.alignment)
 
     @property
+    def formats(self) -> set[str | None]:
+        """Of its weights."""
+        return {self.w.format}
+
+    @property
     def is_quantized(self) -> bool:
         return self.w.quantization is not None
 
     @property
     def is_empty(self) -> bool:
         return self.total_rows == 0 or self.n == 0
+
+    def with_rows(self, rows: int) -> Problem | None:
+        """The same call on more rows; None if its strides would not allow them."""
+        is_batch = self.groups > 1 and not self.counts
+        return None if is_batch or not self.x.col == self.out.col == 1 else replace(self, rows=rows)
+
+    def on_fresh_rows(self, rows: int, allocate: Allocation) -> Problem:
+        """The same weights on ragged activations that torch has just allocated."""
+        x, out = (
+            allocate(rows, self.k, self.dtype, self.x.format),
+            allocate(rows, self.n, self.dtype, None),
+        )
+        return replace(self, rows=rows, x=x, out=out, counts=Counts())
 
     def __str__(self) -> str:
         groups = f"E={self.groups} T=" if self.counts else f"B={self.groups} M="

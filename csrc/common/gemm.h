@@ -102,7 +102,8 @@ struct GemmOperands {
   void* scratch;
   const float* x_scales = nullptr;  // int8 may leave either out, which stands for ones
   const void* w_scales = nullptr;
-  float* out_scales = nullptr;  // of a first GEMM's fp8 activations, or the pre-norm's squares
+  float* out_scales = nullptr;  // of a first GEMM's fp8 activations
+  float* squares = nullptr;     // the pre-norm GEMM's
   RoutingOperands routing = {};
 };
 

@@ -35,11 +35,8 @@ class Launch {
  public:
   Launch(const void* kernel, int threads, int shared_bytes = 0, int cluster = 1)
       : kernel_(kernel), threads_(threads), shared_bytes_(shared_bytes), cluster_(cluster) {
-    load_kernel(kernel);
-    cudaFuncAttributes compiled;
-    check(cudaFuncGetAttributes(&compiled, kernel), "reading a kernel's attributes");
     // Not the card's generation: older PTX runs on a newer card, and has no wait in it.
-    overlaps_ = compiled.ptxVersion >= 90;
+    overlaps_ = load_kernel(kernel).ptxVersion >= 90;
     if (shared_bytes == 0) return;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserving shared memory");

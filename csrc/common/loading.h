@@ -6,8 +6,8 @@
 #include "common/errors.h"
 
 // After the CUDA headers: see errors.h.
+#include <map>
 #include <mutex>
-#include <set>
 #include <utility>
 
 namespace gemm_dispatch {
@@ -28,18 +28,19 @@ inline void require_room_to_load(const char* action) {
 }
 
 // For the current device. It must come before any other use of `kernel`.
-inline void load_kernel(const void* kernel) {
+inline const cudaFuncAttributes& load_kernel(const void* kernel) {
   static std::mutex mutex;
-  static std::set<std::pair<int, const void*>> loaded;
+  static std::map<std::pair<int, const void*>, cudaFuncAttributes> loaded;
   int device = 0;
   check(cudaGetDevice(&device), "reading the device");
-  if (const std::lock_guard lock(mutex); loaded.count({device, kernel})) return;
+  if (const std::lock_guard lock(mutex); loaded.count({device, kernel}))
+    return loaded[{device, kernel}];
 
   require_room_to_load("finding 32 MB free to load a kernel");
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   const std::lock_guard lock(mutex);
-  loaded.insert({device, kernel});
+  return loaded.try_emplace({device, kernel}, attributes).first->second;
 }
 
 template <class... Arguments>

@@ -1,8 +1,8 @@
 // The strip for int4 and mxfp4 weights. A lane's load is one pack, and so has one scale.
 #pragma once
 
+#include "common/codes.h"
 #include "gemv/strips.cuh"
-#include "quant/codes.h"
 #include "quant/widen.cuh"
 
 namespace gemm_dispatch::gemv {
@@ -88,7 +88,7 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
   }
 
   __device__ __forceinline__ float value_of(Scale scale) const {
-    if constexpr (!kIsInt4) return quant::decode_e8m0(Part(scale.first));
+    if constexpr (!kIsInt4) return decode_e8m0(Part(scale.first));
     const DType dtype = this->shape_.w_quantization.scales_dtype;
     const float as_half = __half2float(__ushort_as_half(scale.first));
     const uint32_t order = dtype == DType::kFloat32 ? 0x5410 : 0x1054;

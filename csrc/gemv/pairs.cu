@@ -181,8 +181,8 @@ Params params_of(const GemmShape& shape, moe::ChoicesShape choices, int k_split,
 
 std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
                                  moe::ChoicesShape choices, int k_split, bool admits_late) {
-  const bool is_gated = activation != moe::Activation::kRelu2;
-  const bool is_interleaved = activation == moe::Activation::kSwigluOai;
+  const bool is_gated = activation.gating != moe::Gating::kNone;
+  const bool is_interleaved = activation.gating == moe::Gating::kInterleaved;
   return with_decode_strip(shape, [&](auto kind) -> std::unique_ptr<Plan> {
     using Strip = typename decltype(kind)::Type;
     const ActivationParams params{params_of(shape, choices, k_split, Strip::kCols),

@@ -200,17 +200,16 @@ class DecodingLoader {
   __device__ DType scales_dtype() const { return source_.quantization.scales_dtype; }
 
   __device__ float decode_scale(uint32_t bits) const {
-    if (format() == Format::kMxfp4) return quant::decode_e8m0(bits);
+    if (format() == Format::kMxfp4) return decode_e8m0(bits);
     return quant::scale_from(bits, scales_dtype());
   }
 
   __device__ float decode(uint32_t byte, int shift, float scale) const {
-    if (format() == Format::kFp8Block) return quant::decode_e4m3(byte) * scale;
+    if (format() == Format::kFp8Block) return decode_e4m3(byte) * scale;
     const auto rounded = [](float value) { return to_float(round_to<T>(value)); };
     const uint32_t nibble = byte >> shift & 0xf;
     const bool is_int4 = format() == Format::kInt4;
-    return rounded((is_int4 ? quant::decode_int4(nibble) : quant::decode_e2m1(nibble)) *
-                   rounded(scale));
+    return rounded((is_int4 ? decode_int4(nibble) : decode_e2m1(nibble)) * rounded(scale));
   }
 
   const Source source_;

@@ -46,7 +46,7 @@ struct RegroupedGateColumns {
 
   RegroupedGateColumns(moe::Activation activation, int n)
       : gate(activation),
-        gate_step(activation == moe::Activation::kSwigluOai ? 2 : 1),
+        gate_step(activation.gating == moe::Gating::kInterleaved ? 2 : 1),
         up_offset(gate_step == 2 ? 1 : n / 2) {}
 
   GD_HOST_DEVICE int source(int col) const {

@@ -1,10 +1,12 @@
 // Assembles the kernel for rows in their groups' order, whether they lie so or are gathered.
 #pragma once
 
+#include <tuple>
+
 #include "hopper/epilogue.cuh"
 #include "hopper/hopper.h"
 #include "hopper/kernel.cuh"
-#include "hopper/mainloop.cuh"
+#include "hopper/mainloops/wgmma_mainloop.cuh"
 #include "hopper/scheduler.h"
 
 namespace gemm_dispatch::hopper {
@@ -64,15 +66,18 @@ class GroupedPlan final : public Plan {
   int64_t tiles_;
 };
 
-// Calls `make` with the one of `Tilings` that has this size.
-template <class Tilings, class Make>
-std::unique_ptr<Plan> plan_for_tiling(int rows, int cols, Make make) {
+// Calls `make` with the Tiling that `variant` names, among those for these weights and uses.
+template <Format kFormat, unsigned kUses, class Make>
+std::unique_ptr<Plan> plan_for_tiling(const Variant& variant, Make make) {
   std::unique_ptr<Plan> plan;
-  const auto consider = [&](auto tiling) {
-    if (tiling.kRows == rows && tiling.kCols == cols) plan = make(tiling);
-  };
-  std::apply([&](auto... tilings) { (consider(tilings), ...); }, Tilings{});
-  if (!plan) throw std::invalid_argument("no hopper kernel has a tile of this size");
+  for_each_tiling([&](auto tiling) {
+    using Tiling = decltype(tiling);
+    if constexpr (takes(Tiling::kMainloop, kFormat) && (Tiling::kUses & kUses) != 0) {
+      const bool has_size = Tiling::kRows == variant.rows && Tiling::kCols == variant.cols;
+      if (has_size && Tiling::kMainloop == variant.mainloop) plan = make(tiling);
+    }
+  });
+  if (!plan) throw std::invalid_argument("this build has no such hopper tile; rebuild it");
   return plan;
 }
 

@@ -14,8 +14,8 @@ std::unique_ptr<Plan> with_dtype(const GemmShape& shape, Use use) {
 
 template <DType kType, auto kStored>
 using Plain = PlainKernels<kType, kStored>;
-template <DType kType, auto kGating>
-using Activated = ActivatedKernels<kType, kGating>;
+template <DType kType, auto kW13>
+using Activated = ActivatedKernels<kType, kW13>;
 template <DType kType, auto kFormat>
 using Quantized = QuantizedKernels<kType, kFormat>;
 
@@ -25,7 +25,8 @@ std::unique_ptr<Plan> with_quantized_kernels(const GemmShape& shape, Use use) {
   if (format == Format::kFp8Block) return with_dtype<Quantized, Format::kFp8Block>(shape, use);
   if (format == Format::kInt8) return with_dtype<Quantized, Format::kInt8>(shape, use);
   if (format == Format::kInt4) return with_dtype<Quantized, Format::kInt4>(shape, use);
-  return with_dtype<Quantized, Format::kMxfp4>(shape, use);
+  if (format == Format::kMxfp4) return with_dtype<Quantized, Format::kMxfp4>(shape, use);
+  throw std::invalid_argument("hopper has no kernels for this format");
 }
 
 bool is_plain(const GemmShape& shape) { return shape.w_quantization.format == Format::kPlain; }
@@ -40,14 +41,14 @@ template <class Use>
 std::unique_ptr<Plan> with_activated_kernels(const GemmShape& shape, moe::Activation activation,
                                              Use use) {
   if (shape.w.col == 1) {
-    return activation == moe::Activation::kRelu2
-               ? with_dtype<Activated, Gating::kUngatedNK>(shape, use)
-               : with_dtype<Activated, Gating::kGatedNK>(shape, use);
+    return activation.gating == moe::Gating::kNone
+               ? with_dtype<Activated, W13::kUngatedNK>(shape, use)
+               : with_dtype<Activated, W13::kGatedNK>(shape, use);
   }
-  if (activation != moe::Activation::kSwigluOai) {
+  if (activation.gating != moe::Gating::kInterleaved) {
     throw std::invalid_argument("a w13 stored [K, N] is fused only if it is interleaved");
   }
-  return with_dtype<Activated, Gating::kInterleavedKN>(shape, use);
+  return with_dtype<Activated, W13::kInterleavedKN>(shape, use);
 }
 
 __global__ void empty_kernel() {}
@@ -56,9 +57,7 @@ __global__ void empty_kernel() {}
 
 void load() { load_kernel(empty_kernel); }
 
-std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split,
-                           bool on_demand) {
-  const Variant variant{rows, cols, {multicast, k_split}, on_demand};
+std::unique_ptr<Plan> plan(const GemmShape& shape, const Variant& variant) {
   const auto grouped = [&](auto kernels) { return kernels.grouped(shape, variant); };
   if (is_plain(shape)) {
     const bool is_aligned = shape.alignment == 16 && shape.n % 8 == 0;
@@ -69,24 +68,24 @@ std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multi
   return with_quantized_kernels(shape, grouped);
 }
 
-std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation activation, int rows,
-                                    int cols, bool on_demand) {
-  const Variant variant{rows, cols, {1, 1}, on_demand};
+std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation activation,
+                                    const Variant& variant) {
   const auto gathered = [&](auto kernels) { return kernels.gathered(shape, activation, variant); };
   return is_plain(shape) ? with_activated_kernels(shape, activation, gathered)
                          : with_quantized_kernels(shape, gathered);
 }
 
 std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
-                                 moe::ChoicesShape choices) {
-  return with_activated_kernels(
-      shape, activation, [&](auto kernels) { return kernels.pairs(shape, activation, choices); });
+                                 moe::ChoicesShape choices, const Variant& variant) {
+  return with_activated_kernels(shape, activation, [&](auto kernels) {
+    return kernels.pairs(shape, activation, choices, variant);
+  });
 }
 
 std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,
-                                        int cols) {
+                                        const Variant& variant) {
   return with_plain_kernels(
-      shape, [&](auto kernels) { return kernels.weighted_sum(shape, choices, cols); });
+      shape, [&](auto kernels) { return kernels.weighted_sum(shape, choices, variant); });
 }
 
 }  // namespace gemm_dispatch::hopper

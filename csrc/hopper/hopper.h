@@ -3,13 +3,15 @@
 
 #include "common/plan.h"
 #include "hopper/tile.h"
+#include "hopper/tilings.h"
 #include "moe/activation.h"
 #include "moe/choices.h"
 
 namespace gemm_dispatch::hopper {
 
 struct Variant {
-  int rows, cols;  // of one of tilings.h's tiles
+  MainloopKind mainloop;
+  int rows, cols;  // with the mainloop and the use, these name a line of tiles.def
   Cluster cluster;
   bool on_demand;  // how tiles are dealt: see dealer.cuh
 };
@@ -17,21 +19,20 @@ struct Variant {
 // Loads a kernel, to show that this backend has code for the card.
 void load();
 
-std::unique_ptr<Plan> plan(const GemmShape& shape, int rows, int cols, int multicast, int k_split,
-                           bool on_demand);
+std::unique_ptr<Plan> plan(const GemmShape& shape, const Variant& variant);
 
 // A layer's first GEMM on sorted pairs: it gathers their rows of x, and writes their activations.
 // `shape.n` counts the rows of w13, gates and ups alike. With fp8_block operands, a tile of 256
 // columns writes them in that format too.
-std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation activation, int rows,
-                                    int cols, bool on_demand);
+std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation activation,
+                                    const Variant& variant);
 
 // A decode step's two GEMMs, with no sort. Their x and out are [token, choice, column], with a
 // choice stride of 0 for the layer's input and output.
 std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
-                                 moe::ChoicesShape choices);
+                                 moe::ChoicesShape choices, const Variant& variant);
 std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,
-                                        int cols);
+                                        const Variant& variant);
 
 // As prenorm::plan, for aligned operands that are not empty, and tiles of up to 64 rows.
 std::unique_ptr<Plan> plan_prenorm(const GemmShape& shape, int64_t squares_part,

@@ -12,18 +12,19 @@ template <DType kType, WeightsStored kStored>
 struct PlainKernels {
   static std::unique_ptr<Plan> grouped(const GemmShape& shape, const Variant& variant);
   static std::unique_ptr<Plan> weighted_sum(const GemmShape& shape,
-                                            const moe::ChoicesShape& choices, int cols);
+                                            const moe::ChoicesShape& choices,
+                                            const Variant& variant);
 };
 
 // The kinds of w13 that a layer's first GEMM has kernels for.
-enum class Gating { kGatedNK, kInterleavedKN, kUngatedNK };
+enum class W13 { kGatedNK, kInterleavedKN, kUngatedNK };
 
-template <DType kType, Gating kGating>
+template <DType kType, W13 kW13>
 struct ActivatedKernels {
   static std::unique_ptr<Plan> gathered(const GemmShape& shape, moe::Activation activation,
                                         const Variant& variant);
   static std::unique_ptr<Plan> pairs(const GemmShape& shape, moe::Activation activation,
-                                     const moe::ChoicesShape& choices);
+                                     const moe::ChoicesShape& choices, const Variant& variant);
 };
 
 // For quantised weights stored [N, K]. Only a gated first GEMM gathers.

@@ -1,7 +1,5 @@
-// The tile shapes that are compiled. backends/hopper_model.py chooses among them.
+// What a line of tiles.def means. That file lies in the Python package, which reads it too.
 #pragma once
-
-#include <tuple>
 
 #include "common/gemm.h"
 
@@ -11,9 +9,42 @@ constexpr int kWarpgroup = 128;  // threads
 constexpr int kSlab = 64;        // wgmma's fixed side, which takes weights
 constexpr int kRowUnit = 8;      // its free side comes in multiples of this many rows of x
 
-template <int Rows, int Cols, int Depth, int Stages, int LoadRows, int StoreRows, int StoreBuffers,
-          int RowStep = kRowUnit>
+enum class MainloopKind { kWgmma, kFp8, kInt8, kNibble };
+
+// Whether a mainloop multiplies weights in a format.
+constexpr bool takes(MainloopKind mainloop, Format weights) {
+  switch (mainloop) {
+    case MainloopKind::kWgmma:
+      return weights == Format::kPlain;
+    case MainloopKind::kFp8:
+      return weights == Format::kFp8Block;
+    case MainloopKind::kInt8:
+      return weights == Format::kInt8;
+    case MainloopKind::kNibble:
+      return weights == Format::kInt4 || weights == Format::kMxfp4;
+  }
+  return false;
+}
+
+// The kernels that a tile is compiled into. Weights are stored [N, K] unless the name says KN.
+enum Use : unsigned {
+  kGemm = 1 << 0,
+  kGemmKN = 1 << 1,
+  kFewRowsKN = 1 << 2,       // offered only for a dense GEMM of up to 16 rows
+  kUnaligned = 1 << 3,       // an out that TMA cannot store; either layout
+  kDirectStores = 1 << 4,    // int8 with a 32-bit result
+  kDirectStoresKN = 1 << 5,  // int8 with any result
+  kGather = 1 << 6,          // a sorted layer's first GEMM, which has no clusters
+  kGatherKN = 1 << 7,
+  kPairs = 1 << 8,        // a decode step's first GEMM; either layout
+  kWeightedSum = 1 << 9,  // and its second
+};
+
+template <MainloopKind Mainloop, int Rows, int Cols, int Depth, int Stages, int LoadRows,
+          int StoreRows, int StoreBuffers, int RowStep, unsigned Uses>
 struct Tiling {
+  static constexpr MainloopKind kMainloop = Mainloop;
+  static constexpr unsigned kUses = Uses;
   static constexpr int kRows = Rows;  // of x, at most: each tile pays only for those it has
   static constexpr int kCols = Cols;
   static constexpr int kDepth = Depth;  // of K, in one stage
@@ -31,99 +62,14 @@ struct Tiling {
   static_assert(kRows % kLoadRows == 0 && kRows % kRowStep == 0 && kStoreRows % 16 == 0);
 };
 
-template <class First, class Second>
-using Joined = decltype(std::tuple_cat(First{}, Second{}));
-
-// Short tiles are bound by memory, which streams best in long runs along K. Tall ones are bound by
-// the tensor cores and by power, and take as many sums as the registers hold.
-// clang-format off
-using Tilings = std::tuple<
-    //     rows cols depth stages load store buffers
-    Tiling< 32,  64,  256,   4,    16,  32,    4>,
-    Tiling< 64, 128,  128,   4,    16,  64,    2>,
-    Tiling<256, 128,   64,   4,    32,  64,    2>,
-    Tiling<192, 256,   64,   3,    32,  64,    3>>;
-
-// One more for weights stored [N, K]. In [K, N] it would use half of each line that it loads.
-using NarrowTilings = std::tuple<
-    Tiling< 32,  32,  256,   4,     8,  32,    4>>;
-
-// More for a few rows and weights stored [K, N], whose long runs lie along N.
-using TransposedTilings = std::tuple<
-    Tiling< 16, 128,   64,   5,     8,  16,    2>,
-    Tiling< 16, 256,   64,   6,     8,  16,    2>>;
-
-// For a layer's first GEMM. With the gathering warpgroup a block starts at 128 registers a thread,
-// and no single wgmma may need more.
-using GatherTilings = std::tuple<
-    Tiling< 64, 128,  128,   4,    16,  64,    2>,
-    Tiling<192, 128,   64,   5,    16,  32,    3>,
-    Tiling<176, 256,   64,   3,    16,  64,    3>>;
-using NarrowGatherTilings = std::tuple<
-    Tiling< 32,  32,  256,   4,    16,  32,    4>>;
-
-// For a decode step's two GEMMs. Each takes over half of the shared memory, or two blocks could land
-// on one multiprocessor while another stands empty.
-using PairTiling =
-    Tiling<  8,  64,  256,   4,     8,  16,    1>;
-using WeightedSumTilings = std::tuple<PairTiling,
-    Tiling<  8,  32,  256,   6,     8,  16,    1>>;
-
-// Their epilogue holds a whole tile, and has no ring.
-using UnalignedTilings = std::tuple<
-    Tiling<128, 128,   64,   5,    32,  32,    1, 32>>;
-
-template <Format>
-struct QuantizedTilings;
-
-// Each block of K is summed apart before it is scaled, which takes a third of the registers.
-template <>
-struct QuantizedTilings<Format::kFp8Block> {
-  using Plain = std::tuple<
-    Tiling< 32,  32,  512,   4,     8,  32,    4>,
-    Tiling< 32,  64,  256,   8,    16,  32,    4>,
-    Tiling< 64, 128,  256,   4,    16,  32,    3>,
-    Tiling<160, 128,  128,   5,    32,  32,    4>,
-    Tiling<112, 256,  128,   3,    56,  64,    4>,
-    Tiling<120, 256,  128,   4,    24,  32,    3>>;
-  using Gather = std::tuple<
-    Tiling< 32,  64,  256,   8,    16,  32,    4>,
-    Tiling< 16, 256,  256,   3,    16,  32,    1>,
-    Tiling<112, 256,  128,   4,    16,  32,    1>>;
-};
-
-// The integer wgmma has only every other width.
-template <>
-struct QuantizedTilings<Format::kInt8> {
-  using Plain = std::tuple<
-    Tiling< 32,  32,  512,   4,    16,  32,    4, 16>,
-    Tiling< 32,  64,  256,   8,    16,  32,    4, 16>,
-    Tiling< 64, 128,  256,   4,    16,  32,    3, 16>,
-    Tiling<256, 128,  128,   4,    32,  32,    3, 16>,
-    Tiling<192, 256,  128,   3,    32,  64,    3, 16>>;
-  using Gather = std::tuple<
-    Tiling< 32,  64,  256,   8,    16,  32,    4, 16>,
-    Tiling< 64, 128,  256,   4,    16,  64,    2, 16>,
-    Tiling<160, 256,  128,   3,    16,  64,    3, 16>>;
-};
-
-// For int8 with a 32-bit result, or with weights stored [K, N].
-using IntegerTilings = std::tuple<
-    Tiling< 32,  64,  256,   8,    32,  32,    1, 32>,
-    Tiling<256, 128,  128,   4,    32,  32,    1, 64>>;
-
-// Widening keeps pace with memory only if two consumers take turns at it.
-template <>
-struct QuantizedTilings<Format::kInt4> {
-  using Plain = std::tuple<
-    Tiling< 32, 128,  256,   6,    16,  32,    2>,
-    Tiling< 32, 256,  256,   4,    16,  32,    2>,
-    Tiling<128, 256,  128,   4,    32,  32,    2, 16>>;
-  using Gather = Plain;
-};
-
-template <>
-struct QuantizedTilings<Format::kMxfp4> : QuantizedTilings<Format::kInt4> {};
-// clang-format on
+// Calls `visit` with every Tiling. The ways to run one are chosen at run time, and cost no kernel.
+template <class Visit>
+void for_each_tiling(Visit visit) {
+#define TILE(mainloop, rows, cols, depth, stages, load, store, buffers, step, uses, ways)     \
+  visit(Tiling<MainloopKind::mainloop, rows, cols, depth, stages, load, store, buffers, step, \
+               uses>{});
+#include "../../gemm_dispatch/backends/hopper/tiles.def"
+#undef TILE
+}
 
 }  // namespace gemm_dispatch::hopper

@@ -7,7 +7,18 @@
 
 namespace gemm_dispatch::moe {
 
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu2, kSwigluOai };
+enum class Function { kSilu, kGelu, kGeluTanh, kRelu2 };
+
+// Where w13 keeps gate and up. Only kRelu2 has no gate.
+enum class Gating { kHalves, kInterleaved, kNone };
+
+// A gated one is function(gate) * (up + offset), with gate at most `limit` and up within it.
+struct Activation {
+  Function function;
+  Gating gating;
+  double alpha = 1;  // kSilu is gate * sigmoid(alpha * gate)
+  float limit = INFINITY, offset = 0;
+};
 
 GD_HOST_DEVICE float relu_squared(float x) { return x < 0 ? 0 : x * x; }
 
@@ -18,17 +29,16 @@ GD_HOST_DEVICE float within(float x, float limit) {
 }
 
 constexpr double kGeluTanhLinear = 1.5957691216, kGeluTanhCubic = 0.0713548163;
-constexpr double kSwigluAlpha = 1.702, kSwigluLimit = 7;
 
 // A gated activation to fp32's own precision.
-GD_HOST_DEVICE float exact_gate(Activation activation, float gate, float up) {
-  if (activation == Activation::kGelu) return up * (0.5f * gate * erfcf(gate * -0.70710678f));
-  float slope = 1;
-  if (activation == Activation::kGeluTanh) {
-    slope = float(kGeluTanhLinear) + float(kGeluTanhCubic) * gate * gate;
-  } else if (activation == Activation::kSwigluOai) {
-    slope = kSwigluAlpha, gate = at_most(gate, kSwigluLimit), up = within(up, kSwigluLimit) + 1;
-  }
+GD_HOST_DEVICE float exact_gate(const Activation& activation, float gate, float up) {
+  gate = at_most(gate, activation.limit);
+  up = within(up, activation.limit) + activation.offset;
+  if (activation.function == Function::kGelu)
+    return up * (0.5f * gate * erfcf(gate * -0.70710678f));
+  const float slope = activation.function == Function::kGeluTanh
+                          ? float(kGeluTanhLinear) + float(kGeluTanhCubic) * gate * gate
+                          : float(activation.alpha);
   return up * (gate / (1 + expf(-gate * slope)));
 }
 
@@ -37,14 +47,13 @@ GD_HOST_DEVICE float exact_gate(Activation activation, float gate, float up) {
 // branch, keeps the kernels few and small.
 class Gate {
  public:
-  explicit Gate(Activation activation) {
-    if (activation == Activation::kSilu) set({1});
-    if (activation == Activation::kGeluTanh) set({kGeluTanhLinear, kGeluTanhCubic});
+  explicit Gate(const Activation& activation)
+      : limit_(activation.limit), offset_(activation.offset) {
+    if (activation.function == Function::kSilu) set({activation.alpha});
+    if (activation.function == Function::kGeluTanh) set({kGeluTanhLinear, kGeluTanhCubic});
     // Fitted to the normal distribution's logit: within 1e-5 of the erf form everywhere.
-    if (activation == Activation::kGelu)
+    if (activation.function == Function::kGelu)
       set({1.59547986, 0.07327743, -0.000421408252, -3.16723067e-05, 7.06329104e-07});
-    if (activation == Activation::kSwigluOai)
-      set({kSwigluAlpha}), limit_ = kSwigluLimit, offset_ = 1;
   }
 
   GD_HOST_DEVICE float operator()(float gate, float up) const {
@@ -70,7 +79,7 @@ class Gate {
     for (int i = 0; i < kTerms; ++i) terms_[i] = float(-terms[i] / std::log(2.0));
   }
 
-  float terms_[kTerms] = {}, limit_ = INFINITY, offset_ = 0;
+  float terms_[kTerms] = {}, limit_, offset_;
 };
 
 }  // namespace gemm_dispatch::moe

@@ -2,7 +2,7 @@
 #include <type_traits>
 
 #include "common/launch.cuh"
-#include "moe/pack.cuh"
+#include "common/pack.cuh"
 #include "moe/steps.h"
 
 namespace gemm_dispatch::moe {
@@ -72,10 +72,10 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(ActivateParams p) {
     return std::is_same_v<T, float> ? exact_gate(p.activation, gate, up) : p.gate(gate, up);
   };
   P result;
-  if (p.activation == Activation::kRelu2) {
+  if (p.activation.gating == Gating::kNone) {
     const P x = P::load(p.projected, start + col);
     result = P::of([&](int i) { return relu_squared(x[i]); });
-  } else if (p.activation == Activation::kSwigluOai) {
+  } else if (p.activation.gating == Gating::kInterleaved) {
     const int64_t first = 2 * (start + col);
     const P packs[] = {P::load(p.projected, first), P::load(p.projected, first + P::kSize)};
     const auto at = [&](int i) { return packs[i / P::kSize][i % P::kSize]; };

@@ -2,25 +2,11 @@
 // rows are contiguous and start at a 16-byte boundary.
 #pragma once
 
-#include <functional>
-
-#include "common/plan.h"
+#include "common/step.h"
 #include "moe/activation.h"
 #include "moe/choices.h"
 
 namespace gemm_dispatch::moe {
-
-// Launches on its arrays. It is made, shared and run on the same terms as a Plan.
-template <class... Arrays>
-struct Step : std::function<void(cudaStream_t, Arrays...)> {
-  using std::function<void(cudaStream_t, Arrays...)>::function;
-};
-
-// How a [tokens, cols] array of the caller's lies in memory. Strides are in elements.
-struct TokenLayout {
-  int64_t row, col;
-  bool is_aligned;  // whether 16 bytes divide its address and its outer stride
-};
 
 // Orders the pairs stably by expert, the invalid ones last. Writes each expert's count, each row's
 // token, and each pair's row or -1 if its id is invalid. Unless `row_weights` is null, it also

@@ -127,8 +127,8 @@ class PrenormPlan final : public Plan {
   size_t scratch_bytes() const override { return ways_ > 1 ? adder_.scratch_bytes() : 0; }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
-    const Results results{static_cast<float*>(operands.out), operands.out_scales, shape_.out,
-                          squares_, shape_.n};
+    const Results results{static_cast<float*>(operands.out), operands.squares, shape_.out, squares_,
+                          shape_.n};
     const int col_tiles = greater(ceil_div(shape_.n, Tiling::kCols), 1);
     launch_(ceil_div(shape_.rows, tile_rows_) * col_tiles * shape_.groups * ways_, stream,
             Params<Loader>{Loader(shape_, operands, tile_rows_),

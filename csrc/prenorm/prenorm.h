@@ -10,7 +10,7 @@ namespace gemm_dispatch::prenorm {
 constexpr int kPartBlock = 128;
 
 // In `shape`, x is the bf16 a, w the fp32 b, out is d, and `groups` counts the parts. s has the
-// two strides that follow, and its address is launched as `out_scales`.
+// two strides that follow.
 //
 // A block takes `tile_rows` rows, at most 128, and one of `ways` shares of a part.
 std::unique_ptr<Plan> plan(const GemmShape& shape, int64_t squares_part, int64_t squares_row,

@@ -4,8 +4,8 @@
 
 #include <cuda_fp8.h>
 
+#include "common/codes.h"
 #include "common/device.cuh"
-#include "quant/codes.h"
 #include "quant/formats.h"
 
 namespace gemm_dispatch::quant {

@@ -3,7 +3,7 @@
 #include "quant/quantize.h"
 
 #include "common/launch.cuh"
-#include "moe/pack.cuh"
+#include "common/pack.cuh"
 #include "quant/narrow.cuh"
 
 namespace gemm_dispatch::quant {
@@ -21,7 +21,7 @@ struct Params {
   Spans spans;
   Divisor team_size;
   int teams_per_block, cols;
-  moe::TokenLayout layout;
+  TokenLayout layout;
   const void* x;
   uint8_t* values;
   float* scales;
@@ -154,7 +154,7 @@ int team_size_for(int wanted) {
 }
 
 template <Format kFormat, class P, int kHeld, bool kFits = true>
-Quantize plan_holding(Spans spans, int cols, moe::TokenLayout layout) {
+Quantize plan_holding(Spans spans, int cols, TokenLayout layout) {
   const Divisor team_size(team_size_for(ceil_div(spans.length, kHeld * P::kSize)));
   const int teams = team_size > kWarp ? 1 : kThreads / int(team_size);
   const int blocks = ceil_div(spans.count, teams);
@@ -166,7 +166,7 @@ Quantize plan_holding(Spans spans, int cols, moe::TokenLayout layout) {
 }
 
 template <Format kFormat>
-Quantize plan_format(DType dtype, int rows, int cols, moe::TokenLayout layout) {
+Quantize plan_format(DType dtype, int rows, int cols, TokenLayout layout) {
   const int length = kFormat == Format::kInt8 ? cols : lesser(cols, kFp8Block);
   const int per_row = ceil_div(cols, length);
   if (int64_t(rows) * per_row > INT32_MAX - kThreads) {
@@ -174,7 +174,7 @@ Quantize plan_format(DType dtype, int rows, int cols, moe::TokenLayout layout) {
   }
   const Spans spans{rows * per_row, length, Divisor(per_row)};
 
-  return moe::with_pack(dtype, cols, layout, [&](auto pack) {
+  return with_pack(dtype, cols, layout, [&](auto pack) {
     using P = decltype(pack);
     constexpr bool kIsVector = P::kSize > 1;
     if constexpr (kIsVector) {
@@ -196,7 +196,7 @@ Quantize plan_format(DType dtype, int rows, int cols, moe::TokenLayout layout) {
 
 }  // namespace
 
-Quantize plan_quantize(Format format, DType dtype, int rows, int cols, moe::TokenLayout x) {
+Quantize plan_quantize(Format format, DType dtype, int rows, int cols, TokenLayout x) {
   if (format == Format::kFp8Block) return plan_format<Format::kFp8Block>(dtype, rows, cols, x);
   if (format == Format::kInt8) return plan_format<Format::kInt8>(dtype, rows, cols, x);
   throw std::invalid_argument("activations are quantised only to fp8_block or int8");

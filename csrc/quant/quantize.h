@@ -1,12 +1,12 @@
 // Quantises activations, to fp8_block or int8.
 #pragma once
 
-#include "moe/steps.h"
+#include "common/step.h"
 
 namespace gemm_dispatch::quant {
 
 // `rows` and `cols` are positive. The values and scales are contiguous and 16-byte aligned.
-using Quantize = moe::Step<const void* /*x*/, uint8_t* /*values*/, float* /*scales*/>;
-Quantize plan_quantize(Format format, DType dtype, int rows, int cols, moe::TokenLayout x);
+using Quantize = Step<const void* /*x*/, uint8_t* /*values*/, float* /*scales*/>;
+Quantize plan_quantize(Format format, DType dtype, int rows, int cols, TokenLayout x);
 
 }  // namespace gemm_dispatch::quant

@@ -2,8 +2,8 @@
 // may keep the two halves apart.
 #pragma once
 
+#include "common/codes.h"
 #include "common/device.cuh"
-#include "quant/codes.h"
 
 namespace gemm_dispatch::quant {
 

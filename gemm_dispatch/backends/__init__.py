@@ -1,27 +1,11 @@
-"""One adapter per backend; the only importers of the extension."""
+"""The backends, each a list of families of kernels. Only they import the extension."""
 
-from gemm_dispatch.backends import ixformer_api
-from gemm_dispatch.backends.base import Backend, Kernel, LayerKernel
-from gemm_dispatch.backends.cublas import CublasBackend
-from gemm_dispatch.backends.cutlass import CutlassBackend
-from gemm_dispatch.backends.gemv import GemvBackend
-from gemm_dispatch.backends.hgemm import HgemmBackend
-from gemm_dispatch.backends.hopper import HopperBackend
-from gemm_dispatch.backends.ixformer import IxformerBackend
-from gemm_dispatch.backends.torch_ops import TorchBackend
+from gemm_dispatch.backends import cublas, cutlass, gemv, hgemm, hopper, ixformer, torch_ops
+from gemm_dispatch.backends.contract import Backend
 
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend
-    for backend in (
-        HopperBackend(),
-        GemvBackend(),
-        CutlassBackend(),
-        CublasBackend(),
-        HgemmBackend(),
-        TorchBackend(),
-        *([IxformerBackend()] if ixformer_api.is_installed() else []),
-    )
+    module.BACKEND.name: module.BACKEND
+    for module in (hopper, gemv, cutlass, cublas, hgemm, torch_ops, ixformer)
+    if module is not ixformer or ixformer.api.is_installed()
 }
 """By name, the most preferred first."""
-
-__all__ = ["BACKENDS", "Backend", "Kernel", "LayerKernel"]

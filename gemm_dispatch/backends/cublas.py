@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.extension import kernels, why_no_kernels
-from gemm_dispatch.backends.native import (
-    NativeBackend,
-    native_shape,
-    needs_dtype,
-    needs_layout,
-    needs_plain_weights,
-)
+from gemm_dispatch.backends.contract import Backend
+from gemm_dispatch.backends.layer.composed import Composed
+from gemm_dispatch.backends.native.extension import kernels, why_no_kernels
+from gemm_dispatch.backends.native.gemm import NativeGemm
+from gemm_dispatch.backends.native.launch import on_card
+from gemm_dispatch.backends.native.limits import needs_dtype, needs_layout
+from gemm_dispatch.backends.native.shapes import native_shape
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Problem
 
 _GEMM_EX = "gemm_ex"
@@ -24,21 +23,20 @@ _FP32_FLOPS_PER_US = 3.6e5  # per multiprocessor, without tensor cores
 _CALL_US = 6.0  # each ragged group is a call of its own
 
 
-class CublasBackend(NativeBackend):
-    name = "cublas"
-    revision = 1
+def _missing(device: Device) -> str | None:
+    if reason := why_no_kernels(device):
+        return reason
+    if not hasattr(kernels(), "plan_cublas"):
+        return "left out of this build, which found no cuBLAS headers"
+    return kernels().why_no_cublas() or None
+
+
+class Cublas(NativeGemm[int]):
+    """A variant is an algorithm's place in cuBLASLt's list, from 1, or 0 for `gemm_ex`."""
+
     reads_host_counts = True
 
-    def missing(self, device: Device) -> str | None:
-        if reason := why_no_kernels(device):
-            return reason
-        if not hasattr(kernels(), "plan_cublas"):
-            return "left out of this build, which found no cuBLAS headers"
-        return kernels().why_no_cublas() or None
-
-    def refusals(self, problem: Problem) -> list[str]:
-        if reasons := needs_plain_weights(problem):
-            return reasons
+    def limits(self, problem: Problem) -> list[str]:
         has_bfloat16 = problem.device.capability > (7, 0)
         reasons = needs_dtype(
             problem, (*(HALF_DTYPES if has_bfloat16 else (torch.float16,)), torch.float32)
@@ -56,17 +54,23 @@ class CublasBackend(NativeBackend):
             *_needs_blas_matrix("out", problem.out, problem.rows, problem.n),
         ]
 
-    def candidates(self, problem: Problem) -> dict[str, float]:
-        product_us = _product_us(problem)
-        estimates = {_GEMM_EX: product_us + (_bias_us(problem) if problem.bias else 0)}
-        for rank, name in enumerate(_lt_algorithms(problem), start=1):
-            estimates.setdefault(name, product_us * (1 + 0.005 * rank**2))
-        return estimates
+    def offers(self, problem: Problem, name: str) -> bool:
+        return name == _GEMM_EX or name in _lt_algorithms(problem)  # asking cuBLASLt takes a while
 
-    def plan(self, shape: Any, candidate: str) -> Any:
-        if candidate == _GEMM_EX:
+    def variants(self, problem: Problem) -> dict[str, int]:
+        ranks: dict[str, int] = {}
+        for rank, name in enumerate([_GEMM_EX, *_lt_algorithms(problem)]):
+            ranks.setdefault(name, rank)
+        return ranks
+
+    def estimate_us(self, problem: Problem, variant: int) -> float:
+        bias_us = _bias_us(problem) if problem.bias and variant == 0 else 0
+        return _product_us(problem) * (1 + 0.005 * variant**2) + bias_us
+
+    def plan(self, problem: Problem, shape: Any, name: str) -> Any:
+        if name == _GEMM_EX:
             return kernels().plan_cublas(shape)
-        return kernels().plan_cublas_lt(shape, candidate)
+        return kernels().plan_cublas_lt(shape, name)
 
 
 def _needs_blas_matrix(name: str, operand: Operand, rows: int, cols: int) -> list[str]:
@@ -101,8 +105,7 @@ def _lt_algorithms(problem: Problem) -> list[str]:
         return []  # the problem describes a card that is not here to ask
     if not hasattr(kernels(), "cublas_lt_algorithms"):
         return []  # CoreX has no cuBLASLt
-    with torch.cuda.device(problem.device.handle):
-        return list(kernels().cublas_lt_algorithms(native_shape(problem)))
+    return list(on_card(problem.device, kernels().cublas_lt_algorithms)(native_shape(problem)))
 
 
 def _product_us(problem: Problem) -> float:
@@ -125,3 +128,7 @@ def _bias_us(problem: Problem) -> float:
     moved = 2 * problem.total_rows * problem.n * torch.float32.itemsize
     launches = cost.active_groups(problem) if problem.counts else 1
     return launches * cost.LAUNCH_US + moved / cost.dram_bytes_per_us(problem.device)
+
+
+_GEMM = Cublas()
+BACKEND = Backend("cublas", _missing, (_GEMM, Composed(_GEMM)))

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.extension import kernels
-from gemm_dispatch.backends.native import (
-    NativeBackend,
-    needs_countable_tiles,
-    needs_dtype,
-    needs_layout,
-    needs_plain_weights,
-)
+from gemm_dispatch.backends.contract import Backend
+from gemm_dispatch.backends.layer.composed import Composed
+from gemm_dispatch.backends.native.extension import kernels, needs_capability
+from gemm_dispatch.backends.native.gemm import NativeGemm
+from gemm_dispatch.backends.native.limits import needs_countable_tiles, needs_dtype, needs_layout
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
 
 
@@ -30,14 +28,10 @@ _UNALIGNED = {"64x128_unaligned": _Tile(64, 0.4, 0.12)}
 _MAX_SIZE = 2**30  # CUTLASS rounds sizes up to whole tiles in 32 bits
 
 
-class CutlassBackend(NativeBackend):
-    name = "cutlass"
-    revision = 1
-    min_capability = (8, 0)
+class Cutlass(NativeGemm[_Tile]):
+    names = _ALIGNED | _UNALIGNED
 
-    def refusals(self, problem: Problem) -> list[str]:
-        if reasons := needs_plain_weights(problem):
-            return reasons
+    def limits(self, problem: Problem) -> list[str]:
         size = max(problem.stored_rows, problem.n, problem.k)
         return [
             *needs_dtype(problem, HALF_DTYPES),
@@ -48,22 +42,24 @@ class CutlassBackend(NativeBackend):
             *([f"takes sizes up to 2^30, not {size}"] if size > _MAX_SIZE else []),
         ]
 
-    def candidates(self, problem: Problem) -> dict[str, float]:
+    def variants(self, problem: Problem) -> dict[str, _Tile]:
         vector = VECTOR_BYTES // problem.dtype.itemsize
         whole_vectors = problem.n % vector == 0 and problem.k % vector == 0
-        tiles = _ALIGNED if whole_vectors and problem.alignment == VECTOR_BYTES else _UNALIGNED
-        return {name: _estimate_us(problem, tile) for name, tile in tiles.items()}
+        return _ALIGNED if whole_vectors and problem.alignment == VECTOR_BYTES else _UNALIGNED
 
-    def plan(self, shape: Any, candidate: str) -> Any:
-        return kernels().plan_cutlass(shape, candidate)
+    def estimate_us(self, problem: Problem, variant: _Tile) -> float:
+        busy_us = max(
+            cost.memory_us(problem) / variant.memory_share,
+            cost.tensor_us(problem, variant.rows) / variant.tensor_share,
+        )
+        # K is never split, so few tiles leave multiprocessors idle.
+        tiles = cost.row_tiles(problem, variant.rows) * max(-(-problem.n // _COLS), 1)
+        crowding = max(problem.device.multiprocessors / tiles / 2, 1)
+        return 3 * cost.LAUNCH_US + busy_us * crowding
+
+    def plan(self, problem: Problem, shape: Any, name: str) -> Any:
+        return kernels().plan_cutlass(shape, name)
 
 
-def _estimate_us(problem: Problem, tile: _Tile) -> float:
-    busy_us = max(
-        cost.memory_us(problem) / tile.memory_share,
-        cost.tensor_us(problem, tile.rows) / tile.tensor_share,
-    )
-    # K is never split, so few tiles leave multiprocessors idle.
-    tiles = cost.row_tiles(problem, tile.rows) * max(-(-problem.n // _COLS), 1)
-    crowding = max(problem.device.multiprocessors / tiles / 2, 1)
-    return 3 * cost.LAUNCH_US + busy_us * crowding
+_GEMM = Cutlass()
+BACKEND = Backend("cutlass", partial(needs_capability, "cutlass", (8, 0)), (_GEMM, Composed(_GEMM)))

@@ -3,47 +3,57 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.base import PrenormKernel
-from gemm_dispatch.backends.extension import kernels
-from gemm_dispatch.backends.native import launcher, native_shape
+from gemm_dispatch.backends.contract import Family, Kernel
+from gemm_dispatch.backends.native.extension import kernels
+from gemm_dispatch.backends.native.launch import launcher, on_card
+from gemm_dispatch.backends.native.limits import needs_countable_tiles
+from gemm_dispatch.backends.native.shapes import native_shape
 from gemm_dispatch.prenorm_problem import PART_BLOCK, PrenormProblem
 
-_STRIP_ROWS, _MOST_COLS = 16, 32
+_STRIP_ROWS, _FEWEST_COLS, _MOST_COLS = 16, 24, 32
 
 
-class Prenorm(NamedTuple):
+@dataclass(eq=False)
+class Prenorm(Family[PrenormProblem]):
     """One backend's instance of the kernel."""
 
-    backend: str
+    planner: str
+    """In the extension."""
     most_rows: int
     slowdown: float
     """Against the memory's roofline."""
+    limits: Callable[[PrenormProblem], list[str]] = lambda problem: []
 
-    def candidates(self, problem: PrenormProblem) -> dict[str, float]:
+    kind, solves = "prenorm", PrenormProblem
+
+    def refusals(self, problem: PrenormProblem) -> list[str]:
+        return self.limits(problem) + needs_countable_tiles(problem, _STRIP_ROWS, _FEWEST_COLS)
+
+    def offers(self, problem: PrenormProblem, name: str) -> bool:
+        return name == self.kind
+
+    def estimates(self, problem: PrenormProblem, *, every: bool = False) -> dict[str, float]:
         _, ways = self._grid(problem)
         read = problem.k * (2 * problem.rows + 4 * problem.n)
         streaming_us = self.slowdown * read / cost.dram_bytes_per_us(problem.device)
-        return {"prenorm": cost.LAUNCH_US * (1 + (ways > 1)) + streaming_us}
+        return {self.kind: cost.LAUNCH_US * (1 + (ways > 1)) + streaming_us}
 
-    def prepare(self, problem: PrenormProblem) -> PrenormKernel:
-        card, squares = problem.device.handle.index, (problem.squares.group, problem.squares.row)
-        plan = getattr(kernels(), f"plan_{self.backend}_prenorm")
-        with torch.cuda.device(card):
-            launch = launcher(plan(native_shape(problem), *squares, *self._grid(problem)), card)
+    def prepare(self, problem: PrenormProblem, name: str) -> Kernel:
+        device, squares = problem.device, (problem.squares.group, problem.squares.row)
+        make_plan = on_card(device, getattr(kernels(), self.planner))
+        plan = make_plan(native_shape(problem), *squares, *self._grid(problem))
+        launch = launcher(plan, device, "x w out squares")
 
         def run(a: Tensor, b: Tensor, d: Tensor, s: Tensor) -> None:
-            if torch._C._cuda_getDevice() != card:
-                with torch.cuda.device(card):
-                    return run(a, b, d, s)
-            launch(a.data_ptr(), b.data_ptr(), 0, 0, d.data_ptr(), 0, 0, s.data_ptr())
+            launch(a.data_ptr(), b.data_ptr(), d.data_ptr(), s.data_ptr())
 
-        return run
+        return on_card(device, run)
 
     def _grid(self, problem: PrenormProblem) -> tuple[int, int]:
         """A tile's rows, and the blocks that share one part of K.

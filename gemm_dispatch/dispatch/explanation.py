@@ -6,14 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from gemm_dispatch.backends import BACKENDS, Backend
-from gemm_dispatch.dispatch.resolver import (
-    Choice,
-    candidates_of,
-    refusals,
-    resolve,
-    stored_candidate,
-)
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.contract import Backend
+from gemm_dispatch.dispatch.candidates import candidates_of, refusals
+from gemm_dispatch.dispatch.resolver import Choice, resolve, stored_candidate
 from gemm_dispatch.layer_problem import AnyProblem
 
 _SLOWER_PATHS = {
@@ -47,7 +43,7 @@ class Explanation:
 def explain_problem(problem: AnyProblem, forced: str | None) -> Explanation:
     choice = resolve(problem, forced)
     match = choice.match
-    source, detail = "heuristic", "lowest estimate; no table entry applies"
+    source, detail = "heuristic", "lowest estimate for its bucket of sizes; no table entry applies"
     if problem.batch_invariant:
         detail = "lowest estimate among the batch-invariant kernels for these weights"
     if match:
@@ -70,11 +66,10 @@ def explain_problem(problem: AnyProblem, forced: str | None) -> Explanation:
 def _standing(backend: Backend, problem: AnyProblem, choice: Choice) -> str:
     if reasons := refusals(backend, problem):
         return f"refuses: {'; '.join(reasons)}"
-    candidates = candidates_of([backend], problem)
-    if choice.match and (stored := stored_candidate(choice.match, candidates, problem)):
+    if choice.match and (stored := stored_candidate(choice.match, problem, backend)):
         candidate, timing = stored
         return f"{candidate.name}: {timing.microseconds:.1f} us measured"
-    best = candidates[0]
+    best = candidates_of([backend], problem)[0]
     if backend.is_opt_in:
         return f"{best.name}: not timed; runs only when forced or tuned"
     return f"{best.name}: about {best.estimate_us:.0f} us estimated"

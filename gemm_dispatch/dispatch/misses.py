@@ -18,7 +18,7 @@ from gemm_dispatch import settings
 from gemm_dispatch.dispatch.shared_folder import share_like_folder
 from gemm_dispatch.dispatch.table import file_stem, user_folder
 from gemm_dispatch.dispatch.table_key import (
-    SCHEMES,
+    schemes,
     AnyKey,
     Key,
     LayerKey,
@@ -161,9 +161,9 @@ def _is_sound(key: AnyKey) -> bool:
 def _is_sound_scheme(key: AnyKey, operand: str) -> bool:
     scheme = key.schemes[operand]
     return scheme == "" or (
-        scheme in list(SCHEMES)
+        scheme in list(schemes())
         and key.dtype != "float64"
-        and (SCHEMES[scheme][0].bits == 8 or key.layouts[operand] == "row")
+        and (schemes()[scheme][0].bits == 8 or key.layouts[operand] == "row")
     )
 
 

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.dispatch.candidates import LAST_RESORT, compiled_backends, refusals
 from gemm_dispatch.dispatch.misses import record_miss
-from gemm_dispatch.dispatch.resolver import refusals, resolve
+from gemm_dispatch.dispatch.resolver import forget_estimates, resolve
 from gemm_dispatch.dispatch.results import allocator
 from gemm_dispatch.layer_problem import AnyProblem
-from gemm_dispatch.prenorm_problem import PrenormProblem
 
 CAPACITY = 4096
 
@@ -41,7 +40,7 @@ def make_plan(
 ) -> Plan:
     choice = resolve(problem, forced)
     if forced is None and not problem.is_empty:
-        if problem.device.is_cuda and choice.candidate.backend.name == "torch":
+        if problem.device.is_cuda and choice.candidate.backend.name == LAST_RESORT:
             _warn_of_torch(problem)
         if not problem.batch_invariant and (choice.match is None or not choice.match.exact):
             record_miss(problem)
@@ -57,14 +56,15 @@ def make_plan(
 def forget_plans() -> None:
     with _writing:
         _plans.clear()
+    forget_estimates()
 
 
 def _warn_of_torch(problem: AnyProblem) -> None:
     global _warned_of_torch
     if not _warned_of_torch:
         _warned_of_torch = True
-        last_resort = "gemv" if isinstance(problem, PrenormProblem) else "hgemm"
-        reasons = "; ".join(refusals(BACKENDS[last_resort], problem))
+        fallback = [backend for backend in compiled_backends() if backend.families_for(problem)][-1]
+        reasons = "; ".join(refusals(fallback, problem))
         warnings.warn(
             f"gemm_dispatch is serving CUDA tensors with its torch backend, which is slow and "
             f"synchronises, because even the fallback kernel is out: {reasons}",

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from gemm_dispatch import settings
-from gemm_dispatch.backends import BACKENDS, Backend, ixformer_api
+from gemm_dispatch.backends import BACKENDS, ixformer
+from gemm_dispatch.backends.contract import Backend
 from gemm_dispatch.problem import Device
 
 _scoped_backend: ContextVar[str | None] = ContextVar("gemm_dispatch_backend", default=None)
@@ -17,7 +18,7 @@ def backend_named(name: str) -> Backend:
     if name not in BACKENDS:
         origin = " in GEMM_DISPATCH_BACKEND" if name == settings.process_backend() else ""
         if name == "ixformer":
-            raise ValueError(f"cannot use backend {name!r}{origin}: {ixformer_api.NOT_INSTALLED}")
+            raise ValueError(f"cannot use backend {name!r}{origin}: {ixformer.api.NOT_INSTALLED}")
         raise ValueError(f"unknown backend {name!r}{origin}; expected one of {', '.join(BACKENDS)}")
     return BACKENDS[name]
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import re
 import sys
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gemm_dispatch import settings
-from gemm_dispatch.dispatch.table_file import Entry, Table, TableError, Timing, read_table
-from gemm_dispatch.dispatch.table_key import Key, bucket, key_of
+from gemm_dispatch.dispatch.table_file import Table, TableError, Timing, read_table
+from gemm_dispatch.dispatch.table_key import AnyKey, Key, bucket, key_of
 from gemm_dispatch.layer_problem import AnyProblem
 from gemm_dispatch.problem import Device
 
@@ -19,8 +23,7 @@ SHIPPED_FOLDER = Path(__file__).parent.parent / "tables"
 _NEIGHBOUR_RATIO = 2
 
 
-@dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
     source: str
     """`user table` or `shipped table`"""
     path: Path
@@ -28,46 +31,50 @@ class Match:
     """The bucket that was tuned."""
     exact: bool
     """False when `rows` is a neighbour of the problem's own bucket."""
-    timings: tuple[Timing, ...]
-    """The kernel to use first, then its stand-ins."""
+    stored: dict[str, Any]
     key: str
     """What it is filed under, which may be the key of a like problem."""
+
+    @property
+    def timings(self) -> Iterator[Timing]:
+        """The kernel to use first, then its stand-ins."""
+        return itertools.starmap(Timing, self.stored["kernels"])
 
 
 def matches(problem: AnyProblem) -> list[Match]:
     """The entries that apply to `problem`, the one to prefer first."""
     if problem.is_empty:
         return []
-    own_bucket, keys = bucket(problem.rows), _keys_for(problem)
-
-    def distance(rows: int) -> float:
-        return 0 if rows == own_bucket else max(rows / problem.rows, problem.rows / rows)
-
-    found = [
-        Match(
-            source, path, int(rows), int(rows) == own_bucket, Entry.from_json(stored).timings, key
-        )
-        for source, path in table_paths(problem.device).items()
-        for key in keys
-        for rows, stored in load_table(path).get(key, {}).items()
-        if distance(int(rows)) <= _NEIGHBOUR_RATIO
-    ]
-    return sorted(found, key=lambda match: distance(match.rows))
+    own, own_bucket, found = problem.rows, bucket(problem.rows), []
+    keys = _alike(key_of(problem), problem.device.is_cuda)
+    for source, path in table_paths(problem.device).items():
+        for key in keys:
+            for spelt, stored in load_table(path).get(key, {}).items():
+                rows = int(spelt)
+                distance = 0 if rows == own_bucket else rows / own if rows > own else own / rows
+                if distance <= _NEIGHBOUR_RATIO:
+                    found.append((distance, Match(source, path, rows, not distance, stored, key)))
+    return [match for _, match in sorted(found, key=lambda each: each[0])]
 
 
-def _keys_for(problem: AnyProblem) -> list[str]:
-    """Its own key, then those whose kernels a GPU runs at the same speed."""
-    key = key_of(problem)
+@functools.lru_cache(1024)
+def _alike(key: AnyKey, is_cuda: bool) -> list[str]:
+    """Its own spelling, then those of the keys whose kernels a GPU runs at the same speed."""
     keys = [key, replace(key, host_counts=False) if isinstance(key, Key) else key]
-    if problem.device.is_cuda and key.dtype == "float16":
+    if is_cuda and key.dtype == "float16":
         keys += [replace(alike, dtype="bfloat16") for alike in keys]
     return list(dict.fromkeys(map(str, keys)))
 
 
 def table_paths(device: Device) -> dict[str, Path]:
     """Where this device's tables are, or would be, by source; the one to prefer first."""
+    return _paths(device, _user_folder(), SHIPPED_FOLDER)
+
+
+@functools.lru_cache(64)
+def _paths(device: Device, user: str, shipped: Path) -> dict[str, Path]:
     name = f"{file_stem(device)}.json"
-    return {"user table": user_folder() / name, "shipped table": SHIPPED_FOLDER / name}
+    return {"user table": Path(user, name), "shipped table": shipped / name}
 
 
 def file_stem(device: Device) -> str:
@@ -75,9 +82,14 @@ def file_stem(device: Device) -> str:
 
 
 def user_folder() -> Path:
-    folder = settings.cache_dir_override() or Path(_platform_caches(), "gemm_dispatch")
+    return Path(_user_folder())
+
+
+def _user_folder() -> str:
     # `Path.expanduser` raises for a user without a home, as in many containers.
-    return Path(os.path.expanduser(folder))  # noqa: PTH111
+    return os.path.expanduser(
+        settings.cache_dir_override() or f"{_platform_caches()}/gemm_dispatch"
+    )
 
 
 def _platform_caches() -> str:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.formats import FORMATS, Format
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Operand, Problem, dtype_name
 
@@ -17,11 +17,13 @@ def scheme_name(format: str, group_size: int) -> str:
     return format if group_size == FORMATS[format].group_sizes[0] else f"{format}-g{group_size}"
 
 
-SCHEMES = {
-    scheme_name(format.name, group_size): (format, group_size)
-    for format in FORMATS.values()
-    for group_size in format.group_sizes
-}
+def schemes() -> dict[str, tuple[Format, int]]:
+    """Each format and group size, by name."""
+    return {
+        scheme_name(format.name, group_size): (format, group_size)
+        for format in FORMATS.values()
+        for group_size in format.group_sizes
+    }
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Key:
     host_counts: bool = False
     """Whether a GPU's counts come from the host, which admits other kernels."""
     x_scheme: str = ""
-    """One of `SCHEMES`, or empty for a plain operand."""
+    """One of `schemes()`, or empty for a plain operand."""
     w_scheme: str = ""
     aligned: str = ""
     """Below a full `alignment`, the inputs that have one all the same: `x`, `x,w` or none."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gemm_dispatch.backends.quantize import quantize_rows
+from gemm_dispatch.backends.steps.quantize import quantize_rows
 from gemm_dispatch.formats import FORMATS, activation_format, quantized_rows
 from gemm_dispatch.ops.checks import AnyTensor, require_quantizable
 from gemm_dispatch.ops.operands import operand
@@ -27,11 +27,11 @@ def require_pair(x_name: str, x: AnyTensor, w_name: str, w: AnyTensor) -> None:
             )
     if not isinstance(x, QuantizedTensor):
         return
-    if x.block_rows != 1 or FORMATS[x.format].bits != 8:
+    if x.block_rows != 1 or FORMATS[x.format].input_format != x.format:
         raise TypeError(
             f"{x_name} must be a tensor or come from quantize_activations, got {x.format} weights"
         )
-    if not isinstance(w, QuantizedTensor) or w.format != x.format:
+    if not isinstance(w, QuantizedTensor) or activation_format(w.format) != x.format:
         came = w.format if isinstance(w, QuantizedTensor) else f"a plain {w.dtype} tensor"
         raise TypeError(f"{w_name} must have {x_name}'s format {x.format}, got {came}")
 
@@ -52,7 +52,9 @@ def kernel_operands(x: AnyTensor, w: AnyTensor) -> tuple[Array, Array]:
 
 
 def as_array(tensor: AnyTensor) -> Array:
-    return Scaled(tensor.values, tensor.scales) if isinstance(tensor, QuantizedTensor) else tensor
+    if type(tensor) is QuantizedTensor:
+        return Scaled(tensor.values, tensor.scales, tensor.extras)
+    return tensor
 
 
 def new_result(x: AnyTensor, shape: tuple[int, ...]) -> Tensor:

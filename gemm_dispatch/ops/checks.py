@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gemm_dispatch.formats import FORMATS, blocks
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.problem import dtype_name
 from gemm_dispatch.quant.checks import FLOAT_DTYPES
-from gemm_dispatch.quant.codec import packed_size
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
 AnyTensor = Tensor | QuantizedTensor
@@ -91,7 +90,14 @@ def require_same_device(name: str, first: AnyTensor, **others: AnyTensor | None)
             )
     for other, tensor in ((name, first), *others.items()):
         if isinstance(tensor, QuantizedTensor):
-            require_same_device(other, tensor.values, **{f"{other}.scales": tensor.scales})
+            require_same_device(other, tensor.values, **_side_parts(other, tensor))
+
+
+def _side_parts(name: str, tensor: QuantizedTensor) -> dict[str, Tensor]:
+    named = {f"{name}.scales": tensor.scales}
+    for at, extra in enumerate(tensor.extras):
+        named[f"{name}.extras[{at}]"] = extra
+    return named
 
 
 def require_well_formed(x: AnyTensor | None = None, **weights: AnyTensor) -> None:
@@ -99,22 +105,24 @@ def require_well_formed(x: AnyTensor | None = None, **weights: AnyTensor) -> Non
     for name, tensor in {"x": x, **weights}.items():
         if not isinstance(tensor, QuantizedTensor):
             continue
-        format, (*lead, k) = FORMATS[tensor.format], tensor.shape
+        format = FORMATS[tensor.format]
         if tensor.group_size not in format.group_sizes:
             raise ValueError(
                 f"{name}.group_size must be one of {format.group_sizes}, got {tensor.group_size}"
             )
-        row_blocks = [*lead[:-1], *(blocks(rows, tensor.block_rows) for rows in lead[-1:])]
-        scales_dtypes = format.scales_dtypes if name in weights else (torch.float32,)
-        for part, shape, dtypes in (
-            ("values", [*lead, packed_size(k) if format.bits == 4 else k], (format.values_dtype,)),
-            ("scales", [*row_blocks, blocks(k, tensor.group_size)], scales_dtypes),
-        ):
-            stored = getattr(tensor, part)
-            require_dtype(f"{name}.{part}", stored, dtypes)
-            if list(stored.shape) != shape:
-                raise ValueError(f"{name}.{part} must have shape {shape}, got {list(stored.shape)}")
-        if format.bits == 4 and tensor.values.numel() and tensor.values.stride(-1) != 1:
+        if len(tensor.parts) != len(format.parts):
+            raise ValueError(f"{name} must have {len(format.parts)} parts, got {len(tensor.parts)}")
+        shapes = format.shapes(tensor.shape, tensor.group_size, tensor.block_rows)
+        for part, stored, shape in zip(format.parts, tensor.parts, shapes, strict=True):
+            # Activations are only ever as `quantize_activations` makes them.
+            require_dtype(
+                f"{name}.{part.name}", stored, part.dtypes if name in weights else part.dtypes[:1]
+            )
+            if tuple(stored.shape) != shape:
+                raise ValueError(
+                    f"{name}.{part.name} must have shape {list(shape)}, got {list(stored.shape)}"
+                )
+        if format.is_packed and tensor.values.numel() and tensor.values.stride(-1) != 1:
             raise ValueError(f"{name}.values must have a unit stride in their last dimension")
 
 
@@ -144,8 +152,7 @@ def require_no_overlap(out: Tensor, out_name: str = "out", /, **inputs: AnyTenso
         if tensor is None:
             continue
         if isinstance(tensor, QuantizedTensor):
-            parts = {name: tensor.values, f"{name}.scales": tensor.scales}
-            require_no_overlap(out, out_name, **parts)
+            require_no_overlap(out, out_name, **{name: tensor.values}, **_side_parts(name, tensor))
             continue
         other = tensor.untyped_storage()  # nearly always elsewhere, which is quick to see
         if -other.nbytes() < other.data_ptr() - start < size and _may_overlap(out, tensor):

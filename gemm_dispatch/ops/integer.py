@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -127,8 +125,8 @@ def _problem(a: Tensor, b: Tensor, scales: Tensor | None, col_scales: Tensor | N
         rows=m,
         n=n,
         k=k,
-        x=replace(operand(a, "rc"), quantization=_quantization(scales, m)),
-        w=replace(operand(b, "cr"), quantization=_quantization(col_scales, n)),
+        x=operand(a, "rc", _quantization(scales, m)),
+        w=operand(b, "cr", _quantization(col_scales, n)),
         out=result_operand(None, (1, m, n), dtype.itemsize),
     )
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gemm_dispatch import settings
 from gemm_dispatch.dispatch.plans import cached_plan, make_plan
 from gemm_dispatch.dispatch.steering import forced_backend
-from gemm_dispatch.layer_problem import ACTIVATIONS, Activation, Choices, LayerProblem
+from gemm_dispatch.layer_problem import ACTIVATIONS, Activation, Choices, LayerProblem, LayerTensors
 from gemm_dispatch.ops import arrays, checks
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.operands import operand, result_operand, signature
@@ -21,11 +23,7 @@ _VLLM_SPELLINGS = {
     "relu2_no_mul": "relu2",
     "swigluoai": "swiglu_oai",
 }
-_REQUIRED = ("hidden", "w13", "w2", "topk_weights", "topk_ids")
-_OPTIONAL = ("w13_bias", "w2_bias", "expert_map", "out")
-_Inputs = tuple[
-    Tensor, AnyTensor, AnyTensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None
-]
+_OPTIONAL = tuple(LayerTensors._field_defaults)
 
 
 def fused_moe(
@@ -61,64 +59,60 @@ def fused_moe(
     Returns:
         `[T, H]`.
     """
-    inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
-    if is_plain_call(*inputs, out):
-        return _run(*inputs, activation, backend, out)
-    _require_types(*inputs, out)
+    call = LayerTensors(hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map, out)
+    if is_plain_call(*call):
+        return _run(call, activation, backend)
+    _require_types(call)
     activation_named(activation)
     checks.require_backend_name(backend)
     op = _QUANTIZED_OP if arrays.any_quantized(w13, w2) else _PLAIN_OP
-    return op(*inputs, activation, backend, out=out)
+    return op(*call[:-1], activation, backend, out=out)
 
 
 def fused_moe_problem(
-    hidden: Tensor,
-    w13: AnyTensor,
-    w2: AnyTensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    *,
-    activation: str = "silu",
-    w13_bias: Tensor | None = None,
-    w2_bias: Tensor | None = None,
-    expert_map: Tensor | None = None,
-    out: Tensor | None = None,
+    *tensors: AnyTensor, activation: str = "silu", **named: AnyTensor | None
 ) -> LayerProblem:
     """The problem that `fused_moe` solves for these arguments."""
-    inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
-    shape = checked_layer_shape(inputs, activation, out)
-    checks.require_small_sizes(hidden=hidden, w13=w13, w2=w2, topk_ids=topk_ids)
-    mapping = (
-        () if expert_map is None else (expert_map.dtype, len(expert_map), expert_map.stride(0))
-    )
+    return layer_problem(LayerTensors(*tensors, **named), activation)  # type: ignore[arg-type]
+
+
+def layer_problem(call: LayerTensors, activation: str) -> LayerProblem:
+    tokens, size = checked_layer_shape(call, activation)
+    hidden, ids, weights, mapping = call.hidden, call.topk_ids, call.topk_weights, call.expert_map
+    checks.require_small_sizes(hidden=hidden, w13=call.w13, w2=call.w2, topk_ids=ids)
+    (experts, _, intermediate), biases = call.w2.shape, (call.w13_bias, call.w2_bias)
+    w13_bias, w2_bias = (None if bias is None else operand(bias, "gc") for bias in biases)
+    mapped = () if mapping is None else (mapping.dtype, len(mapping), mapping.stride(0))
     return LayerProblem(
         Device.of(hidden.device),
         hidden.dtype,
-        tokens=shape[0],
-        top_k=topk_ids.shape[1],
-        experts=w2.shape[0],
-        hidden=shape[1],
-        intermediate=w2.shape[2],
+        tokens=tokens,
+        top_k=ids.shape[1],
+        experts=experts,
+        hidden=size,
+        intermediate=intermediate,
         activation=activation_named(activation),
-        choices=Choices(
-            topk_ids.dtype, _strides(topk_ids), topk_weights.dtype, _strides(topk_weights), *mapping
-        ),
+        choices=Choices(ids.dtype, _strides(ids), weights.dtype, _strides(weights), *mapped),
         x=operand(hidden, "rc"),
-        w13=operand(w13, "grc"),
-        w2=operand(w2, "grc"),
-        out=result_operand(out, (1, *shape), hidden.element_size()),
-        w13_bias=None if w13_bias is None else operand(w13_bias, "gc"),
-        w2_bias=None if w2_bias is None else operand(w2_bias, "gc"),
+        w13=operand(call.w13, "grc"),
+        w2=operand(call.w2, "grc"),
+        out=result_operand(call.out, (1, tokens, size), hidden.element_size()),
+        w13_bias=w13_bias,
+        w2_bias=w2_bias,
         batch_invariant=settings.is_batch_invariant(),
     )
 
 
-def checked_layer_shape(inputs: _Inputs, activation: str, out: Tensor | None) -> tuple[int, int]:
+def checked_layer_shape(call: LayerTensors, activation: str) -> tuple[int, int]:
     """The result's, once the arguments are found to fit. Sizes may be symbolic."""
-    _require_types(*inputs, out)
-    shape = _result_shape(*inputs, activation, None, out)
-    checks.require_well_formed(w13=inputs[1], w2=inputs[2])
+    _require_types(call)
+    shape = _result_shape(call, activation)
+    checks.require_well_formed(w13=call.w13, w2=call.w2)
     return shape
+
+
+def require_separate_out(call: LayerTensors) -> None:
+    checks.require_no_overlap(call.out, **dict(zip(call._fields[:-1], call, strict=False)))
 
 
 def _strides(matrix: Tensor) -> tuple[int, int]:
@@ -134,10 +128,11 @@ def activation_named(name: object) -> Activation:
     return ACTIVATIONS[own_name]
 
 
-def _require_types(*tensors: object) -> None:
-    required = {name: tensors[at] for at, name in enumerate(_REQUIRED)}
-    optional = {name: tensors[len(_REQUIRED) + at] for at, name in enumerate(_OPTIONAL)}
-    checks.require_tensors(required, optional, ("w13", "w2"))
+def _require_types(call: LayerTensors) -> None:
+    # Not `_asdict`, which torch.compile cannot trace.
+    named = {name: call[at] for at, name in enumerate(LayerTensors._fields)}
+    optional = {name: named.pop(name) for name in _OPTIONAL}
+    checks.require_tensors(named, optional, ("w13", "w2"))
 
 
 def _require_routing(
@@ -150,19 +145,8 @@ def _require_routing(
         raise ValueError(f"{name} must be on hidden's device {device}, got {tensor.device}")
 
 
-def _result_shape(
-    hidden: Tensor,
-    w13: AnyTensor,
-    w2: AnyTensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    w13_bias: Tensor | None,
-    w2_bias: Tensor | None,
-    expert_map: Tensor | None,
-    activation: str,
-    backend: str | None,
-    out: Tensor | None,
-) -> tuple[int, int]:
+def _result_shape(call: LayerTensors, activation: str) -> tuple[int, int]:
+    hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map, out = call
     width = activation_named(activation).width
     rows_name = "I" if width == 1 else f"{width}I"
     arrays.require_pair("hidden", hidden, "w13", w13)
@@ -189,33 +173,13 @@ def _result_shape(
     return tokens, size
 
 
-def _run(
-    hidden: Tensor,
-    w13: AnyTensor,
-    w2: AnyTensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    w13_bias: Tensor | None,
-    w2_bias: Tensor | None,
-    expert_map: Tensor | None,
-    activation: str,
-    backend: str | None,
-    out: Tensor | None,
-) -> Tensor:
+def _run(call: LayerTensors, activation: str, backend: str | None) -> Tensor:
     backend = forced_backend(backend)
-    inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map
-    options = activation, backend, settings.is_batch_invariant()
-    key = ("fused_moe", options, signature(out), *map(signature, inputs))
+    key = ("fused_moe", activation, backend, settings.is_batch_invariant(), *map(signature, call))
+    hidden, w13, w2, *others, out = call
     if (plan := cached_plan(key)) is None:
         checks.require_backend_name(backend)
-        problem = fused_moe_problem(
-            *inputs[:5],
-            activation=activation,
-            w13_bias=w13_bias,
-            w2_bias=w2_bias,
-            expert_map=expert_map,
-            out=out,
-        )
+        problem = layer_problem(call, activation)
         if hidden.is_meta:
             return hidden.new_empty(hidden.shape) if out is None else out
         plan = make_plan(key, problem, (problem.tokens, problem.hidden), backend)
@@ -223,19 +187,21 @@ def _run(
     if out is None:
         out = plan.new_result()
     else:
-        checks.require_no_overlap(out, **dict(zip(_REQUIRED + _OPTIONAL, inputs, strict=False)))
+        require_separate_out(call)
         torch.autograd.graph.increment_version(out)
-    if type(w13) is QuantizedTensor or type(w2) is QuantizedTensor:
-        plan.kernel(hidden, arrays.as_array(w13), arrays.as_array(w2), *inputs[3:], out)
-    else:
-        plan.kernel(*inputs, out)
+    plan.kernel(LayerTensors(hidden, arrays.as_array(w13), arrays.as_array(w2), *others, out))
     return out
+
+
+def _in_schema_order(*arguments: Any) -> tuple[LayerTensors, str, str | None]:
+    *inputs, activation, backend, out = arguments
+    return LayerTensors(*inputs, out), activation, backend
 
 
 _PLAIN_OP, _QUANTIZED_OP = plain_and_quantized_ops(
     "fused_moe",
     "Tensor hidden, Array w13, Array w2, Tensor topk_weights, Tensor topk_ids, Tensor? w13_bias, "
     "Tensor? w2_bias, Tensor? expert_map, str activation, str? backend",
-    _run,
-    _result_shape,
+    lambda *arguments: _run(*_in_schema_order(*arguments)),
+    lambda *arguments: _result_shape(*_in_schema_order(*arguments)[:2]),
 )

@@ -7,11 +7,11 @@ from typing import cast
 
 from torch import Tensor
 
-from gemm_dispatch.formats import blocks
+from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.ops import checks
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.layer import activation_named
-from gemm_dispatch.problem import VECTOR_BYTES, Quantization, dtype_name
+from gemm_dispatch.problem import VECTOR_BYTES, dtype_name
 from gemm_dispatch.quant import pieces
 from gemm_dispatch.quant.pieces import Rows
 from gemm_dispatch.quant.tensor import QuantizedTensor
@@ -172,7 +172,7 @@ def _require_alike(tensors: dict[str, AnyTensor]) -> None:
 def _kind(tensor: AnyTensor) -> str:
     if isinstance(tensor, Tensor):
         return dtype_name(tensor.dtype)
-    format = Quantization(tensor.format, tensor.group_size, None)
+    format = FORMATS[tensor.format].label(tensor.group_size)
     return f"{format} with {dtype_name(tensor.scales.dtype)} scales"
 
 

@@ -6,7 +6,6 @@ import math
 from collections.abc import Hashable
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from gemm_dispatch import settings
@@ -96,9 +95,7 @@ def _as_matrix(array: _Array) -> _Array:
     shape = math.prod(array.shape[:-1]), array.shape[-1]
     if isinstance(array, Tensor):
         return array.reshape(shape)
-    values, scales = _as_matrix(array.values), _as_matrix(array.scales)
-    blocking = array.group_size, array.block_rows
-    return QuantizedTensor(array.format, values, scales, torch.Size(shape), array.dtype, *blocking)
+    return array.with_parts([_as_matrix(part) for part in array.parts])
 
 
 def _broadcast(bias: Tensor | None, weight: AnyTensor) -> Tensor | None:

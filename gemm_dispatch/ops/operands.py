@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import replace
+import functools
+import operator
+from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.ops.checks import AnyTensor, require_distinct_elements
 from gemm_dispatch.problem import VECTOR_BYTES, Operand, Quantization
 from gemm_dispatch.quant.tensor import QuantizedTensor
@@ -19,7 +21,13 @@ def signature(tensor: AnyTensor | None) -> Hashable:
     if type(tensor) is QuantizedTensor:
         meaning = tensor.format, tensor._packed_k, tensor.dtype  # `shape` is slow to build
         blocking = tensor.group_size, tensor.block_rows
-        return meaning, blocking, signature(tensor.values), signature(tensor.scales)
+        return (
+            meaning,
+            blocking,
+            signature(tensor.values),
+            signature(tensor.scales),
+            tensor.extras and tuple(map(signature, tensor.extras)),
+        )
     try:
         misalignment = tensor.data_ptr() % VECTOR_BYTES
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment
@@ -27,15 +35,28 @@ def signature(tensor: AnyTensor | None) -> Hashable:
         return tensor.layout  # sparse or nested: it matches no plan, so the checks will name it
 
 
-def operand(tensor: AnyTensor, roles: str) -> Operand:
+def operand(tensor: AnyTensor, roles: str, quantization: Quantization | None = None) -> Operand:
     """`roles` names each of its dimensions `g`roup, `r`ow or `c`ol; the others have size 1."""
     if isinstance(tensor, QuantizedTensor):
-        scales = operand(tensor.scales, roles)
-        quantization = Quantization(tensor.format, tensor.group_size, scales, tensor.scales.dtype)
-        return replace(operand(tensor.values, roles), quantization=quantization)
-    dims = dict(zip(roles, zip(tensor.shape, tensor.stride(), strict=True), strict=True))
-    sizes, strides = zip(*(dims.get(role, (1, 0)) for role in "grc"), strict=True)
-    return Operand.of(sizes, strides, tensor.data_ptr(), tensor.element_size())
+        format, size, scales = tensor.format, tensor.group_size, tensor.scales
+        extras, label = (
+            tuple(operand(extra, roles) for extra in tensor.extras),
+            FORMATS[format].label(size),
+        )
+        return operand(
+            tensor.values,
+            roles,
+            Quantization(format, size, operand(scales, roles), scales.dtype, extras, label),
+        )
+    pick = _picker(roles)
+    sizes, strides = pick((*tensor.shape, 1)), pick((*tensor.stride(), 0))
+    return Operand.of(sizes, strides, tensor.data_ptr(), tensor.element_size(), quantization)
+
+
+@functools.cache
+def _picker(roles: str) -> Callable[[tuple[int, ...]], tuple[int, int, int]]:
+    """Takes the group's, the row's and the column's item, or else the last."""
+    return operator.itemgetter(roles.find("g"), roles.find("r"), roles.find("c"))
 
 
 def result_operand(out: Tensor | None, shape: tuple[int, int, int], itemsize: int) -> Operand:

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_dispatch.backends.quantize import quantize_rows
+from gemm_dispatch.backends.steps.quantize import quantize_rows
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.ops import checks
 from gemm_dispatch.ops.registration import LIBRARY, InferenceOnly, define_op, is_plain_call
 from gemm_dispatch.quant.tensor import QuantizedTensor
-
-_GROUP_SIZES = {name: format.group_sizes[0] for name, format in FORMATS.items() if format.bits == 8}
 
 
 def quantize_activations(x: Tensor, format: str) -> QuantizedTensor:
@@ -27,17 +25,24 @@ def quantize_activations(x: Tensor, format: str) -> QuantizedTensor:
     checks.require_tensors({"x": x}, {})
     checks.require_quantizable("x", x)
     checks.require_last_dimension("x", x)
-    if not isinstance(format, str) or format not in _GROUP_SIZES:
-        raise ValueError(f"format must be {' or '.join(_GROUP_SIZES)}, got {format!r}")
+    if (
+        not isinstance(format, str)
+        or format not in FORMATS
+        or FORMATS[format].input_format != format
+    ):
+        names = [name for name, each in FORMATS.items() if each.input_format == name]
+        raise ValueError(f"format must be {' or '.join(names)}, got {format!r}")
     values, scales = _run(x, format) if is_plain_call(x) and not x.is_meta else _OP(x, format)
-    return QuantizedTensor(format, values, scales, x.shape, x.dtype, _GROUP_SIZES[format], 1)
+    return QuantizedTensor(
+        format, values, scales, x.shape, x.dtype, FORMATS[format].group_sizes[0], 1
+    )
 
 
 def _run(x: Tensor, format: str) -> tuple[Tensor, Tensor]:
     *lead, k = x.shape
     rows = x if len(lead) == 1 else x.reshape(math.prod(lead), k)
     checks.require_small_sizes(x=rows)
-    values, scales = quantize_rows(rows, format)
+    values, scales, _ = quantize_rows(rows, format)
     assert scales is not None
     if rows is x:
         return values, scales
@@ -45,7 +50,7 @@ def _run(x: Tensor, format: str) -> tuple[Tensor, Tensor]:
 
 
 def _blank_result(x: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    per_row = blocks(x.shape[-1], _GROUP_SIZES[format])
+    per_row = blocks(x.shape[-1], FORMATS[format].group_sizes[0])
     return (
         x.new_empty(x.shape, dtype=FORMATS[format].values_dtype),
         x.new_empty((*x.shape[:-1], per_row), dtype=torch.float32),

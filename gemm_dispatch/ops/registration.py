@@ -42,7 +42,9 @@ def is_plain_call(*tensors: object) -> bool:
             # A negative view holds the opposite of its values, and the dispatcher resolves it.
             if tensor.is_neg() or (records_gradients and tensor.requires_grad):  # type: ignore[attr-defined]
                 return False
-        elif type(tensor) is not QuantizedTensor or not is_plain_call(tensor.values, tensor.scales):
+        elif type(tensor) is not QuantizedTensor or not is_plain_call(
+            tensor.values, tensor.scales, *tensor.extras
+        ):
             return False
     return True
 

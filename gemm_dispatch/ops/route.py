@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_dispatch.backends.route import (
+from gemm_dispatch.backends.steps.route import (
     KernelRouter,
     Rule,
-    kernel_missing,
     kernel_refusals,
     route_with_torch,
+    why_no_steps,
 )
 from gemm_dispatch.dispatch.plans import CAPACITY
 from gemm_dispatch.dispatch.steering import backend_named, forced_backend
@@ -133,12 +133,12 @@ def _prepare(logits: Tensor, bias: Tensor | None, rule: Rule, forced: str | None
     checks.require_small_sizes(logits=logits)
     device, refusals = Device.of(logits.device), kernel_refusals(logits, bias)
     if forced is None:
-        missing = kernel_missing(device)
+        missing = why_no_steps(device)
         if missing and device.is_cuda:
             _warn_of_torch(missing)
         uses_kernel = not missing and not refusals
     elif uses_kernel := forced != "torch":
-        missing = backend_named(forced).missing(device) or kernel_missing(device)
+        missing = backend_named(forced).missing(device) or why_no_steps(device)
         if reasons := [missing] if missing else refusals:
             raise ValueError(f"backend {forced!r} cannot take route: {'; '.join(reasons)}")
     if uses_kernel:

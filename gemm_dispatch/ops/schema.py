@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
+from gemm_dispatch.formats.format import MOST_PARTS
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
 _Result = TypeVar("_Result")
 _PARTS = (
     "Tensor {0}",
-    "Tensor? {0}_scales",
+    *(f"Tensor? {{0}}_part{at}" for at in range(1, MOST_PARTS)),  # vmap takes no list of tensors
     "str? {0}_format",
     "SymInt {0}_k",
     "ScalarType {0}_dtype",
@@ -59,21 +59,14 @@ class Schema:
 
 def _take_apart(array: Tensor | QuantizedTensor) -> list[Any]:
     if not isinstance(array, QuantizedTensor):
-        return [array, None, None, 0, array.dtype, 0, 0]
-    blocking = array.group_size, array.block_rows
-    return [array.values, array.scales, array.format, array.shape[-1], array.dtype, *blocking]
+        return [array, *[None] * (MOST_PARTS - 1), None, 0, array.dtype, 0, 0]
+    parts = [*array.parts, *[None] * (MOST_PARTS - len(array.parts))]
+    return [*parts, array.format, array.shape[-1], array.dtype, array.group_size, array.block_rows]
 
 
-def _put_together(
-    values: Tensor,
-    scales: Tensor | None,
-    format: str | None,
-    k: int,
-    dtype: torch.dtype,
-    group_size: int,
-    block_rows: int,
-) -> Tensor | QuantizedTensor:
-    if format is None or scales is None:
-        return values
-    shape = torch.Size((*values.shape[:-1], k))
-    return QuantizedTensor(format, values, scales, shape, dtype, group_size, block_rows)
+def _put_together(*flat: Any) -> Tensor | QuantizedTensor:
+    parts, (format, *meaning) = (
+        [part for part in flat[:MOST_PARTS] if part is not None],
+        flat[MOST_PARTS:],
+    )
+    return parts[0] if format is None else QuantizedTensor.of_parts(format, parts, *meaning)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch import settings
-from gemm_dispatch.backends.layer import CHUNK_PAIRS
+from gemm_dispatch.backends.layer.chunks import CHUNK_PAIRS
 from gemm_dispatch.dispatch.plans import CAPACITY
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.steering import forced_backend

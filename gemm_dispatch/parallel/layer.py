@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gemm_dispatch.layer_problem import ACTIVATIONS
+from gemm_dispatch.layer_problem import ACTIVATIONS, LayerTensors
 from gemm_dispatch.ops import checks
-from gemm_dispatch.ops.layer import activation_named, checked_layer_shape
+from gemm_dispatch.ops.layer import activation_named, checked_layer_shape, require_separate_out
 from gemm_dispatch.ops.registration import ReturningOp, is_plain_call
 from gemm_dispatch.parallel.exchanges import exact_exchange, fixed_exchange
 from gemm_dispatch.parallel.experts import Experts
@@ -17,11 +17,10 @@ from gemm_dispatch.quant.checks import FLOAT_DTYPES
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.torch_versions import is_compiling
 
-_INPUTS = "hidden", "w13", "w2", "topk_weights", "topk_ids", "w13_bias", "w2_bias"
 # Autograd cannot see through the exchange. This copy ties the result to a node that refuses.
 _WITHOUT_GRADIENTS = ReturningOp(
     "without_gradients",
-    ", ".join(["Tensor result", *(f"Tensor? {name}" for name in _INPUTS)]),
+    ", ".join(["Tensor result", *(f"Tensor? {name}" for name in LayerTensors._fields[:-1])]),
     lambda result, *inputs: result.clone(),
     lambda result, *inputs: torch.empty_like(result),
 )
@@ -64,8 +63,8 @@ def expert_parallel_moe(
     Returns:
         `[T, H]`.
     """
-    inputs = hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias
-    shape = checked_layer_shape((*inputs, None), activation, out)
+    tensors = LayerTensors(hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, out=out)
+    shape, inputs = checked_layer_shape(tensors, activation), tensors[:-1]
     checks.require_backend_name(backend)
     _require_room(hidden, max_tokens)
     ranks = Ranks(group)
@@ -77,7 +76,7 @@ def expert_parallel_moe(
     call = Summary(*sizes, *kinds, max_tokens or 0)
     if out is not None and not is_compiling():
         checks.require_distinct_elements(out)
-        checks.require_no_overlap(out, **dict(zip(_INPUTS, inputs, strict=True)))
+        require_separate_out(tensors)
 
     experts = Experts(w13, w2, w13_bias, w2_bias, activation, backend, ranks.count)
     exchange = exact_exchange if max_tokens is None else fixed_exchange

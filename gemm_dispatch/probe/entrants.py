@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import gemm_dispatch
-from gemm_dispatch.backends import BACKENDS, ixformer_api
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.ixformer import api as ixformer_api
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.arrays import plain

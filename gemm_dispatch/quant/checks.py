@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.formats import FORMATS, Format
+from gemm_dispatch.formats.format import one_of
 from gemm_dispatch.problem import dtype_name
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -45,10 +46,6 @@ def require_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype]) -> 
 def require_matrices(name: str, tensor: Tensor) -> None:
     if tensor.dim() < 2:
         raise ValueError(f"{name} must have shape [..., N, K], got {list(tensor.shape)}")
-
-
-def one_of(choices: Sequence[str]) -> str:
-    return " or ".join(filter(None, (", ".join(choices[:-1]), choices[-1])))
 
 
 def _one_of_dtypes(dtypes: Sequence[torch.dtype]) -> str:

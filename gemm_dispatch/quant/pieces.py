@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.formats import FORMATS, blocks
-from gemm_dispatch.quant import codec
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
 
@@ -32,70 +31,64 @@ def block_rows(weights: Tensor | QuantizedTensor) -> int:
 
 def stack(matrices: Sequence[Tensor | QuantizedTensor]) -> Tensor | QuantizedTensor:
     """Of matrices that are alike."""
-    first = matrices[0]
-    values, scales = zip(*map(_parts, matrices), strict=True)
-    if isinstance(first, Tensor):
-        return torch.stack(values)
-    return _like(first, torch.stack(values), torch.stack(scales), first.shape[-1])
+    parts = [torch.stack(alike) for alike in zip(*map(_parts, matrices), strict=True)]
+    return _like(matrices[0], parts, matrices[0].shape[-1])
 
 
 def place_rows(pieces: Sequence[Rows], n: int) -> Tensor | QuantizedTensor:
     """`n` rows that are zero but for `pieces`, whose sources are alike."""
     first = pieces[0].source
-    values, scales = _blank(first, n, first.shape[2])
-    for source, start, count, to, step in pieces:
-        own_values, own_scales = _parts(source)
-        values[:, to::step][:, :count] = own_values[:, start : start + count]
-        if scales is not None and own_scales is not None and count:
-            block = block_rows(source)
-            taken = own_scales[:, start // block : blocks(start + count, block)]
-            scales[:, to // block :: step][:, : taken.shape[1]] = taken
-    return _like(first, values, scales, first.shape[2])
+    parts = _blank(first, n, first.shape[2])
+    for source, start, count, to, step in (piece for piece in pieces if piece.size):
+        for at, (part, own) in enumerate(zip(parts, _parts(source), strict=True)):
+            block = block_rows(source) if at else 1
+            taken = own[:, start // block : blocks(start + count, block)]
+            part[:, to // block :: step][:, : taken.shape[1]] = taken
+    return _like(first, parts, first.shape[2])
 
 
 def take_columns(
     weights: Tensor | QuantizedTensor, start: int, stop: int, k: int
 ) -> Tensor | QuantizedTensor:
     """Those columns and then zeros, `k` in all. The cuts must not divide a group."""
-    values, scales = _blank(weights, weights.shape[1], k)
-    own_values, own_scales = _parts(weights)
-    taken = own_values[..., _stored_size(weights, start) : _stored_size(weights, stop)]
-    values[..., : taken.shape[2]] = taken
-    if isinstance(weights, QuantizedTensor) and scales is not None and own_scales is not None:
-        size = weights.group_size
-        taken = own_scales[..., blocks(start, size) : blocks(stop, size)] if size else own_scales
-        scales[..., : taken.shape[2]] = taken
-    return _like(weights, values, scales, k)
+    parts = _blank(weights, weights.shape[1], k)
+    spans = zip(_widths(weights, 0), _widths(weights, start), _widths(weights, stop), strict=True)
+    for part, own, (is_whole, first, end) in zip(parts, _parts(weights), spans, strict=True):
+        taken = own if is_whole else own[..., first:end]  # a part with one column for any K
+        part[..., : taken.shape[2]] = taken
+    return _like(weights, parts, k)
 
 
-def _parts(weights: Tensor | QuantizedTensor) -> tuple[Tensor, Tensor | None]:
+def _parts(weights: Tensor | QuantizedTensor) -> list[Tensor]:
     """Values as bytes, since torch has few ops for fp8."""
     if isinstance(weights, Tensor):
-        return weights.detach(), None
-    return weights.values.view(torch.uint8), weights.scales
+        return [weights.detach()]
+    return [weights.values.view(torch.uint8), *weights.parts[1:]]
 
 
-def _stored_size(weights: Tensor | QuantizedTensor, k: int) -> int:
-    is_packed = isinstance(weights, QuantizedTensor) and FORMATS[weights.format].bits == 4
-    return codec.packed_size(k) if is_packed else k
-
-
-def _blank(like: Tensor | QuantizedTensor, n: int, k: int) -> tuple[Tensor, Tensor | None]:
-    """The `_parts` of zeros."""
-    shape = len(like), n, _stored_size(like, k)
+def _shapes(like: Tensor | QuantizedTensor, n: int, k: int) -> list[tuple[int, ...]]:
     if isinstance(like, Tensor):
-        return like.new_zeros(shape), None
-    values = like.values.new_full(shape, FORMATS[like.format].zero_byte, dtype=torch.uint8)
-    scales_shape = len(like), blocks(n, like.block_rows), blocks(k, like.group_size)
-    return values, like.scales.new_zeros(scales_shape)
+        return [(len(like), n, k)]
+    return FORMATS[like.format].shapes((len(like), n, k), like.group_size, like.block_rows)
+
+
+def _widths(like: Tensor | QuantizedTensor, k: int) -> list[int]:
+    return [shape[-1] for shape in _shapes(like, 1, k)]
+
+
+def _blank(like: Tensor | QuantizedTensor, n: int, k: int) -> list[Tensor]:
+    """The `_parts` of zeros."""
+    parts = [
+        own.new_zeros(shape) for own, shape in zip(_parts(like), _shapes(like, n, k), strict=True)
+    ]
+    if isinstance(like, QuantizedTensor):
+        parts[0].fill_(FORMATS[like.format].zero_byte)
+    return parts
 
 
 def _like(
-    like: Tensor | QuantizedTensor, values: Tensor, scales: Tensor | None, k: int
+    like: Tensor | QuantizedTensor, parts: Sequence[Tensor], k: int
 ) -> Tensor | QuantizedTensor:
-    if isinstance(like, Tensor) or scales is None:
-        return values
-    format = FORMATS[like.format]
-    scales = codec.copy_nibble_scales(scales) if format.bits == 4 else scales
-    values, blocking = values.view(format.values_dtype), (like.group_size, like.block_rows)
-    return QuantizedTensor(like.format, values, scales, (k,), like.dtype, *blocking)
+    if isinstance(like, Tensor):
+        return parts[0]
+    return like.with_parts([parts[0].view(like.values.dtype), *parts[1:]], k=k)

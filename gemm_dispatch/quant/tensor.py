@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.problem import dtype_name
-from gemm_dispatch.quant import checkpoint, checks, codec
+from gemm_dispatch.quant import checkpoint, checks
 from gemm_dispatch.torch_versions import register_container
 
 
@@ -19,8 +19,11 @@ class QuantizedTensor:
     """Weights `[..., N, K]` or activations `[..., T, K]` in a quantised format.
 
     `quantize`, `quantize_activations` and `from_checkpoint` make one. The constructor checks
-    nothing, and takes `values` and `scales` as the kernels read them.
+    nothing, and takes its parts as the kernels read them.
     """
+
+    extras: tuple[Tensor, ...] = ()
+    """The format's parts after the scales."""
 
     def __init__(
         self,
@@ -31,10 +34,12 @@ class QuantizedTensor:
         dtype: torch.dtype,
         group_size: int,
         block_rows: int,
+        extras: tuple[Tensor, ...] = (),
     ) -> None:
         self.format = format
         self.values = values
         self.scales = scales
+        self.extras = extras
         self.dtype = dtype
         """The float dtype that it stands for: a result's when it is `x`. Weights suit any."""
         self.group_size = group_size
@@ -42,7 +47,21 @@ class QuantizedTensor:
         self.block_rows = block_rows
         """How many rows share a scale."""
         # Other sizes are read off the values, so that they can be symbolic under torch.compile.
-        self._packed_k = shape[-1] if FORMATS[format].bits == 4 else None
+        self._packed_k = shape[-1] if FORMATS[format].is_packed else None
+
+    @classmethod
+    def of_parts(
+        cls,
+        format: str,
+        parts: Sequence[Tensor],
+        k: int,
+        dtype: torch.dtype,
+        group_size: int,
+        block_rows: int,
+    ) -> QuantizedTensor:
+        return cls(
+            format, parts[0], parts[1], (k,), dtype, group_size, block_rows, tuple(parts[2:])
+        )
 
     @classmethod
     def from_checkpoint(
@@ -54,6 +73,7 @@ class QuantizedTensor:
         weight_shape: Tensor | Sequence[int] | None = None,
         group_size: int | None = None,
         dtype: torch.dtype | None = None,
+        **extras: Tensor,
     ) -> QuantizedTensor:
         """Weights as published. 8-bit values and scales are used in place; 4-bit ones are copied.
 
@@ -65,13 +85,16 @@ class QuantizedTensor:
 
         `dtype` is by default that of `int4`'s scales, and bf16 for the other formats.
         """
-        values, scales, shape, size = checkpoint.read(
-            format, values, scales, weight_shape, group_size
-        )
+        given = {"values": values, "scales": scales, **extras}
+        parts, shape, size = checkpoint.read(format, given, weight_shape, group_size)
         if dtype is None:
             dtype = scales.dtype if FORMATS[format].casts_scales else torch.bfloat16
         checks.require_float_dtype(dtype)
-        return cls(format, values, scales, shape, dtype, size, FORMATS[format].block_rows)
+        return cls.of_parts(format, parts, shape[-1], dtype, size, FORMATS[format].block_rows)
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.values, self.scales, *self.extras
 
     @property
     def shape(self) -> torch.Size:
@@ -85,14 +108,14 @@ class QuantizedTensor:
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + self.scales.nbytes
+        return sum(part.nbytes for part in self.parts)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The plain tensor that it stands for, by default in its own `dtype`."""
         dtype = self.dtype if dtype is None else dtype
         checks.require_float_dtype(dtype)
         blocking = self.shape[-1], self.group_size, self.block_rows
-        return codec.dequantize(self.format, self.values, self.scales, *blocking, dtype)
+        return FORMATS[self.format].decode(self.parts, *blocking, dtype)
 
     def to(
         self,
@@ -111,16 +134,19 @@ class QuantizedTensor:
         values = self.values.to(device=device, non_blocking=non_blocking)
         # The host must wait for scales that it may have to lay out again.
         non_blocking = non_blocking and not (values.is_cpu and self._packed_k is not None)
-        return self._with(values, scales.to(device=device, non_blocking=non_blocking), dtype)
+        others = (
+            part.to(device=device, non_blocking=non_blocking) for part in (scales, *self.extras)
+        )
+        return self.with_parts([values, *others], dtype)
 
     def cuda(self, device: torch.device | str | int | None = None) -> QuantizedTensor:
-        return self._with(self.values.cuda(device), self.scales.cuda(device))
+        return self.with_parts([part.cuda(device) for part in self.parts])
 
     def cpu(self) -> QuantizedTensor:
         return self.to("cpu")
 
     def clone(self) -> QuantizedTensor:
-        return self._with(self.values.clone(), self.scales.clone())
+        return self.with_parts([part.clone() for part in self.parts])
 
     def __len__(self) -> int:
         return self.values.shape[0]
@@ -137,10 +163,10 @@ class QuantizedTensor:
             raise IndexError(f"indexing {self} must leave a matrix, got the index {index!r}")
         if self.values.dim() == 2 and self.block_rows > 1 and index is not None:
             raise IndexError(f"the rows of {self} share their scales, and cannot be indexed")
-        return self._with(values, self.scales[index])
+        return self.with_parts([values, *(part[index] for part in self.parts[1:])])
 
     def __repr__(self) -> str:
-        groups = f", group_size={self.group_size}" if self.format == "int4" else ""
+        groups = f", group_size={self.group_size}" * (len(FORMATS[self.format].group_sizes) > 1)
         return (
             f"QuantizedTensor({self.format}, shape={list(self.shape)}{groups}, "
             f"dtype={dtype_name(self.dtype)}, device={self.device})"
@@ -153,25 +179,28 @@ class QuantizedTensor:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, values=state["values"].view(FORMATS[state["format"]].values_dtype))
 
-    def _with(
-        self, values: Tensor, scales: Tensor, dtype: torch.dtype | None = None
+    def with_parts(
+        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, k: int | None = None
     ) -> QuantizedTensor:
-        if self._packed_k is not None:
-            scales = codec.as_nibble_scales(scales)
-        blocking = self.group_size, self.block_rows
-        return QuantizedTensor(
-            self.format, values, scales, self.shape, dtype or self.dtype, *blocking
+        """Another in this format, whose parts are laid out as the kernels need."""
+        described = zip(FORMATS[self.format].parts, parts, strict=True)
+        parts, k = (
+            [part.laid_out(tensor) for part, tensor in described],
+            self.shape[-1] if k is None else k,
+        )
+        return self.of_parts(
+            self.format, parts, k, dtype or self.dtype, self.group_size, self.block_rows
         )
 
 
-def _flatten(tensor: QuantizedTensor) -> tuple[list[Tensor], Any]:
+def _flatten(tensor: QuantizedTensor) -> tuple[list[Any], Any]:
     context = tensor.format, tensor._packed_k, tensor.dtype, tensor.group_size, tensor.block_rows
-    return [tensor.values, tensor.scales], context
+    return [tensor.values, tensor.scales, tensor.extras], context
 
 
-def _unflatten(leaves: Iterable[Tensor], context: Any) -> QuantizedTensor:
-    (values, scales), (format, k, dtype, group_size, block_rows) = leaves, context
-    return QuantizedTensor(format, values, scales, (k,), dtype, group_size, block_rows)
+def _unflatten(leaves: Iterable[Any], context: Any) -> QuantizedTensor:
+    (values, scales, extras), (format, k, dtype, group_size, block_rows) = leaves, context
+    return QuantizedTensor(format, values, scales, (k,), dtype, group_size, block_rows, extras)
 
 
 def _to_json(context: Any) -> list[Any]:
@@ -185,5 +214,5 @@ def _from_json(saved: list[Any]) -> Any:
 
 
 register_container(
-    QuantizedTensor, ("values", "scales"), _flatten, _unflatten, _to_json, _from_json
+    QuantizedTensor, ("values", "scales", "extras"), _flatten, _unflatten, _to_json, _from_json
 )

@@ -9,32 +9,33 @@ using namespace gemm_dispatch::moe;
 
 namespace {
 
-double definition(Activation activation, double gate, double up) {
-  switch (activation) {
-    case Activation::kGelu:
+double definition(const Activation& activation, double gate, double up) {
+  const double limit = activation.limit;
+  gate = std::min(gate, limit);
+  up = std::clamp(up, -limit, limit) + activation.offset;
+  switch (activation.function) {
+    case Function::kGelu:
       return up * gate * std::erfc(-gate / std::sqrt(2.0)) / 2;
-    case Activation::kGeluTanh:
+    case Function::kGeluTanh:
       return up * gate *
              (1 + std::tanh(std::sqrt(2 / M_PI) * (gate + 0.044715 * std::pow(gate, 3)))) / 2;
-    case Activation::kSwigluOai:
-      gate = std::min(gate, 7.0);
-      return (std::clamp(up, -7.0, 7.0) + 1) * gate / (1 + std::exp(-1.702 * gate));
     default:
-      return up * gate / (1 + std::exp(-gate));
+      return up * gate / (1 + std::exp(-activation.alpha * gate));
   }
 }
 
 void require(bool holds, const char* what, Activation activation, float gate, float up) {
   if (holds) return;
-  std::printf("%s is wrong for activation %d at gate %g, up %g\n", what, int(activation), gate, up);
+  std::printf("%s is wrong for function %d at gate %g, up %g\n", what, int(activation.function),
+              gate, up);
   std::exit(1);
 }
 
 void check(Activation activation, float gate, float up) {
   const double expected = definition(activation, gate, up);
-  const double scale = std::abs(up) + (activation == Activation::kSwigluOai);
+  const double scale = std::abs(up) + activation.offset;
   const double rounding = 5e-7 * std::abs(expected) + 1e-7 * scale;
-  const double fit = activation == Activation::kGelu ? 1e-5 * scale : 0;
+  const double fit = activation.function == Function::kGelu ? 1e-5 * scale : 0;
   require(std::abs(exact_gate(activation, gate, up) - expected) <= rounding, "exact_gate",
           activation, gate, up);
   require(std::abs(Gate(activation)(gate, up) - expected) <= rounding + fit, "Gate", activation,
@@ -44,8 +45,12 @@ void check(Activation activation, float gate, float up) {
 }  // namespace
 
 int main() {
-  for (const Activation activation :
-       {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh, Activation::kSwigluOai}) {
+  constexpr Gating kHalves = Gating::kHalves;
+  for (const Activation activation : {Activation{Function::kSilu, kHalves},
+                                      {Function::kGelu, kHalves},
+                                      {Function::kGeluTanh, kHalves},
+                                      {Function::kSilu, kHalves, 1.7, 7, 1},
+                                      {Function::kGelu, kHalves, 1, 10}}) {
     for (const float up : {-30.f, -7.f, -1.f, 0.f, 0.3f, 6.5f, 9.f}) {
       for (int step = -20000; step <= 20000; ++step) check(activation, step / 1000.f, up);
       for (float far = 20; far < 1e36f; far *= 1.5f) {
@@ -60,5 +65,5 @@ int main() {
     }
   }
   const bool squares = relu_squared(-3) == 0 && relu_squared(3) == 9;
-  require(squares && std::isnan(relu_squared(NAN)), "relu_squared", Activation::kRelu2, 3, 0);
+  require(squares && std::isnan(relu_squared(NAN)), "relu_squared", {}, 3, 0);
 }

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
-#include "quant/codes.h"
+#include "common/codes.h"
 
 using namespace gemm_dispatch;
 using namespace gemm_dispatch::quant;

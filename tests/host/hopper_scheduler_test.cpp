@@ -147,6 +147,5 @@ void check_divisors() {
 int main() {
   using namespace gemm_dispatch;
   testing::check_divisors();
-  std::apply([](auto... tilings) { (testing::check_all(tilings), ...); },
-             std::tuple_cat(hopper::Tilings{}, hopper::NarrowTilings{}, hopper::IntegerTilings{}));
+  hopper::for_each_tiling([](auto tiling) { testing::check_all(tiling); });
 }

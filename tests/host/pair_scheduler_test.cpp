@@ -67,6 +67,8 @@ void check_all(Tiling) {
 
 int main() {
   using namespace gemm_dispatch;
-  std::apply([](auto... tilings) { (testing::check_all(tilings), ...); },
-             hopper::WeightedSumTilings{});
+  hopper::for_each_tiling([](auto tiling) {
+    if constexpr ((tiling.kUses & (hopper::kPairs | hopper::kWeightedSum)) != 0)
+      testing::check_all(tiling);
+  });
 }

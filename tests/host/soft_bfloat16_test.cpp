@@ -4,8 +4,8 @@
 
 #include <cassert>
 
+using gemm_dispatch::float_with_bits;
 using gemm_dispatch::SoftBFloat16;
-using gemm_dispatch::quant::float_with_bits;
 
 int main() {
   assert(SoftBFloat16{0xc020}.widened() == -2.5f);

@@ -2,6 +2,6 @@
 
 namespace gemm_dispatch::hopper {
 
-template struct ActivatedKernels<DType::kBFloat16, Gating::kUngatedNK>;
+template struct ActivatedKernels<DType::kBFloat16, W13::kUngatedNK>;
 
 }  // namespace gemm_dispatch::hopper

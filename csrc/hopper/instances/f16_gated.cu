@@ -2,6 +2,6 @@
 
 namespace gemm_dispatch::hopper {
 
-template struct ActivatedKernels<DType::kFloat16, Gating::kGatedNK>;
+template struct ActivatedKernels<DType::kFloat16, W13::kGatedNK>;
 
 }  // namespace gemm_dispatch::hopper

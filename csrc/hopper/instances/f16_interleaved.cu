@@ -2,6 +2,6 @@
 
 namespace gemm_dispatch::hopper {
 
-template struct ActivatedKernels<DType::kFloat16, Gating::kInterleavedKN>;
+template struct ActivatedKernels<DType::kFloat16, W13::kInterleavedKN>;
 
 }  // namespace gemm_dispatch::hopper

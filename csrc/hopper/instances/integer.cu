@@ -1,8 +1,8 @@
 #include "hopper/direct_epilogue.cuh"
 #include "hopper/grouped_plan.cuh"
 #include "hopper/instances.h"
-#include "hopper/int8_mainloop.cuh"
 #include "hopper/loader.cuh"
+#include "hopper/mainloops/int8_mainloop.cuh"
 
 namespace gemm_dispatch::hopper {
 namespace {
@@ -11,10 +11,8 @@ template <DType kType, Major kWeights>
 std::unique_ptr<Plan> plan_as(const GemmShape& shape, const Variant& variant) {
   using T = ElementOf<kType>;
   using Columns = std::conditional_t<kWeights == Major::K, PlainColumns, NeighbouringColumns>;
-  using Narrow = std::tuple<std::tuple_element_t<0, QuantizedTilings<Format::kInt8>::Plain>>;
-  using Compiled =
-      std::conditional_t<kWeights == Major::MN, IntegerTilings, Joined<IntegerTilings, Narrow>>;
-  return plan_for_tiling<Compiled>(variant.rows, variant.cols, [&](auto tiling) {
+  constexpr Use kUse = kWeights == Major::K ? kDirectStores : kDirectStoresKN;
+  return plan_for_tiling<Format::kInt8, kUse>(variant, [&](auto tiling) {
     using Buffers = Stages<T, Format::kInt8, kWeights, decltype(tiling)>;
     using Made = GroupedPlan<Buffers, TmaLoader, Columns, Int8Mainloop<Buffers, Columns>,
                              DirectEpilogue<T, decltype(tiling), Columns>>;

@@ -11,10 +11,8 @@ constexpr Major kMajorOf = kStored == WeightsStored::kNK ? Major::K : Major::MN;
 template <DType kType, WeightsStored kStored>
 std::unique_ptr<Plan> PlainKernels<kType, kStored>::grouped(const GemmShape& shape,
                                                             const Variant& variant) {
-  using Compiled =
-      Joined<Tilings,
-             std::conditional_t<kStored == WeightsStored::kNK, NarrowTilings, TransposedTilings>>;
-  return plan_for_tiling<Compiled>(variant.rows, variant.cols, [&](auto tiling) {
+  constexpr unsigned kUses = kStored == WeightsStored::kNK ? unsigned(kGemm) : kGemmKN | kFewRowsKN;
+  return plan_for_tiling<Format::kPlain, kUses>(variant, [&](auto tiling) {
     using Buffers = Stages<ElementOf<kType>, Format::kPlain, kMajorOf<kStored>, decltype(tiling)>;
     using Made = GroupedPlan<Buffers, TmaLoader, PlainColumns>;
     return std::make_unique<Made>(shape, variant, PlainColumns{});
@@ -24,8 +22,8 @@ std::unique_ptr<Plan> PlainKernels<kType, kStored>::grouped(const GemmShape& sha
 template <DType kType, WeightsStored kStored>
 std::unique_ptr<Plan> PlainKernels<kType, kStored>::weighted_sum(const GemmShape& shape,
                                                                  const moe::ChoicesShape& choices,
-                                                                 int cols) {
-  return plan_for_tiling<WeightedSumTilings>(kRowUnit, cols, [&](auto tiling) {
+                                                                 const Variant& variant) {
+  return plan_for_tiling<Format::kPlain, kWeightedSum>(variant, [&](auto tiling) {
     using Made = PairPlan<ElementOf<kType>, kMajorOf<kStored>, decltype(tiling), PlainColumns>;
     return std::make_unique<Made>(shape, choices, PlainColumns{});
   });

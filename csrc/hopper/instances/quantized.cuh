@@ -1,30 +1,29 @@
 #pragma once
 
-#include "hopper/fp8_mainloop.cuh"
 #include "hopper/gather_loader.cuh"
 #include "hopper/grouped_plan.cuh"
 #include "hopper/instances.h"
-#include "hopper/int8_mainloop.cuh"
 #include "hopper/loader.cuh"
-#include "hopper/nibble_mainloop.cuh"
+#include "hopper/mainloops/fp8_mainloop.cuh"
+#include "hopper/mainloops/int8_mainloop.cuh"
+#include "hopper/mainloops/nibble_mainloop.cuh"
 #include "hopper/quantizing_epilogue.cuh"
 
 namespace gemm_dispatch::hopper {
 
+// In MainloopKind's order.
 template <class Stages, class Columns>
-using QuantizedMainloop = std::conditional_t<
-    Stages::kFormat == Format::kFp8Block, Fp8Mainloop<Stages, Columns>,
-    std::conditional_t<Stages::kFormat == Format::kInt8, Int8Mainloop<Stages, Columns>,
-                       NibbleMainloop<Stages, Columns>>>;
+using MainloopOf = std::tuple_element_t<
+    size_t(Stages::Tiling::kMainloop),
+    std::tuple<WgmmaMainloop<Stages>, Fp8Mainloop<Stages, Columns>, Int8Mainloop<Stages, Columns>,
+               NibbleMainloop<Stages, Columns>>>;
 
 template <DType kType, Format kFormat>
 std::unique_ptr<Plan> QuantizedKernels<kType, kFormat>::grouped(const GemmShape& shape,
                                                                 const Variant& variant) {
-  using Tilings = typename QuantizedTilings<kFormat>::Plain;
-  return plan_for_tiling<Tilings>(variant.rows, variant.cols, [&](auto tiling) {
+  return plan_for_tiling<kFormat, kGemm>(variant, [&](auto tiling) {
     using Buffers = Stages<ElementOf<kType>, kFormat, Major::K, decltype(tiling)>;
-    using Made =
-        GroupedPlan<Buffers, TmaLoader, PlainColumns, QuantizedMainloop<Buffers, PlainColumns>>;
+    using Made = GroupedPlan<Buffers, TmaLoader, PlainColumns, MainloopOf<Buffers, PlainColumns>>;
     return std::make_unique<Made>(shape, variant, PlainColumns{});
   });
 }
@@ -35,8 +34,7 @@ std::unique_ptr<Plan> QuantizedKernels<kType, kFormat>::gathered(const GemmShape
                                                                  const Variant& variant) {
   using T = ElementOf<kType>;
   using Columns = RegroupedGateColumns;
-  using Tilings = typename QuantizedTilings<kFormat>::Gather;
-  return plan_for_tiling<Tilings>(variant.rows, variant.cols, [&](auto tiling) {
+  return plan_for_tiling<kFormat, kGather>(variant, [&](auto tiling) {
     using Tiling = decltype(tiling);
     using Buffers = Stages<T, kFormat, Major::K, Tiling>;
     constexpr bool kQuantizes =
@@ -44,7 +42,7 @@ std::unique_ptr<Plan> QuantizedKernels<kType, kFormat>::gathered(const GemmShape
     using Epilogue = std::conditional_t<kQuantizes, QuantizingEpilogue<T, Tiling, Columns>,
                                         StoreEpilogue<T, Tiling, Columns>>;
     using Made =
-        GroupedPlan<Buffers, GatherLoader, Columns, QuantizedMainloop<Buffers, Columns>, Epilogue>;
+        GroupedPlan<Buffers, GatherLoader, Columns, MainloopOf<Buffers, Columns>, Epilogue>;
     return std::make_unique<Made>(shape, variant, Columns(activation, shape.n));
   });
 }

@@ -9,7 +9,7 @@ namespace {
 template <DType kType, Major kWeights, template <class...> class Loader>
 std::unique_ptr<Plan> plan_as(const GemmShape& shape, const Variant& variant) {
   using T = ElementOf<kType>;
-  return plan_for_tiling<UnalignedTilings>(variant.rows, variant.cols, [&](auto tiling) {
+  return plan_for_tiling<Format::kPlain, kUnaligned>(variant, [&](auto tiling) {
     using Buffers = Stages<T, Format::kPlain, kWeights, decltype(tiling)>;
     using Made = GroupedPlan<Buffers, Loader, PlainColumns, WgmmaMainloop<Buffers>,
                              UnalignedEpilogue<T, decltype(tiling)>>;

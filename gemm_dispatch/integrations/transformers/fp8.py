@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_dispatch.formats import FORMATS, blocks
+from gemm_dispatch.formats import FORMATS, blocks, e8m0
 from gemm_dispatch.integrations.transformers.layer import GateAndUp, projection_names
-from gemm_dispatch.quant.checkpoint import as_read
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
 _FORMAT = FORMATS["fp8_block"]
@@ -42,7 +41,7 @@ def fp8_weights(
 
 
 def _stored(experts: Any, name: str) -> tuple[Tensor, Tensor]:
-    return getattr(experts, name), as_read(getattr(experts, f"{name}_scale_inv"))
+    return getattr(experts, name), e8m0.as_bytes(getattr(experts, f"{name}_scale_inv"))
 
 
 def _projection(name: str, values: Tensor, scales: Tensor, dtype: torch.dtype) -> QuantizedTensor:

@@ -11,6 +11,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.integrations.moe import _default_apply_gate
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
+from gemm_dispatch.layer_problem import ACTIVATIONS
 from gemm_dispatch.ops.grouped import group_gemm
 from gemm_dispatch.ops.layer import fused_moe
 from gemm_dispatch.quant.tensor import QuantizedTensor
@@ -39,7 +40,7 @@ _FP8_GATE = FP8Experts._apply_gate
 # All that it reads. Releases keep adding clamps and caps, each of which is off while unset.
 _FP8_GATE_OPTIONS = _FP8_GATE.__code__.co_names
 _GPT_OSS_GATE = GptOssExperts._apply_gate
-_GPT_OSS_ALPHA, _GPT_OSS_LIMIT = 1.702, 7.0
+_GPT_OSS = ACTIVATIONS["swiglu_oai"]
 
 
 def projection_names(experts: Any) -> tuple[str, str]:
@@ -89,8 +90,8 @@ def _fused_activation(experts: Any) -> str | None:
     gate = _gate_of(experts)
     if gate is _default_apply_gate and experts.is_concatenated:
         return _GATED_ACTIVATIONS.get(type(experts.act_fn))
-    if gate is _GPT_OSS_GATE and (experts.alpha, experts.limit) == (_GPT_OSS_ALPHA, _GPT_OSS_LIMIT):
-        return "swiglu_oai"
+    if gate is _GPT_OSS_GATE and (experts.alpha, experts.limit) == (_GPT_OSS.alpha, _GPT_OSS.limit):
+        return _GPT_OSS.name
     if gate is _FP8_GATE and not _has_fp8_gate_options(experts):
         return _GATED_ACTIVATIONS.get(type(experts.act_fn))
     return None

@@ -68,7 +68,9 @@ class Loader(HfQuantizer):
                 format, group_size = saved[path]
                 packed.pack(experts, format, group_size or None)
                 experts._is_hf_initialized = True
-                names += [packed.scales_name(name, format, group_size) for name in names]
+                names = [
+                    own for name in names for own in packed.part_names(name, format, group_size)
+                ]
             self._shapes |= {f"{path}.{name}": getattr(experts, name).shape for name in names}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:

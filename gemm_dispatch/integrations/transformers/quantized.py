@@ -11,7 +11,7 @@ from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.integrations.transformers import packed
 from gemm_dispatch.integrations.transformers.layer import IMPLEMENTATION, projection_names
 from gemm_dispatch.integrations.transformers.pretrained import mark_configs
-from gemm_dispatch.quant import checks
+from gemm_dispatch.quant import checks, storage
 
 
 def quantize_experts(model: nn.Module, format: str, *, group_size: int | None = None) -> None:
@@ -58,12 +58,12 @@ class QuantizedWeights(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
         if self.values.dtype == FORMATS[self.format].values_dtype:
-            self.values, self.scales = packed.as_stored(self.format, self.values, self.scales)
+            self.values, self.scales = storage.as_stored(self.format, (self.values, self.scales))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """As its experts will, so that a plain model cannot take them for missing."""
         path, dot, name = prefix[:-1].rpartition(".")
-        scales_name = packed.scales_name(name, self.format, self.blocking[0])
+        _, scales_name = packed.part_names(name, self.format, self.blocking[0])
         destination[path + dot + name] = self.values
         destination[path + dot + scales_name] = self.scales
 
@@ -75,8 +75,8 @@ class QuantizedWeights(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
     @property
-    def layout(self) -> packed.Layout:
-        return packed.Layout(self.format, self.blocking[0], self.shape[1], self.shape[2])
+    def layout(self) -> storage.Layout:
+        return storage.Layout(self.format, self.blocking[0], self.shape[1], self.shape[2])
 
 
 def _require_our_implementation(experts: Any, inputs: object) -> None:
@@ -89,6 +89,6 @@ def _require_our_implementation(experts: Any, inputs: object) -> None:
 def _convert(experts: Any) -> None:
     for name in projection_names(experts):
         old = getattr(experts, name)
-        packed.hold(experts, name, old.layout, old.values, old.scales)
+        packed.hold(experts, name, old.layout, (old.values, old.scales))
     packed.guard(experts)
     mark_configs(experts)

@@ -1,0 +1,177 @@
+// fp8_block operands. The tensor cores sum one block of K at a time, and the consumer scales that
+// and adds it to its fp32 sums while the other consumer has the tensor cores.
+#pragma once
+
+#include "hopper/mainloops/float_scales.cuh"
+#include "hopper/mainloops/stage_reader.cuh"
+#include "quant/formats.h"
+
+namespace gemm_dispatch::hopper {
+
+template <class Stages, class Columns>
+class BlockScales : public FloatScales<Columns> {
+  using Tiling = typename Stages::Tiling;
+  static constexpr int kSlices = Stages::kSlices, kPasses = ceil_div(Tiling::kRows, 32);
+  static_assert(Stages::kLine == quant::kFp8Block, "a slice is a block");
+
+ public:
+  struct Stage {
+    RowScales<Tiling> x[kSlices];
+    float2 w[kSlices][Stages::kWeightSlabs];  // they differ if one is a gate's, one an up's
+  };
+
+  // A lane's addresses, found once for a tile: one warp has little time to spare in a step.
+  class Feed {
+   public:
+    __device__ __forceinline__ Feed(const BlockScales& scales, const Tile& tile, int lane)
+        : scales_(scales), lane_(lane), block_(tile.first_step * kSlices) {
+      const int col = lane / 2 % Stages::kWeightSlabs * kSlab + lane % 2 * 8;
+      w_ = scales.template of_col<quant::kFp8Block>(tile, col) +
+           (block_ + w_slice()) * scales.w_strides.col;
+      GD_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        x_[pass] = scales.of_row(tile, lane + 32 * pass) + block_ * scales.x_strides.col;
+      }
+    }
+
+    __device__ __forceinline__ void load(int, Stage& stage,
+                                         cutlass::arch::ClusterTransactionBarrier& barrier) {
+      if (w_slice() < kSlices) {
+        float& to = reinterpret_cast<float*>(stage.w)[lane_];
+        if (scales_.w_dtype == DType::kFloat32) {
+          copy_scale(to, w_, exists(block_ + w_slice()));
+        } else {  // a row's lie together, so most of these hit in L1
+          to = exists(block_ + w_slice()) ? quant::load_scale(w_, scales_.w_dtype) : 0;
+        }
+      }
+      w_ += kSlices * scales_.w_strides.col;
+      GD_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice, ++block_) {
+        GD_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) {
+          copy_scale((&stage.x[slice].of_row(lane_))[32 * pass], x_[pass], exists(block_));
+          x_[pass] += scales_.x_strides.col;
+        }
+      }
+      arrive_when_copied(barrier);
+    }
+
+   private:
+    __device__ __forceinline__ int w_slice() const { return lane_ / 2 / Stages::kWeightSlabs; }
+    __device__ __forceinline__ bool exists(int block) const {
+      return kSlices == 1 || block < scales_.blocks_;
+    }
+
+    const BlockScales& scales_;
+    const int lane_;
+    int block_;
+    const char* w_;
+    const float* x_[kPasses];
+  };
+
+  BlockScales(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
+      : FloatScales<Columns>(shape, operands, columns),
+        blocks_(ceil_div(shape.k, quant::kFp8Block)) {}
+
+ private:
+  int blocks_;
+};
+
+template <class Stages, class Columns>
+class Fp8Mainloop {
+  using Tiling = typename Stages::Tiling;
+
+ public:
+  using Scales = BlockScales<Stages, Columns>;
+  static constexpr bool kHasPartialSums = true;
+
+  __device__ __forceinline__ Fp8Mainloop(StageReader<Stages> reader, const Scales&,
+                                         const typename Scales::Stage* scales, Seat seat)
+      : reader_(reader), scales_(scales), seat_(seat) {}
+
+  template <int kUnits>
+  __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
+    // A piece is one slab of one block. Narrow ones all go at once, to share a wait.
+    constexpr int kPieces = Stages::kSlices * Tiling::kSlabs, kPerPiece = kUnits * kSumsPerUnit;
+    constexpr int kAtOnce = kPieces * kPerPiece <= 64 ? kPieces : 1;
+    float partial[kAtOnce][kPerPiece];
+    Factors<kUnits> factors;
+    const int steps = tile.steps;
+
+    GD_KEEP_LOOP
+    for (int step = 0; step < steps; ++step) {
+      reader_.await();
+      GD_UNROLL
+      for (int first = 0; first < kPieces; first += kAtOnce) {
+        start(first, partial);
+        if (first == 0) factors.read(scales_[reader_.slot()], seat_);
+        cute::warpgroup_wait<0>();
+        pin(partial);
+        if (first + kAtOnce == kPieces) reader_.release();
+        GD_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) factors.add(first + i, partial[i], sums);
+      }
+    }
+  }
+
+ private:
+  // A thread's scales for a whole stage, read once, while the tensor cores are at work.
+  template <int kUnits>
+  struct Factors {
+    float x[Stages::kSlices][kUnits][2];
+    float2 w[Stages::kSlices][Tiling::kSlabs];
+
+    __device__ __forceinline__ void read(const typename Scales::Stage& stage, Seat seat) {
+      __syncwarp();  // or ptxas moves the reads in among the wgmmas, which then wait for them
+      GD_UNROLL
+      for (int slice = 0; slice < Stages::kSlices; ++slice) {
+        GD_UNROLL
+        for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
+          w[slice][slab] = stage.w[slice][seat.consumer * Tiling::kSlabs + slab];
+        }
+        // Unless they are regrouped, a consumer's columns all lie in one block.
+        const float common = Columns::kRegrouped ? 1 : w[slice][0].x;
+        GD_UNROLL
+        for (int unit = 0; unit < kUnits; ++unit) {
+          const float2 rows = stage.x[slice].of_unit(unit, seat);
+          x[slice][unit][0] = rows.x * common;
+          x[slice][unit][1] = rows.y * common;
+        }
+      }
+      pin(x);
+      __syncwarp();  // before the stage is released
+    }
+
+    __device__ __forceinline__ void add(int piece, const float* partial,
+                                        Sums<Tiling, kUnits>& sums) const {
+      const int slice = piece / Tiling::kSlabs, slab = piece % Tiling::kSlabs;
+      GD_UNROLL
+      for (int i = 0; i < kUnits * kSumsPerUnit; ++i) {
+        const float row = x[slice][i / kSumsPerUnit][i % 2];
+        const float col = i / 2 % 2 ? w[slice][slab].y : w[slice][slab].x;
+        sums.at[slab][i] += Columns::kRegrouped ? partial[i] * row * col : partial[i] * row;
+      }
+    }
+  };
+
+  template <int kAtOnce, int kPerPiece>
+  __device__ __forceinline__ void start(int first, float (&partial)[kAtOnce][kPerPiece]) const {
+    pin(partial);
+    cute::warpgroup_arrive();
+    GD_UNROLL
+    for (int k = 0; k < quant::kFp8Block; k += StageReader<Stages>::kMmaDepth) {
+      GD_UNROLL
+      for (int piece = first; piece < first + kAtOnce; ++piece) {
+        reader_.multiply(piece % Tiling::kSlabs, piece / Tiling::kSlabs * quant::kFp8Block + k,
+                         partial[piece - first], k > 0);
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  StageReader<Stages> reader_;
+  const typename Scales::Stage* const scales_;
+  const Seat seat_;
+};
+
+}  // namespace gemm_dispatch::hopper

@@ -1,0 +1,145 @@
+// 4-bit weights. A consumer widens them in registers, and the tensor cores read them from there.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "hopper/mainloops/group_scales.cuh"
+#include "hopper/mainloops/stage_reader.cuh"
+
+namespace gemm_dispatch::hopper {
+
+template <class Stages, class Columns>
+class NibbleMainloop {
+  using Tiling = typename Stages::Tiling;
+  using T = NativeOf<typename Stages::X>;
+  static_assert(Stages::kWeightSlices == 1 && Tiling::kSlabCols == kSlab);
+
+ public:
+  using Scales = GroupScales<Stages, Columns>;
+  static constexpr bool kHasPartialSums = true;
+
+  __device__ __forceinline__ NibbleMainloop(StageReader<Stages> reader, const Scales& scales,
+                                            const typename Scales::Stage* staged, Seat seat)
+      : reader_(reader), scales_(scales), staged_(staged), seat_(seat) {
+    GD_UNROLL
+    for (int i = 0; i < kCols; ++i) places_[i] = scales.place_of(seat.col<Tiling>(i / 2, i % 2));
+  }
+
+  template <int kUnits>
+  __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
+    pin(sums.at);
+    GD_KEEP_LOOP
+    for (int step = tile.first_step, end = step + tile.steps; step < end; ++step) {
+      reader_.await();
+      Packs packs;
+      read_words(packs.words);
+      scales_.read(staged_[reader_.slot()], step, places_, packs.scales);
+      if constexpr (kUnits <= kMostWarpUnits) {
+        multiply_by_warp(packs, sums);
+      } else {
+        multiply_by_warpgroup(packs, sums);
+      }
+      reader_.release();
+    }
+    pin(sums.at);
+  }
+
+ private:
+  static constexpr int kPacks = Scales::kPacks, kCols = 2 * Tiling::kSlabs;  // of one thread
+  // Widening e2m1 to fp16 takes the most registers, and beside mma.sync ptxas spills some.
+  static constexpr int kMostWarpUnits =
+      std::is_same_v<T, __half> && Stages::kFormat == Format::kMxfp4 ? 0 : 3;
+
+  // A thread's share of a stage's weights.
+  struct Packs {
+    uint32_t words[kPacks][kCols];
+    T scales[kPacks][kCols];
+
+    // One instruction's weights: the first or the second 16 k of a pack.
+    __device__ __forceinline__ void widen(int pack, int half, int slab, uint32_t (&w)[4]) const {
+      GD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int col = 2 * slab + i % 2;
+        w[i] = quant::widen<T, Stages::kFormat>(words[pack][col], 2 * half + i / 2,
+                                                {scales[pack][col], scales[pack][col]});
+      }
+    }
+  };
+
+  // wgmma reads 64 k of a slab while the next 64 are being widened.
+  template <class Sums>
+  __device__ __forceinline__ void multiply_by_warpgroup(const Packs& packs, Sums& sums) const {
+    GD_UNROLL
+    for (int batch = 0; batch < kPacks / 2 * Tiling::kSlabs; ++batch) {
+      const int slab = batch % Tiling::kSlabs, pack = batch / Tiling::kSlabs * 2;
+      uint32_t w[4][4];
+      GD_UNROLL
+      for (int i = 0; i < 4; ++i) packs.widen(pack + i / 2, i % 2, slab, w[i]);
+      pin(w);
+      cute::warpgroup_arrive();
+      GD_UNROLL
+      for (int i = 0; i < 4; ++i)
+        reader_.multiply(w[i], pack * quant::kPack + 16 * i, sums.at[slab]);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+    }
+    cute::warpgroup_wait<0>();
+  }
+
+  // However narrow, a wgmma takes longer than a few mma.sync, whose sums lie just as its own do.
+  template <int kUnits>
+  __device__ __forceinline__ void multiply_by_warp(const Packs& packs,
+                                                   Sums<Tiling, kUnits>& sums) const {
+    using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    const int row = seat_.lane % 8;
+    GD_UNROLL
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const auto* lines =
+          reinterpret_cast<const cute::uint128_t(*)[8]>(reader_.stage().x[pack / 2]);
+      uint32_t x[kUnits][4];
+      GD_UNROLL
+      for (int unit = 0; unit < kUnits; ++unit) {
+        cute::SM75_U32x4_LDSM_N::copy(
+            lines[unit * kRowUnit + row][(pack % 2 * 4 + seat_.lane / 8) ^ row], x[unit][0],
+            x[unit][1], x[unit][2], x[unit][3]);
+      }
+      GD_UNROLL
+      for (int i = 0; i < 2 * Tiling::kSlabs; ++i) {
+        const int slab = i % Tiling::kSlabs, half = i / Tiling::kSlabs;
+        uint32_t w[4];
+        packs.widen(pack, half, slab, w);
+        GD_UNROLL
+        for (int unit = 0; unit < kUnits; ++unit) {
+          float* s = sums.unit(slab, unit);
+          Mma::fma(s[0], s[1], s[2], s[3], w[0], w[1], w[2], w[3], x[unit][2 * half],
+                   x[unit][2 * half + 1], s[0], s[1], s[2], s[3]);
+        }
+      }
+    }
+    __syncwarp();
+  }
+
+  // ldmatrix hands lane t of a quad word t of a pack: the very k that wgmma wants from it.
+  __device__ __forceinline__ void read_words(uint32_t (&words)[kPacks][kCols]) const {
+    const int line = seat_.warp * 16 + seat_.lane % 16, swizzle = line % 8 * kPacks / 8;
+    GD_UNROLL
+    for (int i = 0; i < kPacks / 2 * Tiling::kSlabs; ++i) {
+      const int slab = i % Tiling::kSlabs, pack = i / Tiling::kSlabs * 2;
+      const auto* packs = reinterpret_cast<const cute::uint128_t*>(
+          reader_.stage().w[seat_.consumer * Tiling::kSlabs + slab][0]);
+      cute::SM75_U32x4_LDSM_N::copy(packs[line * kPacks + ((pack + seat_.lane / 16) ^ swizzle)],
+                                    words[pack][2 * slab], words[pack][2 * slab + 1],
+                                    words[pack + 1][2 * slab], words[pack + 1][2 * slab + 1]);
+    }
+  }
+
+  StageReader<Stages> reader_;
+  const Scales& scales_;
+  const typename Scales::Stage* const staged_;
+  const Seat seat_;
+  int places_[kCols];
+};
+
+}  // namespace gemm_dispatch::hopper

@@ -1,0 +1,59 @@
+"""The `gemv` backend's GEMM."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemm_dispatch.backends.gemv import model
+from gemm_dispatch.backends.native.extension import kernels
+from gemm_dispatch.backends.native.gemm import NativeGemm
+from gemm_dispatch.backends.native.limits import (
+    needs_alignment,
+    needs_countable_tiles,
+    needs_dtype,
+    needs_layout,
+    needs_whole_vectors,
+)
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
+
+_INVARIANT_SPLIT = 4
+
+
+class Gemv(NativeGemm[model.Variant]):
+    formats, names = model.ROW_MAJOR, model.VARIANTS
+
+    def limits(self, problem: Problem) -> list[str]:
+        return [
+            *([] if problem.x.format else needs_dtype(problem, HALF_DTYPES)),
+            *needs_layout("x", problem.x),
+            *needs_layout("weights", problem.w, transposable=not problem.w.format),
+            *needs_alignment("x", problem.x),
+            *needs_alignment("weights", problem.w),
+            *_needs_whole_loads(problem),
+            *(needs_whole_vectors("N", problem.n) if problem.w.layout == "col" else []),
+            *needs_countable_tiles(problem, model.ROWS, model.COLS),
+        ]
+
+    def variants(self, problem: Problem) -> dict[str, model.Variant]:
+        has_tall_strip = (problem.w.format, problem.x.format) in model.TALL
+        return {
+            name: variant
+            for name, variant in model.VARIANTS.items()
+            if variant.rows == model.ROWS or has_tall_strip
+            if variant.k_split == _INVARIANT_SPLIT or not problem.batch_invariant
+        }
+
+    def estimate_us(self, problem: Problem, variant: model.Variant) -> float:
+        return model.estimate_us(problem, variant)
+
+    def plan(self, problem: Problem, shape: Any, name: str) -> Any:
+        return kernels().plan_gemv(shape, *model.VARIANTS[name])
+
+
+def _needs_whole_loads(problem: Problem) -> list[str]:
+    """Nibbles are padded to whole loads, so x sets the rule."""
+    if not problem.x.format:
+        return needs_whole_vectors("K", problem.k)
+    if problem.k % VECTOR_BYTES == 0:
+        return []
+    return [f"K needs to be a multiple of {VECTOR_BYTES} in 8 bits, not {problem.k}"]

@@ -1,0 +1,89 @@
+"""The cost model that picks among the Hopper kernel's variants."""
+
+from __future__ import annotations
+
+import math
+
+from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.hopper.tiles import MAINLOOPS, Variant
+from gemm_dispatch.problem import Problem
+
+# Fitted to an H100, for one multiprocessor.
+_US_PER_FLOP = 1.4e-7
+_US_PER_WIDENED = 1.6e-5
+_US_PER_FP8_BLOCK = 0.25
+"""In a tall tile, where reading the scales competes with the tensor cores for shared memory."""
+_US_PER_HIDDEN_BYTE = 1.4e-6
+"""Under load a card is held back by power, so loads cost time even when arithmetic hides them."""
+_US_PER_LOADED_BYTE = 1.6e-5
+_US_PER_STORED_BYTE = 3.7e-5
+_TILE_US = 0.13
+_START_US = 2.3
+_CLUSTER_START_US = 1.2
+_SPLIT_US = 0.54
+_DRAW_US = 1.4
+_DRIFT = 0.029
+_RAMP = 0.12
+_LOCKSTEP = 0.02
+_SPARED = 0.024
+"""How much faster weights stream when L2 evicts them first."""
+_STREAMING = {
+    (8, 32): 0.986,
+    (32, 32): 0.98,
+    (16, 128): 0.96,
+    (8, 64): 1.0,
+    (32, 64): 1.0,
+    (64, 128): 1.006,
+    (192, 128): 1.008,
+    (176, 256): 1.005,
+    (256, 128): 1.013,
+    (192, 256): 1.002,
+}
+"""By a tile's rows and columns, how long it takes to stream its weights against the roofline."""
+
+
+def estimate_us(problem: Problem, variant: Variant) -> float:
+    mix = cost.tile_mix(problem, variant.rows)
+    row_tiles = sum(tiles for tiles, _ in mix)
+    tile_us = sum(tiles * _tile_us(problem, variant, rows) for tiles, rows in mix) / row_tiles
+
+    cluster = variant.blocks
+    col_tiles = max(math.ceil(problem.n / (variant.cols * variant.multicast)), 1)
+    # A cluster must fit in one part of the chip, so larger ones leave multiprocessors over.
+    blocks = problem.device.multiprocessors * (0.91 if cluster > 2 else 1)
+    waves = row_tiles * col_tiles * cluster / blocks
+
+    slowdown = _STREAMING.get((variant.rows, variant.cols), 1.005)
+    memory_us = cost.memory_us(problem)
+    if variant.rows > 32:  # short runs along K take a while to spread over the memory's channels
+        slowdown += _RAMP / max(waves, 1)
+    if variant.rows <= 64 and cost.streams_weights(problem):  # `x` and `out` stay in L2
+        memory_us = cost.weights_us(problem)
+        slowdown -= _SPARED
+    if variant.multicast > 1:  # each block waits for the other's weights
+        slowdown += _LOCKSTEP
+    if variant.cols < 64 and problem.w.layout == "col":  # it uses half of each line that it loads
+        slowdown += 0.2
+    if variant.on_demand and waves > 2:
+        tile_us = max(tile_us, _DRAW_US)
+    busy_us = cost.waves_us(problem, waves, tile_us, slowdown * memory_us)
+    if not variant.on_demand:  # blocks drift apart
+        busy_us *= 1 + _DRIFT * min(max(waves - 2, 0) / 10, 1)
+    return _START_US + _CLUSTER_START_US * (cluster > 1) + 0.1 * variant.on_demand + busy_us
+
+
+def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
+    padded = rows + 4 if problem.counts else 8 * math.ceil(rows / 8)
+    depth = problem.k / variant.k_split
+    x_bytes, w_bytes = (cost.bytes_per_value(problem, array) for array in (problem.x, problem.w))
+    loaded = depth * (variant.cols * w_bytes + padded / variant.multicast * x_bytes)
+    flops_us = (
+        2 * depth * padded * variant.cols * _US_PER_FLOP * MAINLOOPS[variant.mainloop].flop_cost
+    )
+    if variant.mainloop == "kNibble":
+        flops_us = cost.overlapped(flops_us, depth * variant.cols * _US_PER_WIDENED)
+    if variant.mainloop == "kFp8" and variant.rows > 64:
+        flops_us += depth / 128 * _US_PER_FP8_BLOCK * min(padded / 64, 1)
+    multiplying_us = flops_us + loaded * _US_PER_HIDDEN_BYTE
+    finishing_us = 2 * rows * variant.cols * _US_PER_STORED_BYTE + _SPLIT_US * (variant.k_split - 1)
+    return _TILE_US + max(multiplying_us, loaded * _US_PER_LOADED_BYTE) + finishing_us

@@ -1,0 +1,92 @@
+"""The Hopper kernel's mainloops, and the variants that `tiles.def` lists for them."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gemm_dispatch.backends.contract import PLAIN, FormatPair
+from gemm_dispatch.backends.native.extension import kernels
+
+
+class Mainloop(NamedTuple):
+    formats: Collection[FormatPair]
+    flop_cost: float
+    """Against 16-bit operands."""
+    suffix: str = ""
+    """Of its variants' names. A second mainloop for the same formats needs one."""
+
+
+MAINLOOPS = {
+    "kWgmma": Mainloop([PLAIN], 1),
+    "kFp8": Mainloop([("fp8_block", "fp8_block")], 0.6),
+    "kInt8": Mainloop([("int8", "int8")], 0.5),
+    "kNibble": Mainloop([("int4", None), ("mxfp4", None)], 1.05),
+}
+
+
+class Variant(NamedTuple):
+    mainloop: str
+    rows: int
+    cols: int
+    multicast: int = 1
+    k_split: int = 1
+    on_demand: bool = False
+    """Whether blocks draw their tiles from a counter, rather than take them in turn."""
+
+    @property
+    def name(self) -> str:
+        cluster = "_multicast" * (self.multicast > 1) + f"_split{self.k_split}" * (self.k_split > 1)
+        tile = f"{self.rows}x{self.cols}{MAINLOOPS[self.mainloop].suffix}"
+        return tile + cluster + "_dynamic" * self.on_demand
+
+    @property
+    def blocks(self) -> int:
+        """Of a cluster."""
+        return self.multicast * self.k_split
+
+
+_WAYS: dict[str, dict[str, Any]] = {
+    "kNoOther": {},
+    "kDynamic": {"on_demand": True},
+    "kMulticast": {"multicast": 2, "on_demand": True},
+    "kSplit2": {"k_split": 2},
+    "kSplit4": {"k_split": 4},
+}
+_LINE = re.compile(r"^TILE\((\w+), *(\d+), *(\d+),[\d, ]+([\w |]+), *([\w |]+)\)", re.MULTILINE)
+
+
+def _listed(text: str) -> list[tuple[Variant, set[str]]]:
+    """Each variant, and its uses."""
+    return [
+        (Variant(mainloop, int(rows), int(cols), **way), set(re.findall(r"\w+", uses)))
+        for mainloop, rows, cols, uses, ways in _LINE.findall(text)
+        for way in ({}, *(_WAYS[name] for name in re.findall(r"\w+", ways)))
+    ]
+
+
+LISTED = _listed(Path(__file__).with_name("tiles.def").read_text())
+FORMATS = {pair for mainloop in MAINLOOPS.values() for pair in mainloop.formats}
+
+
+@functools.cache
+def variants(
+    formats: FormatPair, *uses: str, most_blocks: int = 4, splits_k: bool = True
+) -> dict[str, Variant]:
+    """By name, those that have one of `uses`."""
+    return {
+        variant.name: variant
+        for variant, own_uses in LISTED
+        if formats in MAINLOOPS[variant.mainloop].formats and own_uses.intersection(uses)
+        if variant.blocks <= most_blocks and (splits_k or variant.k_split == 1)
+    }
+
+
+@functools.cache
+def native_variant(variant: Variant) -> Any:
+    return kernels().HopperVariant(
+        getattr(kernels().HopperMainloop, variant.mainloop), *variant[1:]
+    )

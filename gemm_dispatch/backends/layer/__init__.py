@@ -1,0 +1,1 @@
+"""What the backends' expert layers share."""

@@ -1,0 +1,79 @@
+"""Cuts a layer into chunks, each two ragged GEMMs, and estimates the steps around those."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.steps.compiled import CompiledSteps
+from gemm_dispatch.formats import activation_format, contiguous_rows
+from gemm_dispatch.layer_problem import LayerProblem
+from gemm_dispatch.problem import Counts, Operand, Problem
+
+CHUNK_PAIRS = 2**17
+"""Bounds the scratch. Enough rows that reading the weights again for each chunk costs little."""
+
+_CPU_BYTES_PER_US = 2e4
+_SORTED_COUNTS = Counts()
+
+
+def chunk_count(problem: LayerProblem) -> int:
+    most_tokens = max(CHUNK_PAIRS // max(problem.top_k, 1), 1)
+    return max(-(-problem.tokens // most_tokens), 1)
+
+
+def chunk_of(problem: LayerProblem) -> LayerProblem:
+    """What each chunk asks for. They have one size, so the last may redo a few tokens."""
+    count = chunk_count(problem)
+    return problem if count == 1 else replace(problem, tokens=-(-problem.tokens // count))
+
+
+def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
+    """One chunk's two ragged GEMMs, from and to contiguous scratch."""
+    # Kept on the problem, as a cached property is: each family asks for them several times.
+    if (known := vars(problem).get("gemms")) is not None:
+        return known  # type: ignore[no-any-return]
+    rows, dtype = chunk_of(problem).rows, problem.dtype
+
+    def gemm(n: int, k: int, w: Operand, bias: Operand | None, weighs_rows: bool) -> Problem:
+        x, out = (
+            contiguous_rows(rows, k, dtype, activation_format(w.format)),
+            contiguous_rows(rows, n, dtype),
+        )
+        options = _SORTED_COUNTS, problem.batch_invariant, weighs_rows
+        return Problem(
+            problem.device, dtype, problem.experts, rows, n, k, x, w, out, bias, *options
+        )
+
+    gemms = vars(problem)["gemms"] = (
+        gemm(problem.projected, problem.hidden, problem.w13, problem.w13_bias, False),
+        gemm(
+            problem.hidden,
+            problem.intermediate,
+            problem.w2,
+            problem.w2_bias,
+            problem.weighs_products,
+        ),
+    )
+    return gemms
+
+
+def streaming_us(problem: LayerProblem, launches: int, elements: int) -> float:
+    """The time for steps that only move `elements`, with `launches` kernels for each chunk."""
+    bytes_per_us = cost.dram_bytes_per_us(problem.device) or _CPU_BYTES_PER_US
+    moving_us = elements * problem.dtype.itemsize / bytes_per_us
+    return chunk_count(problem) * launches * cost.LAUNCH_US + moving_us
+
+
+def quantizing_us(problem: LayerProblem, gemm: Problem) -> float:
+    """The time for all the chunks to quantise the input of one of `layer_gemms`, if they must."""
+    if not gemm.x.format:
+        return 0
+    elements = problem.rows * gemm.k
+    return streaming_us(problem, 1, elements + elements // problem.dtype.itemsize)
+
+
+def sort_and_combine_us(problem: LayerProblem) -> float:
+    """For all the chunks."""
+    launches = 2 if problem.rows <= CompiledSteps.ONE_LAUNCH_PAIRS else 3
+    return streaming_us(problem, launches, (problem.rows + problem.tokens) * problem.hidden)

@@ -1,0 +1,44 @@
+"""The layers that sort their pairs by expert, whose second half is an ordinary ragged GEMM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from gemm_dispatch.backends.contract import Kernel
+from gemm_dispatch.backends.layer.chunks import chunk_count, chunk_of, layer_gemms
+from gemm_dispatch.backends.layer.paired import Estimates, PairedFamily
+from gemm_dispatch.backends.steps.protocol import Order, Steps
+from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
+from gemm_dispatch.problem import Array, Problem
+
+FirstHalf = Callable[[LayerTensors, Order], Array]
+"""Returns a chunk's `[rows, I]` activations, as the second GEMM takes them."""
+
+
+class SortingFamily(PairedFamily):
+    def revision(self, formats: Collection[str | None]) -> int:
+        return super().revision(formats) + self.gemm.revision(formats) - 1
+
+    def gemm_us(self, problem: LayerProblem, gemm: Problem) -> Estimates:
+        """For all the chunks."""
+        chunks = chunk_count(problem)
+        return {name: chunks * us for name, us in self.gemm.estimates(gemm).items()}
+
+    def around(self, problem: LayerProblem, steps: Steps, first: FirstHalf, second: str) -> Kernel:
+        """Sorts, runs `first` and `second`, and combines, a chunk at a time."""
+        chunk, multiply = chunk_of(problem), self.gemm.prepare(layer_gemms(problem)[1], second)
+        sort, combine, products_size = steps.sort, steps.combine, (chunk.rows, chunk.hidden)
+
+        def run_chunk(call: LayerTensors) -> None:
+            order = sort(call.topk_ids, call.topk_weights, call.expert_map)
+            activated, products = first(call, order), call.hidden.new_empty(size=products_size)
+            multiply(activated, call.w2, call.w2_bias, order.counts, products, order.row_weights)
+            weights = call.topk_weights if order.row_weights is None else None
+            combine(products, weights, order.pair_rows, call.out)
+
+        def run_chunks(call: LayerTensors) -> None:
+            last = problem.tokens - chunk.tokens
+            for start in (*range(0, last, chunk.tokens), last):
+                run_chunk(call.of_tokens(slice(start, start + chunk.tokens)))
+
+        return run_chunk if chunk is problem else run_chunks

@@ -1,0 +1,1 @@
+"""Loads the extension, describes problems to it, and launches its plans."""

@@ -1,0 +1,1 @@
+"""What runs around the GEMMs, compiled and in torch's ops: routing, sorting, quantising and so on."""

@@ -1,0 +1,74 @@
+"""Quantises rows of activations: one kernel where it runs, else the same steps in torch's ops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch.backends.native.extension import kernels, why_no_steps
+from gemm_dispatch.backends.native.launch import on_card
+from gemm_dispatch.backends.native.shapes import native_dtype, native_layout
+from gemm_dispatch.formats import FORMATS, blocks
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Scaled
+
+Quantizer = Callable[[Tensor], Scaled]
+_COMPILED_FORMATS = "fp8_block", "int8"
+
+
+def quantize_rows(x: Tensor, format: str) -> Scaled:
+    """`x` is 2-D, with any strides. The values and the scales are contiguous."""
+    misalignment = x.data_ptr() % VECTOR_BYTES
+    return plan_quantizer(format, x.device, x.dtype, x.shape, x.stride(), misalignment)(x)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_quantizer(
+    format: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, int],
+    strides: tuple[int, int],
+    misalignment: int = 0,
+) -> Quantizer:
+    """`quantize_rows` for callers that know their `x` in advance, and so can skip the look-up."""
+    described = Device.of(device)
+    has_kernel = format in _COMPILED_FORMATS and dtype in (*HALF_DTYPES, torch.float32)
+    if not has_kernel or 0 in shape or why_no_steps(described):
+        return functools.partial(quantize_in_torch, format=format)
+    layout = Operand.of((1, *shape), (0, *strides), misalignment, dtype.itemsize)
+    return _kernel_quantizer(format, described, dtype, *shape, layout)
+
+
+def empty_rows(beside: Tensor, format: str, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Room for quantised activations' values and scales, on the device of `beside`."""
+    described = FORMATS[format]
+    scales_shape = shape[0], blocks(shape[1], *described.group_sizes)
+    return (
+        beside.new_empty(size=shape, dtype=described.values_dtype),
+        beside.new_empty(size=scales_shape, dtype=torch.float32),
+    )
+
+
+def quantize_in_torch(x: Tensor, format: str) -> Scaled:
+    values, scales = FORMATS[format].encode(x.contiguous(), FORMATS[format].group_sizes[0], 1)
+    return Scaled(values, scales)
+
+
+def _kernel_quantizer(
+    format: str, device: Device, dtype: torch.dtype, rows: int, cols: int, layout: Operand
+) -> Quantizer:
+    card, current_stream = device.handle.index, torch._C._cuda_getCurrentRawStream
+    native_format = getattr(kernels().Format, format)
+    launch = on_card(device, kernels().plan_quantize)(
+        card, native_format, native_dtype(dtype), rows, cols, native_layout(layout)
+    )
+
+    def quantize(x: Tensor) -> Scaled:
+        values, scales = empty_rows(x, format, (rows, cols))
+        launch(current_stream(card), x.data_ptr(), values.data_ptr(), scales.data_ptr())
+        return Scaled(values, scales)
+
+    return on_card(device, quantize)

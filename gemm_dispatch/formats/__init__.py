@@ -1,0 +1,57 @@
+"""The quantised formats, a module for each, and how activations lie once they are in one."""
+
+from __future__ import annotations
+
+import torch
+
+from gemm_dispatch.formats.format import MOST_PARTS, Format, Part
+from gemm_dispatch.formats.fp8_block import Fp8Block
+from gemm_dispatch.formats.groups import blocks
+from gemm_dispatch.formats.int4 import Int4
+from gemm_dispatch.formats.int8 import Int8
+from gemm_dispatch.formats.mxfp4 import Mxfp4
+from gemm_dispatch.problem import Operand, Quantization
+
+__all__ = [
+    "FORMATS",
+    "Format",
+    "Part",
+    "activation_format",
+    "blocks",
+    "contiguous_rows",
+    "quantized_rows",
+    "register",
+]
+
+FORMATS: dict[str, Format] = {}
+
+
+def register(format: Format) -> None:
+    if not 2 <= len(format.parts) <= MOST_PARTS:
+        raise ValueError(
+            f"a format has 2 to {MOST_PARTS} parts, and {format.name} has {len(format.parts)}"
+        )
+    FORMATS[format.name] = format
+
+
+for _format in (Fp8Block(), Int8(), Int4(), Mxfp4()):
+    register(_format)
+
+
+def activation_format(weights: str | None) -> str | None:
+    """What plain activations become before they meet weights in this format; None if they stay."""
+    return FORMATS[weights].input_format if weights else None
+
+
+def quantized_rows(format: str, rows: int, cols: int, groups: int = 1) -> Operand:
+    """How activations lie once they are quantised: values and scales contiguous."""
+    (group_size,) = FORMATS[format].group_sizes
+    scales = Operand.contiguous(groups, rows, blocks(cols, group_size), torch.float32.itemsize)
+    return Operand.contiguous(groups, rows, cols, 1, Quantization(format, group_size, scales))
+
+
+def contiguous_rows(rows: int, cols: int, dtype: torch.dtype, format: str | None = None) -> Operand:
+    """Freshly allocated activations: in `format`, or in `dtype` if there is none."""
+    if format:
+        return quantized_rows(format, rows, cols)
+    return Operand.contiguous(1, rows, cols, dtype.itemsize)
