@@ -22,10 +22,10 @@ from benchmarks.records import CONTESTANTS, OURS, Record
 from benchmarks.report import markdown, sections
 from benchmarks.run import run
 from benchmarks.warm import warm
-from gemm_dispatch.dispatch.table_key import SCHEMES
+from gemm_dispatch.dispatch.table_key import schemes
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.cli import complain
-from gemm_dispatch.tune.routing import ZIPF_EXPONENTS
+from gemm_dispatch.tune.workloads.routing import ZIPF_EXPONENTS
 
 PROGRAM = "python -m benchmarks"
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
@@ -47,16 +47,16 @@ def _peers_folder(text: str) -> Path:
 
 
 def _parser() -> argparse.ArgumentParser:
-    count = _at_least(1, int)
+    count, listed = _at_least(1, int), "of: %(choices)s"
     rows = argparse.ArgumentParser(add_help=False)
     add = rows.add_argument
     add("suites", nargs="+", choices=SUITES)
-    add("--models", nargs="+", choices=MODELS, default=(), metavar="NAME", help="of: %(choices)s")
+    add("--models", nargs="+", choices=MODELS, default=(), metavar="NAME", help=listed)
     add("--projections", nargs="+", choices=("w13", "w2"), default=())
     add("--tokens", nargs="+", type=count, default=(), metavar="N")
     add("--routing", choices=ZIPF_EXPONENTS, default="")
     add("--dtype", choices=_DTYPES)
-    add("--formats", nargs="+", choices=SCHEMES, default=(), metavar="NAME", help="of: %(choices)s")
+    add("--formats", nargs="+", choices=schemes(), default=(), metavar="NAME", help=listed)
     add("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     add("--skip", nargs="+", default=(), metavar="PATTERN", help="e.g. 'candidate/hgemm/*'")
     add("--peers", type=_peers_folder, metavar="FOLDER", help="the folder that `fetch` filled")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey
 from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.prenorm_problem import PRENORM_OP
-from gemm_dispatch.tune.presets import PRESETS, Model
+from gemm_dispatch.tune.jobs.presets import PRESETS, Model
 
 GRID_MODELS = ("wide-128", "qwen3-30b", "qwen3-next", "mixtral", "dsv3-tp8")
 LAYER_MODELS = GRID_MODELS[1:]

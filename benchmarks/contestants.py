@@ -15,21 +15,21 @@ import gemm_dispatch
 from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of
 from benchmarks.records import EAGER
-from gemm_dispatch.dispatch.resolver import Candidate, automatic_candidates
+from gemm_dispatch.backends.contract import Candidate
+from gemm_dispatch.dispatch.candidates import automatic_candidates
 from gemm_dispatch.layer_problem import AnyProblem
 from gemm_dispatch.quant.tensor import QuantizedTensor
-from gemm_dispatch.tune.arrays import plain
-from gemm_dispatch.tune.baseline import torch_calls, torch_is_capturable
-from gemm_dispatch.tune.layer_workload import LayerOperands
-from gemm_dispatch.tune.prenorm_workload import PrenormOperands
-from gemm_dispatch.tune.workload import Operands
-from gemm_dispatch.tune.workloads import AnyOperands
+from gemm_dispatch.tune.workloads.arrays import plain
+from gemm_dispatch.tune.workloads.base import Operands
+from gemm_dispatch.tune.workloads.gemm import GemmOperands
+from gemm_dispatch.tune.workloads.layer import LayerOperands
+from gemm_dispatch.tune.workloads.prenorm import PrenormOperands
 
 
-def loop(case: Case, first: Operands) -> list[Entry]:
+def loop(case: Case, first: GemmOperands) -> list[Entry]:
     """An eager matmul for each expert that has rows, with the counts already on the host."""
 
-    def bind(call: Operands) -> Bound:
+    def bind(call: GemmOperands) -> Bound:
         ends = itertools.accumulate(counts_of(call).tolist(), initial=0)
         spans = [(e, slice(a, b)) for e, (a, b) in enumerate(itertools.pairwise(ends)) if b > a]
         x, w = plain(call.x), plain(call.w)
@@ -44,21 +44,16 @@ def loop(case: Case, first: Operands) -> list[Entry]:
     return [Entry("", bind, eager=True)]
 
 
-def plain_torch(case: Case, first: AnyOperands) -> list[Entry]:
+def plain_torch(case: Case, first: Operands) -> list[Entry]:
     """`torch._grouped_mm`, the layer composed on it, or the dense op."""
-    problem = first.problem()
-    eager = not torch_is_capturable(problem)
-
-    def bind(call: AnyOperands) -> Bound:
-        return Bound(torch_calls(problem, [call])[0])
-
-    return [Entry(EAGER if eager else "", bind, eager)]
+    eager = not first.baseline_is_capturable()
+    return [Entry(EAGER if eager else "", lambda call: Bound(call.baseline()), eager)]
 
 
-def int_mm(case: Case, first: Operands) -> list[Entry]:
+def int_mm(case: Case, first: GemmOperands) -> list[Entry]:
     """`torch._int_mm`, and then a multiplication if there are scales."""
 
-    def bind(call: Operands) -> Bound:
+    def bind(call: GemmOperands) -> Bound:
         a, b, *scales = _integer_arguments(call)
         if scales:
             return Bound(lambda: torch._int_mm(a, b) * scales[0])
@@ -67,15 +62,17 @@ def int_mm(case: Case, first: Operands) -> list[Entry]:
     return [Entry("_int_mm", bind)]
 
 
-def _integer_arguments(call: Operands) -> tuple[Tensor, ...]:
+def _integer_arguments(call: GemmOperands) -> tuple[Tensor, ...]:
     x, b = call.x[0], plain(call.w)[0].T
     return (x.values, b, x.scales.to(x.dtype)) if isinstance(x, QuantizedTensor) else (x, b)
 
 
-def installed(case: Case, first: Operands) -> list[Entry]:
+def installed(case: Case, first: GemmOperands) -> list[Entry]:
     """The public op, on whatever kernel it chooses."""
 
-    def spell(call: Operands) -> tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Tensor]]:
+    def spell(
+        call: GemmOperands,
+    ) -> tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Tensor]]:
         if call.counts is not None:
             return gemm_dispatch.group_gemm, (call.x, call.w, call.counts), {"out": call.out}
         if case.dtype == "int32":
@@ -86,7 +83,7 @@ def installed(case: Case, first: Operands) -> list[Entry]:
             return gemm_dispatch.gemm, (call.x[0], plain(call.w)[0].T), {"out": call.out[0]}
         return gemm_dispatch.batched_gemm, (call.x, plain(call.w).mT), {"out": call.out}
 
-    def bind(call: Operands) -> Bound:
+    def bind(call: GemmOperands) -> Bound:
         op, args, out = spell(call)
         if case.suite == "host":  # allocating is part of the host's work, as in `torch.mm`
             return Bound(functools.partial(op, *args))
@@ -116,13 +113,13 @@ def invariant_layer(case: Case, first: LayerOperands) -> list[Entry]:
     return [replace(entry, bind=bind)]
 
 
-def installed_permute102(case: Case, first: Operands) -> list[Entry]:
+def installed_permute102(case: Case, first: GemmOperands) -> list[Entry]:
     op = gemm_dispatch.permute102_baddbmm_permute102
 
-    def arguments(call: Operands) -> tuple[Any, ...]:
+    def arguments(call: GemmOperands) -> tuple[Any, ...]:
         return call.bias, plain(call.x).transpose(0, 1), plain(call.w).mT
 
-    def bind(call: Operands) -> Bound:
+    def bind(call: GemmOperands) -> Bound:
         multiply = functools.partial(op, *arguments(call))
         return Bound(lambda: multiply().transpose(0, 1))
 
@@ -152,8 +149,8 @@ def chosen(
     return [Entry(choice.kernel, bind, eager=choice.backend == "torch", source=choice.source)]
 
 
-def candidates(case: Case, first: AnyOperands, within: float) -> list[Entry]:
-    def bind(kernel: Callable[..., None], call: AnyOperands) -> Bound:
+def candidates(case: Case, first: Operands, within: float) -> list[Entry]:
+    def bind(kernel: Callable[..., None], call: Operands) -> Bound:
         def run() -> Tensor:
             kernel(*call)
             return call.out
@@ -181,10 +178,10 @@ def candidates_for(
     return [entry(c) for c in found if c.estimate_us <= within * found[0].estimate_us]
 
 
-def plain_mm(case: Case, first: Operands) -> list[Entry]:
+def plain_mm(case: Case, first: GemmOperands) -> list[Entry]:
     """The yardstick of host time: one `torch.mm` of as many rows."""
 
-    def bind(call: Operands) -> Bound:
+    def bind(call: GemmOperands) -> Bound:
         return Bound(functools.partial(torch.mm, plain(call.x), plain(call.w)[0].T))
 
     return [Entry("mm", bind)]

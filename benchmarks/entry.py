@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.quant.tensor import QuantizedTensor
-from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workloads.gemm import GemmOperands
 
 
 class Bound(NamedTuple):
@@ -25,14 +25,14 @@ class Bound(NamedTuple):
 class Entry:
     variant: str
     bind: Callable[[Any], Bound]
-    """Takes a GEMM's `Operands`, or a layer's."""
+    """Takes the `Operands` of its suite's kind."""
     eager: bool = False
     """Whether it is timed with the host's work rather than from a CUDA graph."""
     source: str = ""
     estimate_us: float | None = None
 
 
-def counts_of(call: Operands) -> Tensor:
+def counts_of(call: GemmOperands) -> Tensor:
     if call.counts is None:
         raise ValueError("takes only grouped GEMMs")
     return call.counts

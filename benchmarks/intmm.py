@@ -14,14 +14,14 @@ from torch import Tensor
 import gemm_dispatch
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.arrays import plain
 from gemm_dispatch.tune.cli import FAILED, complain
-from gemm_dispatch.tune.contiguous import contiguous_calls
-from gemm_dispatch.tune.reference import Reference
-from gemm_dispatch.tune.shape_file import read_shapes
-from gemm_dispatch.tune.shapes import FLOATS, INT8_OPS, Shape, dtype_named
+from gemm_dispatch.tune.jobs.shape_file import read_shapes
+from gemm_dispatch.tune.jobs.shapes import FLOATS, INT8_OPS, Shape, dtype_named
 from gemm_dispatch.tune.timer import measure
-from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workloads.arrays import plain
+from gemm_dispatch.tune.workloads.contiguous import contiguous_calls
+from gemm_dispatch.tune.workloads.gemm import GemmOperands
+from gemm_dispatch.tune.workloads.reference import Reference
 
 HEADER = "fn,m,k,n,fp_time,int_mm_time,ratio"
 
@@ -89,7 +89,7 @@ def _times_ms(op: str, shape: Shape, dtype: str, device: torch.device) -> tuple[
     return us["fp"] / 1000, us["int"] / 1000
 
 
-def _matrices(call: Operands) -> tuple[Tensor, Tensor]:
+def _matrices(call: GemmOperands) -> tuple[Tensor, Tensor]:
     return plain(call.x)[0], plain(call.w)[0].T
 
 
@@ -97,7 +97,7 @@ def _scaled_mm(a: Tensor, b: Tensor, scales: Tensor) -> Tensor:
     return torch.mm(a, b) * scales
 
 
-def _check(call: Operands, scales: Tensor | None = None) -> None:
+def _check(call: GemmOperands, scales: Tensor | None = None) -> None:
     product = gemm_dispatch.int_matmul(*_matrices(call))
     if wrong := Reference(call).mismatch(product[None]):
         raise RuntimeError(f"wrong result: {wrong}")

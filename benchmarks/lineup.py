@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,12 +17,11 @@ from benchmarks.cases import Case
 from benchmarks.entry import Entry, quantized
 from benchmarks.records import CANDIDATE, CONTESTANTS, INVARIANT, OURS, PEERS
 from gemm_dispatch.dispatch.table_key import AnyKey
-from gemm_dispatch.quant.tensor import QuantizedTensor
-from gemm_dispatch.tune.layer_workload import LayerWorkload
-from gemm_dispatch.tune.prenorm_workload import PrenormWorkload
-from gemm_dispatch.tune.routing import sample_counts, sample_ids
-from gemm_dispatch.tune.workload import CACHES_PER_LAP, MAX_CALLS, Operands, bytes_per_lap
-from gemm_dispatch.tune.workloads import AnyOperands, AnyWorkload, workload_for
+from gemm_dispatch.tune.workloads import workload_for
+from gemm_dispatch.tune.workloads.base import CACHES_PER_LAP, Operands, Workload, calls_to_flush
+from gemm_dispatch.tune.workloads.gemm import GemmOperands
+from gemm_dispatch.tune.workloads.layer import LayerWorkload
+from gemm_dispatch.tune.workloads.routing import sample_ids
 
 MIN_ROUTINGS = 3
 _GPU_CACHES = 40
@@ -89,34 +88,19 @@ class Lineup:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.skip)
 
 
-def workload_of(key: AnyKey, device: torch.device) -> AnyWorkload:
+def workload_of(key: AnyKey, device: torch.device) -> Workload:
     return workload_for(key, device, _GPU_CACHES if device.type == "cuda" else CACHES_PER_LAP)
 
 
-def calls_of(case: Case, workload: AnyWorkload) -> Sequence[AnyOperands]:
+def calls_of(case: Case, workload: Workload) -> Sequence[Operands]:
     """The same on every run, so that a peer meets only the shapes it was warmed on."""
-    if isinstance(workload, PrenormWorkload):
-        return workload.calls(case.rows)
     if case.suite == "permute102":
         return _permuted(case, workload.device)
-    if isinstance(workload, LayerWorkload):
-        if case.suite == "quantized-layer":
-            return workload.calls_with(_shared_ids(case, workload.device))
-        return workload.calls(case.rows, case.routing, seed=case.tokens, at_least=MIN_ROUTINGS)
-    if case.suite == "int8" and case.dtype != "int32":
-        return _scaled_by_row(workload.calls(case.rows))
-    if not case.is_ragged:
-        return workload.calls(case.rows)
+    if case.suite == "quantized-layer":
+        return cast("LayerWorkload", workload).calls_with(_shared_ids(case, workload.device))
     top_k = 1 if case.suite == "masked" else case.top_k  # so that its counts differ
-    calls = workload.calls(case.rows, case.routing, top_k, seed=case.tokens)
-    if len(calls) >= MIN_ROUTINGS:
-        return calls
-    sizes = (case.rows, case.groups, top_k)
-    return workload.calls_with(
-        sample_counts(
-            case.routing, *sizes, samples=MIN_ROUTINGS, seed=case.tokens, device=workload.device
-        )
-    )
+    calls = workload.calls(case.rows, case.routing, top_k, case.tokens, at_least=MIN_ROUTINGS)
+    return _scaled_by_row(calls) if case.suite == "int8" and case.dtype != "int32" else calls
 
 
 def _shared_ids(case: Case, device: torch.device) -> Tensor:
@@ -126,7 +110,7 @@ def _shared_ids(case: Case, device: torch.device) -> Tensor:
     return sample_ids(case.routing, *sizes, samples=samples, seed=case.tokens, device=device)
 
 
-def _permuted(case: Case, device: torch.device) -> list[Operands]:
+def _permuted(case: Case, device: torch.device) -> list[GemmOperands]:
     """Views of an `[M, B, K]` input and an `[M, B, N]` result. Each call has its own input."""
     generator, dtype = torch.Generator(device).manual_seed(0), getattr(torch, case.dtype)
     batch, m, n, k = case.groups, case.tokens, case.n, case.k
@@ -134,19 +118,18 @@ def _permuted(case: Case, device: torch.device) -> list[Operands]:
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=dtype, device=device)
 
-    copies = min(-(-bytes_per_lap(device) // (2 * batch * k * (m + n))), MAX_CALLS)
+    copies = calls_to_flush(2 * batch * k * (m + n), device)
     bias, out = normal(batch, n), normal(m, batch, n).transpose(0, 1)
     return [
-        Operands(
+        GemmOperands(
             normal(m, batch, k).transpose(0, 1), (normal(batch, k, n) / k**0.5).mT, bias, None, out
         )
         for _ in range(copies)
     ]
 
 
-def _scaled_by_row(calls: Sequence[Operands]) -> list[Operands]:
+def _scaled_by_row(calls: Sequence[Any]) -> list[GemmOperands]:
     """Turns `linear`'s calls into `int_scaled_matmul`'s, with scales in the result's dtype."""
     x, w = quantized(calls[0].x), quantized(calls[0].w)
-    scales = (x.scales * w.scales.mean()).to(x.dtype).float()
-    x = QuantizedTensor(x.format, x.values, scales, x.shape, x.dtype, x.group_size, x.block_rows)
+    x = x.with_parts([x.values, (x.scales * w.scales.mean()).to(x.dtype).float()])
     return [replace(call, x=x, w=quantized(call.w).values) for call in calls]

@@ -15,8 +15,8 @@ from benchmarks.entry import Bound, Entry, counts_of
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.masked import masked_group_gemm_problem
 from gemm_dispatch.quant.tensor import QuantizedTensor
-from gemm_dispatch.tune.arrays import for_kernels
-from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workloads.arrays import for_kernels
+from gemm_dispatch.tune.workloads.gemm import GemmOperands
 
 
 class Buffers(NamedTuple):
@@ -26,7 +26,7 @@ class Buffers(NamedTuple):
     """Where the valid rows are, once the buffers are joined."""
 
     @staticmethod
-    def of(call: Operands) -> Buffers:
+    def of(call: GemmOperands) -> Buffers:
         counts, x = counts_of(call).to(call.out.device), call.x
         lead = len(counts), cases.MASKED_CAPACITY
         if counts.max() > lead[1]:
@@ -39,19 +39,18 @@ class Buffers(NamedTuple):
             return buffers
 
         if isinstance(x, QuantizedTensor):
-            values, shape = spread(x.values.view(torch.uint8)), torch.Size((*lead, x.shape[1]))
-            parts = values.view(x.values.dtype), spread(x.scales)
-            x = QuantizedTensor(x.format, *parts, shape, x.dtype, x.group_size, x.block_rows)
+            values = spread(x.values.view(torch.uint8)).view(x.values.dtype)
+            x = x.with_parts([values, spread(x.scales)])
         else:
             x = spread(x)
         out = call.out.new_empty(*lead, call.out.shape[1])
         return Buffers(x, out, is_valid.flatten().nonzero().flatten())
 
 
-def installed(case: cases.Case, first: Operands) -> list[Entry]:
+def installed(case: cases.Case, first: GemmOperands) -> list[Entry]:
     op, expected = gemm_dispatch.masked_group_gemm, case.rows
 
-    def bind(call: Operands) -> Bound:
+    def bind(call: GemmOperands) -> Bound:
         (x, out, valid), counts = Buffers.of(call), counts_of(call)
         return Bound(
             lambda: op(x, call.w, counts, expected_rows=expected, out=out).flatten(0, 1), valid
@@ -60,8 +59,8 @@ def installed(case: cases.Case, first: Operands) -> list[Entry]:
     return chosen(bind, op, Buffers.of(first).x, first.w, first.counts, expected_rows=expected)
 
 
-def candidates(case: cases.Case, first: Operands, within: float) -> list[Entry]:
-    def bind(kernel: Callable[..., None], call: Operands) -> Bound:
+def candidates(case: cases.Case, first: GemmOperands, within: float) -> list[Entry]:
+    def bind(kernel: Callable[..., None], call: GemmOperands) -> Bound:
         x, out, valid = Buffers.of(call)
 
         def run() -> Tensor:

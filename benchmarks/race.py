@@ -14,9 +14,9 @@ from benchmarks.floor import Peak, floor_us
 from benchmarks.lineup import Lineup, calls_of, workload_of
 from benchmarks.records import CANDIDATE, OURS, UNQUANTIZED, Record
 from gemm_dispatch.dispatch.table_key import AnyKey
-from gemm_dispatch.tune.reference import Reference, poison
 from gemm_dispatch.tune.timer import Call, measure
-from gemm_dispatch.tune.workloads import AnyOperands, AnyWorkload
+from gemm_dispatch.tune.workloads.base import Operands, Workload
+from gemm_dispatch.tune.workloads.reference import Reference, poison
 
 FAULT = "GPU fault"
 _HOST_CALLS_PER_LAP = 300
@@ -46,7 +46,7 @@ class Track:
     peak: Peak | None = None
     faulted: Collection[str] = ()
     """Entries that are not to run again."""
-    _workloads: dict[AnyKey, AnyWorkload] = field(default_factory=dict)
+    _workloads: dict[AnyKey, Workload] = field(default_factory=dict)
 
     def run(self, heat: Heat) -> list[Record]:
         torch.cuda.empty_cache()  # a capture cannot reclaim the pools of earlier graphs
@@ -78,7 +78,7 @@ class Track:
             times = measure(laps, self.device, rounds=self.rounds, eager=eager)
         return [replace(runner.record, us=times.get(i)) for i, runner in enumerate(runners)]
 
-    def _qualify(self, case: Case, calls: Sequence[AnyOperands]) -> Iterator[_Runner]:
+    def _qualify(self, case: Case, calls: Sequence[Operands]) -> Iterator[_Runner]:
         floor = floor_us(calls, self.peak) if self.peak and case.suite != "host" else None
         references = functools.cache(functools.partial(Reference, calls[0]))
         for name, contestant in self.lineup.of(case).items():
@@ -104,7 +104,7 @@ class Track:
         self,
         record: Record,
         entry: Entry,
-        calls: Sequence[AnyOperands],
+        calls: Sequence[Operands],
         reference: Reference | None,
     ) -> _Runner:
         try:
@@ -130,7 +130,7 @@ def _with_yardstick(found: list[Record]) -> list[Record]:
     return found + [Record(c, UNQUANTIZED, r.variant, r.us) for r in yardsticks for c in cases]
 
 
-def _mismatch(bound: Bound, call: AnyOperands, reference: Reference) -> str | None:
+def _mismatch(bound: Bound, call: Operands, reference: Reference) -> str | None:
     poison(call.out)
     result = real = bound.run()
     if bound.rows is not None:

@@ -19,17 +19,20 @@ import torch
 from torch import Tensor
 
 from benchmarks.lineup import PLAUSIBLE
-from gemm_dispatch.dispatch.resolver import automatic_candidates, resolve
+from gemm_dispatch.dispatch.candidates import automatic_candidates
+from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.search import tune
 from gemm_dispatch.tune.timer import measure
-from gemm_dispatch.tune.workload import Workload
+from gemm_dispatch.tune.workloads.gemm import GemmWorkload
 
 RECORD = Path(__file__).with_suffix(".json")
 
 
-def compare(workload: Workload, counts: Tensor, top_k: int) -> tuple[dict[str, float], list[str]]:
+def compare(
+    workload: GemmWorkload, counts: Tensor, top_k: int
+) -> tuple[dict[str, float], list[str]]:
     """Each plausible kernel's µs on `counts`, and the tuned and the installed kernel."""
     calls = workload.calls_with(counts)
     problem = calls[0].problem()
@@ -70,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ratios = []
     for name, n, k in (("w13", 2 * intermediate, hidden), ("w2", hidden, intermediate)):
         key = Key("group_gemm", options.dtype, record["experts"], n, k)
-        workload = Workload(key, device.handle)
+        workload = GemmWorkload(key, device.handle)
         for tokens, counts in record["counts"].items():
             us, picks = compare(workload, torch.tensor(counts, dtype=torch.int32), record["top_k"])
             best = min(us, key=us.__getitem__)

@@ -17,8 +17,9 @@ from gemm_dispatch.probe.cli import main
 from gemm_dispatch.probe.entrants import GROUPED, LOOP, ONE_MM, Entrant
 from gemm_dispatch.probe.launches import Launch
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune import timer, workload
-from gemm_dispatch.tune.shapes import Shape
+from gemm_dispatch.tune import timer
+from gemm_dispatch.tune.jobs.shapes import Shape
+from gemm_dispatch.tune.workloads import base
 
 SMALL = ["-m", "5", "-n", "48", "-k", "64", "--experts", "3"]
 CPU = torch.device("cpu")
@@ -27,7 +28,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def probe(device, monkeypatch, capsys):
     monkeypatch.setattr(Device, "current", lambda: Device.of(device))
-    monkeypatch.setattr(workload, "MAX_CALLS", 2)
+    monkeypatch.setattr(base, "MAX_CALLS", 2)
     monkeypatch.setattr(timer, "MIN_LAP_US", 1)
     monkeypatch.setattr(trial, "SLOW_ROUND_US", 1e9)
 

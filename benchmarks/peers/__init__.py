@@ -15,7 +15,7 @@ from benchmarks.peers.deepgemm import DeepGemm, DeepGemmPrenorm
 from benchmarks.peers.sglang import SglangLayer
 from benchmarks.peers.triton_kernels import TritonKernels, TritonKernelsLayer
 from benchmarks.peers.vllm import Vllm, VllmLayer
-from gemm_dispatch.tune.workloads import AnyOperands
+from gemm_dispatch.tune.workloads.base import Operands
 
 
 class Peer(Protocol):
@@ -36,7 +36,7 @@ _LAYER_PEERS: dict[str, Callable[[Path], Peer]] = {
 _PRENORM_PEERS: dict[str, Callable[[Path], Peer]] = {"deepgemm": DeepGemmPrenorm}
 
 
-def entries(name: str, folder: Path | None, case: Case, first: AnyOperands) -> list[Entry]:
+def entries(name: str, folder: Path | None, case: Case, first: Operands) -> list[Entry]:
     if folder is None:
         raise ImportError("needs --peers, the folder that `python -m benchmarks fetch` fills")
     if not first.out.is_cuda:

@@ -15,8 +15,8 @@ from benchmarks.entry import Bound, Entry, counts_of, quantized
 from benchmarks.masked import Buffers
 from benchmarks.peers.padding import pad, roomy_rows
 from gemm_dispatch.quant.tensor import QuantizedTensor
-from gemm_dispatch.tune.prenorm_workload import PrenormOperands
-from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workloads.gemm import GemmOperands
+from gemm_dispatch.tune.workloads.prenorm import PrenormOperands
 
 # Its default is 128, which at decode writes far more padding than output. Its masked layout would
 # add nothing: that has the same kernel with tiles of 64 or 128, and a serial scan of the experts.
@@ -29,7 +29,7 @@ class DeepGemm:
     def __init__(self, folder: Path) -> None:
         self._library = importlib.import_module("deep_gemm")
 
-    def entries(self, case: Case, first: Operands) -> list[Entry]:
+    def entries(self, case: Case, first: GemmOperands) -> list[Entry]:
         if case.dtype != "bfloat16":
             raise ValueError(f"has no {case.dtype} kernel")
         self._library.set_pdl(True)  # as vLLM runs it
@@ -39,7 +39,7 @@ class DeepGemm:
         alignments = next(choice for most, choice in _ALIGNMENTS.items() if rows <= most)
         return [Entry(f"align{a}", functools.partial(self._bind, a)) for a in alignments]
 
-    def _bind(self, alignment: int, call: Operands) -> Bound:
+    def _bind(self, alignment: int, call: GemmOperands) -> Bound:
         positions, tile_experts = pad(counts_of(call), alignment)
         rows = len(tile_experts) * alignment
         multiply = self._on_padded_rows(call, positions, rows)
@@ -54,7 +54,7 @@ class DeepGemm:
 
         return Bound(run, positions)
 
-    def _bind_masked(self, expected_rows: int, call: Operands) -> Bound:
+    def _bind_masked(self, expected_rows: int, call: GemmOperands) -> Bound:
         x, out, valid = Buffers.of(call)
         if isinstance(x, QuantizedTensor):
             w, scales = quantized(call.w), x.scales.mT.contiguous().mT
@@ -74,7 +74,7 @@ class DeepGemm:
         return Bound(run, valid)
 
     def _on_padded_rows(
-        self, call: Operands, positions: Tensor, rows: int
+        self, call: GemmOperands, positions: Tensor, rows: int
     ) -> Callable[[Tensor, Tensor], None]:
         def padded(x: Tensor) -> Tensor:
             return x.new_zeros(rows, x.shape[1]).index_copy_(0, positions, x)

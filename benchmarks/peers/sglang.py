@@ -23,8 +23,8 @@ from benchmarks.peers.triton_moe import (
     winning_tiles,
 )
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.arrays import plain
-from gemm_dispatch.tune.layer_workload import LayerOperands
+from gemm_dispatch.tune.workloads.arrays import plain
+from gemm_dispatch.tune.workloads.layer import LayerOperands
 
 _FUNCTIONS = (
     "write_zeros_to_output",

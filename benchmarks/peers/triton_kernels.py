@@ -15,11 +15,11 @@ from torch.nn import functional
 from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of, quantized
 from benchmarks.peers.padding import roomy_rows
-from gemm_dispatch.quant import codec
+from gemm_dispatch.formats.nibbles import unpack
 from gemm_dispatch.quant.tensor import QuantizedTensor
-from gemm_dispatch.tune.arrays import plain
-from gemm_dispatch.tune.layer_workload import LayerOperands
-from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workloads.arrays import plain
+from gemm_dispatch.tune.workloads.gemm import GemmOperands
+from gemm_dispatch.tune.workloads.layer import LayerOperands
 
 _TILE_ROWS = (16, 32, 64, 128)
 _REPACKING_STEPS = 8
@@ -51,7 +51,7 @@ class TritonKernels:
     def __init__(self, folder: Path) -> None:
         self._matmul = _module("matmul_ogs").matmul_ogs
 
-    def entries(self, case: Case, first: Operands) -> list[Entry]:
+    def entries(self, case: Case, first: GemmOperands) -> list[Entry]:
         entries = [Entry("default", functools.partial(self._bind, case, None))]
         # It fits its tile to the mean, so up to half of the experts spill into a second one.
         roomy = _tile_for(roomy_rows(counts_of(first)))
@@ -59,7 +59,7 @@ class TritonKernels:
             entries.append(Entry(f"rows{roomy}", functools.partial(self._bind, case, roomy)))
         return entries
 
-    def _bind(self, case: Case, expected_rows: int | None, call: Operands) -> Bound:
+    def _bind(self, case: Case, expected_rows: int | None, call: GemmOperands) -> Bound:
         routing = _routing_data(case, counts_of(call), expected_rows)
         return Bound(functools.partial(self._matmul, call.x, plain(call.w).mT, None, routing))
 
@@ -132,7 +132,7 @@ class TritonKernelsLayer:
 
 def _hopper_values(w: QuantizedTensor, gated: bool) -> Any:
     def in_order(packs: Tensor) -> Tensor:
-        nibbles = codec.unpack_nibbles(packs, 2 * packs.shape[2])
+        nibbles = unpack(packs, 2 * packs.shape[2])
         return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
     (experts, n, k), tensor = w.shape, _module("tensor")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.peers.padding import roomy_rows
-from gemm_dispatch.tune.layer_workload import LayerOperands
+from gemm_dispatch.tune.workloads.layer import LayerOperands
 
 UNQUANTISED = dict.fromkeys(
     ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"),

@@ -24,8 +24,8 @@ from benchmarks.peers.triton_moe import (
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.problem import Device
 from gemm_dispatch.quant.tensor import QuantizedTensor
-from gemm_dispatch.tune.layer_workload import LayerOperands
-from gemm_dispatch.tune.workload import Operands
+from gemm_dispatch.tune.workloads.gemm import GemmOperands
+from gemm_dispatch.tune.workloads.layer import LayerOperands
 
 _FUNCTIONS = (
     "write_zeros_to_output",
@@ -110,7 +110,7 @@ class _Source:
 class Vllm(_Source):
     """Top-1, with rows already sorted."""
 
-    def entries(self, case: Case, first: Operands) -> list[Entry]:
+    def entries(self, case: Case, first: GemmOperands) -> list[Entry]:
         rows = roomy_rows(counts_of(first))
         by_rows = _FP8_TILES if case.format else _TILES
         likely = next(tiles for most, tiles in by_rows.items() if rows <= most)
@@ -118,7 +118,7 @@ class Vllm(_Source):
         tiles = dict.fromkeys([self._own_tile(case, hidden, inner, first.x.device), *likely])
         return [Entry(str(tile), functools.partial(self._bind, case, tile)) for tile in tiles]
 
-    def _bind(self, case: Case, tile: Tile, call: Operands) -> Bound:
+    def _bind(self, case: Case, tile: Tile, call: GemmOperands) -> Bound:
         positions, tile_experts = pad(counts_of(call), tile.BLOCK_SIZE_M)
         padded_rows = len(tile_experts) * tile.BLOCK_SIZE_M
         row_ids = tile_experts.new_full((padded_rows,), case.rows)

@@ -16,11 +16,11 @@ from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.ixformer import api as ixformer_api
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.arrays import plain
-from gemm_dispatch.tune.contiguous import contiguous_calls
-from gemm_dispatch.tune.reference import Reference
-from gemm_dispatch.tune.shapes import Shape
+from gemm_dispatch.tune.jobs.shapes import Shape
 from gemm_dispatch.tune.timer import Call
+from gemm_dispatch.tune.workloads.arrays import plain
+from gemm_dispatch.tune.workloads.contiguous import contiguous_calls
+from gemm_dispatch.tune.workloads.reference import Reference
 
 LOOP, ONE_MM, GROUPED = "loop of F.linear", "one torch.mm", "gemm_dispatch.group_gemm"
 _KN, _NK = "[K, N]", "[N, K]"

@@ -13,7 +13,7 @@ import gemm_dispatch
 from gemm_dispatch.probe.entrants import GROUPED, LOOP, ONE_MM
 from gemm_dispatch.probe.trial import Section
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.shapes import Shape
+from gemm_dispatch.tune.jobs.shapes import Shape
 
 Document = dict[str, Any]
 

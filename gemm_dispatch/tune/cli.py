@@ -8,17 +8,25 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gemm_dispatch.dispatch.misses import MAX_DAMAGED, misses_path, read_misses
 from gemm_dispatch.dispatch.table_file import TableError
-from gemm_dispatch.dispatch.table_key import SCHEMES, bucket
+from gemm_dispatch.dispatch.table_key import bucket, schemes
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.jobs import Job, default_models, default_tokens, in_order, model_jobs
-from gemm_dispatch.tune.model_config import find_models
-from gemm_dispatch.tune.presets import PRESETS
+from gemm_dispatch.tune.jobs import Job, in_order
+from gemm_dispatch.tune.jobs.misses import missed_jobs
+from gemm_dispatch.tune.jobs.model_config import find_models
+from gemm_dispatch.tune.jobs.models import default_models, default_tokens, model_jobs
+from gemm_dispatch.tune.jobs.presets import PRESETS
+from gemm_dispatch.tune.jobs.shape_file import read_shapes
+from gemm_dispatch.tune.jobs.shapes import (
+    DTYPES,
+    FLOATS,
+    MAX_TYPED_SIZE,
+    OPS,
+    dtype_named,
+    shape_jobs,
+)
 from gemm_dispatch.tune.report import print_entries, print_tables
 from gemm_dispatch.tune.session import Session
-from gemm_dispatch.tune.shape_file import read_shapes
-from gemm_dispatch.tune.shapes import DTYPES, FLOATS, MAX_TYPED_SIZE, OPS, dtype_named, shape_jobs
 from gemm_dispatch.tune.store import Store
 from gemm_dispatch.tune.team import Team
 
@@ -88,7 +96,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         nargs="+",
         action="extend",
         type=str.lower,
-        choices=[*SCHEMES, _PLAIN],
+        choices=[*schemes(), _PLAIN],
         metavar="NAME",
         help="of the weights: %(choices)s (default: as the model's config says, else none)",
     )
@@ -131,29 +139,17 @@ def _jobs(args: argparse.Namespace, device: Device) -> list[Job]:
     if args.shapes:
         shapes = read_shapes(args.shapes, args.op or "")
         return [job for shape in shapes for job in shape_jobs(shape, args.dtype or _DEFAULT_DTYPE)]
-    return _missed_jobs(device) if args.from_misses else _model_jobs(args, device)
+    return missed_jobs(device) if args.from_misses else _model_jobs(args, device)
 
 
 def _model_jobs(args: argparse.Namespace, device: Device) -> list[Job]:
     given = args.model or default_models(device)
     names = [name for word in given for name in (PRESETS if word == "all" else [word])]
     tokens, dtype = args.tokens or default_tokens(device), args.dtype or _DEFAULT_DTYPE
-    schemes = ["" if name == _PLAIN else name for name in args.format or ()]
-    models = [model for name in names for model in find_models(name, schemes)]
+    formats = ["" if name == _PLAIN else name for name in args.format or ()]
+    models = [model for name in names for model in find_models(name, formats)]
     ranks = args.tp or 1, args.ep or 1
     return [job for model in models for job in model_jobs(model, tokens, dtype, *ranks)]
-
-
-def _missed_jobs(device: Device) -> list[Job]:
-    path = misses_path(device)
-    misses, damaged = read_misses(path)
-    for line in damaged:
-        print(f"{path}, line {line}: not a shape that this version can tune", file=sys.stderr)
-    if len(damaged) == MAX_DAMAGED:
-        print(f"{path}: any later damaged lines are skipped too", file=sys.stderr)
-    if not misses:
-        print(f"No misses in {path}: run your program with GEMM_DISPATCH_RECORD_MISSES=1 first.")
-    return [Job(key, rows) for key, rows in misses]
 
 
 def _tune(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:

@@ -9,13 +9,10 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-
-from gemm_dispatch.dispatch.table_key import AnyKey, LayerKey
-from gemm_dispatch.tune.workload import group_bytes
 
 _USABLE_SHARE = 0.8
 _CGROUPS = (
@@ -24,20 +21,8 @@ _CGROUPS = (
 )
 
 
-def require_host_memory(
-    key: AnyKey, rows: int, device: torch.device, new_weights: Iterable[AnyKey]
-) -> None:
-    """Raises `MemoryError` unless a checked call fits, with a copy of each of `new_weights`."""
-    if device.type != "cpu":
-        return
-    if isinstance(key, LayerKey):
-        groups = key.experts
-        elements = 6 * rows * (key.hidden + key.intermediate)  # the reference's wide rows
-    else:
-        groups, all_rows = key.groups, rows if key.is_ragged else key.groups * rows
-        elements = all_rows * (key.k + 5 * key.n)  # the output, and two bounds for each routing
-    weights = groups * sum(map(group_bytes, new_weights))
-    if elements * getattr(torch, key.dtype).itemsize + weights > _USABLE_SHARE * _free_bytes():
+def require_host_memory(needed_bytes: float, device: torch.device) -> None:
+    if device.type == "cpu" and needed_bytes > _USABLE_SHARE * _free_bytes():
         raise MemoryError
 
 

@@ -12,28 +12,37 @@ import torch
 from tqdm import tqdm
 
 from gemm_dispatch.backends import BACKENDS
-from gemm_dispatch.dispatch.table_file import Entry, TableError
-from gemm_dispatch.dispatch.table_key import unquantized
+from gemm_dispatch.dispatch.candidates import LAST_RESORT, candidate_named
+from gemm_dispatch.dispatch.table_file import TableError
 from gemm_dispatch.tune.host_memory import host_memory_limit, is_out_of_memory, require_host_memory
 from gemm_dispatch.tune.jobs import Job
 from gemm_dispatch.tune.search import tune
 from gemm_dispatch.tune.store import Store
 from gemm_dispatch.tune.team import Team
-from gemm_dispatch.tune.workloads import AnyWorkload, workload_for
+from gemm_dispatch.tune.workloads import workload_for
+from gemm_dispatch.tune.workloads.base import Workload
 
 
 class Session:
     def __init__(self, team: Team, store: Store) -> None:
         self._team, self._device, self._store = team, team.device, store
-        self._workload: AnyWorkload | None = None
+        self._workload: Workload | None = None
         self.tuned: list[Job] = []
         self.skipped: list[Job] = []
         self.failures: list[str] = []
 
     def is_done(self, job: Job) -> bool:
         """Whether the user's table has an entry for `job`, timed on the kernels installed now."""
-        entry = self._store.get(job.key, job.rows)
-        return entry is not None and self._is_current(entry)
+        if (entry := self._store.get(job.key, job.rows)) is None:
+            return False
+        usable = {name: b for name, b in BACKENDS.items() if b.missing(self._device) is None}
+        if sum(not backend.is_opt_in for backend in usable.values()) > 1:
+            del usable[LAST_RESORT]  # it was tuned before the kernels were built
+        if any(timing.kernel.partition("/")[0] not in usable for timing in entry.timings):
+            return False
+        workload, first = workload_for(job.key, self._device.handle), entry.timings[0]
+        winner = candidate_named(first.kernel, workload.solves)
+        return winner is not None and winner.family.revision(workload.formats) == first.revision
 
     def run(self, jobs: Sequence[Job], seconds: float = math.inf) -> None:
         """Tunes this rank's share, then takes in the others'. Starts no job after `seconds`."""
@@ -66,25 +75,18 @@ class Session:
             if can_save:
                 self._store.save()
 
-    def _is_current(self, entry: Entry) -> bool:
-        usable = {name: b for name, b in BACKENDS.items() if b.missing(self._device) is None}
-        if sum(not backend.is_opt_in for backend in usable.values()) > 1:
-            del usable["torch"]  # it was tuned before the kernels were built
-        stored = {(timing.kernel.partition("/")[0], timing.revision) for timing in entry.timings}
-        return stored <= {(name, backend.revision) for name, backend in usable.items()}
-
     def _attempt(self, job: Job) -> None:
         if self._workload is not None and self._workload.key != job.key:
             self._workload = None
             torch.cuda.empty_cache()
+        workload = self._workload or workload_for(job.key, self._device.handle)
         # Torch is timed on plain weights.
-        new_weights = () if self._workload else {job.key, unquantized(job.key)}  # type: ignore[type-var]
+        new_weights = () if self._workload else {workload, workload.unquantized()}
         try:
-            require_host_memory(job.key, job.rows, self._device.handle, new_weights)
+            require_host_memory(workload.bytes_needed(job.rows, new_weights), self._device.handle)
+            self._workload = workload
             with host_memory_limit(self._device.handle):
-                self._workload = self._workload or workload_for(job.key, self._device.handle)
-                on_failure = functools.partial(self._fail, job)
-                entry = tune(self._workload, job.rows, job.top_k, on_failure)
+                entry = tune(workload, job.rows, job.top_k, functools.partial(self._fail, job))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

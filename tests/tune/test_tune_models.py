@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from gemm_dispatch.dispatch.table_key import Key
-from gemm_dispatch.tune.jobs import Job, in_order, model_jobs
-from gemm_dispatch.tune.model_config import find_models
-from gemm_dispatch.tune.presets import PRESETS, Model
+from gemm_dispatch.tune.jobs import Job, in_order
+from gemm_dispatch.tune.jobs.model_config import find_models
+from gemm_dispatch.tune.jobs.models import model_jobs
+from gemm_dispatch.tune.jobs.presets import PRESETS, Model
 
 BASE = {"hidden_size": 64, "intermediate_size": 32}
 MIXTRAL = BASE | {"num_local_experts": 8, "num_experts_per_tok": 2}

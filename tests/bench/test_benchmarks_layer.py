@@ -1,14 +1,10 @@
 """The `layer` suite, and the peers' layers under Triton's interpreter."""
 
-import importlib.util
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-from harness.versions import require_torch
+from harness.peers import PEERS_FOLDER, interpreted, needs_peers
 
 from benchmarks import cases, records
 from benchmarks.__main__ import main
@@ -20,42 +16,18 @@ from benchmarks.peers.sglang import SglangLayer
 from benchmarks.peers.vllm import VllmLayer
 from benchmarks.records import OURS, Record
 from benchmarks.summary import rows_of
-from gemm_dispatch.tune import workload
-from gemm_dispatch.tune.layer_workload import LayerWorkload
-from gemm_dispatch.tune.presets import Model
-from gemm_dispatch.tune.reference import Reference
-from gemm_dispatch.tune.routing import sample_ids
+from gemm_dispatch.tune.jobs.presets import Model
+from gemm_dispatch.tune.workloads import base
+from gemm_dispatch.tune.workloads.layer import LayerWorkload
+from gemm_dispatch.tune.workloads.reference import Reference
+from gemm_dispatch.tune.workloads.routing import sample_ids
 
 CPU = torch.device("cpu")
-PEERS_FOLDER = Path(__file__).parents[1] / "build" / "peers"
 
 
 @pytest.fixture(autouse=True)
 def few_calls(monkeypatch):
-    monkeypatch.setattr(workload, "MAX_CALLS", 2)
-
-
-def mend_interpreter():
-    """Triton 3.6 takes `int()` of a loop bound's one-element array, which numpy 2.4 refuses."""
-    interpreter = importlib.import_module("triton.runtime.interpreter")
-    patch = interpreter._patch_lang_tensor
-
-    def mended(tensor, *scope):
-        patch(tensor, *scope)
-        tensor.__index__ = lambda self: self.handle.data.item()
-
-    interpreter._patch_lang_tensor = mended
-
-
-@pytest.fixture
-def interpreted(monkeypatch):
-    """Runs a function in a new process, since Triton reads the setting when it is imported."""
-    if not all(map(importlib.util.find_spec, ("triton", "numpy"))):
-        pytest.skip("needs triton and numpy")
-    require_torch("2.8", "Triton that interprets these kernels")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), mend_interpreter) as pool:
-        yield lambda *call: pool.submit(*call).result()
+    monkeypatch.setattr(base, "MAX_CALLS", 2)
 
 
 def test_the_layer_grid_has_twenty_four_rows():
@@ -90,10 +62,11 @@ def test_a_row_has_several_routings_and_the_same_on_every_run():
 
 def test_the_suite_times_candidates_and_outlives_its_peers(tmp_path, capsys):
     path = tmp_path / "layer.csv"
-    words = "run layer --models tiny --tokens 1 9 --rounds 1 --candidates inf --csv"
+    # Each is its bucket's largest size, where the heuristic's kernel has the lowest estimate.
+    words = "run layer --models tiny --tokens 1 8 --rounds 1 --candidates inf --csv"
     assert main([*words.split(), str(path)]) == 0
     rows = rows_of(records.read(path))
-    assert [row.case.tokens for row in rows if row.speedup("torch")] == [1, 9]
+    assert [row.case.tokens for row in rows if row.speedup("torch")] == [1, 8]
     for row in rows:
         assert [record.contestant for record in row.records if record.error] == ["vllm", "sglang"]
         assert row.best(OURS).variant == row.candidates[0].variant
@@ -133,7 +106,7 @@ def check_stand_ins(device):
     torch.testing.assert_close(total, terms.sum(1))
 
 
-def test_the_stand_ins_interpreted(interpreted):
+def test_the_stand_ins_interpreted():
     interpreted(check_stand_ins, CPU)
 
 
@@ -144,7 +117,7 @@ def test_the_stand_ins_on_a_gpu(cuda):
 
 def faults_of_peers(folder):
     cases.MODELS["small"] = Model("small", 8, 2, 96, 48)
-    workload.MAX_CALLS, faults = 1, {}
+    base.MAX_CALLS, faults = 1, {}
     for (case,) in SUITES["layer"](Subset(["small"], tokens=[1, 9, 400], dtype="float16")):
         call = calls_of(case, LayerWorkload(case.key, CPU))[0]
         for peer in (VllmLayer, SglangLayer):
@@ -154,8 +127,8 @@ def faults_of_peers(folder):
     return faults
 
 
-@pytest.mark.skipif(not PEERS_FOLDER.exists(), reason="needs `benchmarks fetch build/peers`")
-def test_the_peers_layers_interpreted(interpreted):
+@needs_peers
+def test_the_peers_layers_interpreted():
     faults = interpreted(faults_of_peers, PEERS_FOLDER)
     assert faults == dict.fromkeys(faults)
     assert any("-tma" in name for name in faults)

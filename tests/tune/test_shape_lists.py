@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 import gemm_dispatch
 from benchmarks import intmm
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune import cli, timer, workload
-from gemm_dispatch.tune.shape_file import read_shapes
-from gemm_dispatch.tune.shapes import Shape, shape_jobs
+from gemm_dispatch.tune import cli, timer
+from gemm_dispatch.tune.jobs.shape_file import read_shapes
+from gemm_dispatch.tune.jobs.shapes import Shape, shape_jobs
+from gemm_dispatch.tune.workloads import base
 
 CLEAN = "m,k,n\n1,4096,512\n256,32000,11008\n"
 SHAPES = [Shape(1, 4096, 512), Shape(256, 32000, 11008)]
@@ -56,7 +57,7 @@ def write(tmp_path):
 @pytest.fixture
 def quickly(device, monkeypatch):
     monkeypatch.setattr(Device, "current", lambda: Device.of(device))
-    monkeypatch.setattr(workload, "MAX_CALLS", 2)
+    monkeypatch.setattr(base, "MAX_CALLS", 2)
     monkeypatch.setattr(timer, "MIN_LAP_US", 1)
 
 

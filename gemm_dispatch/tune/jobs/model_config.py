@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from gemm_dispatch.quant.config import unquoted
-from gemm_dispatch.tune import model_fields as fields
-from gemm_dispatch.tune.model_formats import layer_schemes
-from gemm_dispatch.tune.model_module import build_experts
-from gemm_dispatch.tune.presets import PRESETS, Model
-from gemm_dispatch.tune.text_file import read_text
+from gemm_dispatch.tune.jobs import model_fields as fields
+from gemm_dispatch.tune.jobs.model_formats import layer_schemes
+from gemm_dispatch.tune.jobs.model_module import build_experts
+from gemm_dispatch.tune.jobs.presets import PRESETS, Model
+from gemm_dispatch.tune.jobs.text_file import read_text
 
 _CONFIG = "config.json"
 _MODELOPT_CONFIG = "hf_quant_config.json"

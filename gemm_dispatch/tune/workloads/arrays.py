@@ -9,25 +9,28 @@ import math
 import torch
 from torch import Tensor
 
-from gemm_dispatch.dispatch.table_key import SCHEMES
-from gemm_dispatch.formats import blocks
+from gemm_dispatch.dispatch.table_key import schemes
+from gemm_dispatch.formats import Format
 from gemm_dispatch.ops.arrays import as_array
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.problem import VECTOR_BYTES, Array, Scaled
-from gemm_dispatch.quant import codec
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.quant.weights import quantize
 
 SCALE_SPREAD = 1.6
 """Scales differ from the typical one by up to this factor, so that a wrong one shows."""
 _RANDOM_PERIOD = 4_194_301  # prime, so no tile or stride lines up with it
-_E8M0_BIAS = 127
+_SAMPLE_ROWS, _SAMPLE_K = 32, 2048
 
 
 def plain(tensor: AnyTensor) -> Tensor:
     if isinstance(tensor, QuantizedTensor):
         raise ValueError(f"takes no {tensor.format} operand")
     return tensor
+
+
+def format_of(tensor: AnyTensor) -> str | None:
+    return tensor.format if isinstance(tensor, QuantizedTensor) else None
 
 
 def for_kernels(tensor: AnyTensor) -> Array:
@@ -51,7 +54,7 @@ class RandomArrays:
     def normal(self, shape: tuple[int, ...], layout: str, std: float = 1.0) -> Tensor:
         """In the alignment's class, and with its last two dimensions in `layout`."""
         place = _Placement(shape, layout, self._dtype.itemsize, self._alignment)
-        block = torch.empty(place.period, device=self._device)
+        block = torch.empty(min(place.size, _RANDOM_PERIOD), device=self._device)
         return place.fill(block.normal_(std=std, generator=self.generator).to(self._dtype))
 
     def weights(self, shape: tuple[int, ...], layout: str, scheme: str) -> AnyTensor:
@@ -59,7 +62,7 @@ class RandomArrays:
         std = shape[-1] ** -0.5
         if not scheme:
             return self.normal(shape, layout, std)
-        return self._quantized(shape, layout, scheme, std, SCHEMES[scheme][0].block_rows)
+        return self._quantized(shape, layout, scheme, std, schemes()[scheme][0].block_rows)
 
     def activations(self, shape: tuple[int, ...], layout: str, scheme: str) -> AnyTensor:
         return (
@@ -70,36 +73,31 @@ class RandomArrays:
         self, shape: tuple[int, ...], layout: str, scheme: str, std: float, block_rows: int
     ) -> AnyTensor:
         """For `int_matmul`, which has no scales, a plain int8 tensor."""
-        (format, group_size), (*groups, rows, k) = SCHEMES[scheme], shape
-        sample, sample_std = _sample(scheme)
-        row_bytes = k if format.bits == 8 else codec.packed_size(k)
-        place = _Placement((*groups, rows, row_bytes), layout, 1, self._alignment)
-        picks = torch.empty(place.period, dtype=torch.int64, device=self._device)
-        picks.random_(len(sample), generator=self.generator)
-        values = place.fill(sample.to(self._device)[picks]).view(format.values_dtype)
+        (format, group_size), k = schemes()[scheme], shape[-1]
+        values_shape, scales_shape, *extra_shapes = format.shapes(shape, group_size, block_rows)
+        # A power of two leaves the values as they are, and gives other parts about the right size.
+        sample, unscaled_std = _sample(format, group_size, _SAMPLE_K, round(math.log2(std)))
+        place = _Placement(values_shape, layout, 1, self._alignment)
+        values = place.fill(self._picks(sample.values.view(torch.uint8), place.size))
         if self._dtype == torch.int32:
-            return values
-        if format.bits == 4 and k % codec.PACK:
-            last = values[..., -codec.PACK_BYTES :]
-            zero = codec.INT4_ZERO if format.name == "int4" else 0
-            last.copy_(codec.pack_nibbles(codec.unpack_nibbles(last, k % codec.PACK), zero))
-        scales_shape = (*groups, blocks(rows, block_rows), blocks(k, group_size))
-        scales = self._scales(scales_shape, format.name, std / sample_std)
-        return QuantizedTensor(
-            format.name, values, scales, shape, self._dtype, group_size, block_rows
-        )
+            return values.view(format.values_dtype)
+        if format.stored_size(k + 1) == format.stored_size(k):
+            _zero_padding(values, format, group_size, k)
 
-    def _scales(self, shape: tuple[int, ...], format: str, typical: float) -> Tensor:
-        half = torch.float16 if self._dtype == torch.float16 else torch.bfloat16
-        if dtype := {"int4": half, "mxfp4": torch.uint8}.get(format):
-            place = _Placement(shape, "col", dtype.itemsize, VECTOR_BYTES)
-        else:  # contiguous
-            dtype, place = torch.float32, _Placement(shape, "row", VECTOR_BYTES, VECTOR_BYTES)
-        middle, spread = math.log2(typical), math.log2(SCALE_SPREAD)
-        exponents = torch.empty(place.period, device=self._device)
+        middle, spread = math.log2(std / unscaled_std), math.log2(SCALE_SPREAD)
+        exponents = torch.empty(min(math.prod(scales_shape), _RANDOM_PERIOD), device=self._device)
         exponents.uniform_(middle - spread, middle + spread, generator=self.generator)
-        block = exponents.round() + _E8M0_BIAS if format == "mxfp4" else exponents.exp2()
-        return place.fill(block.to(dtype))
+        parts = [_repeated(format.as_scales(exponents.exp2(), self._dtype), scales_shape)]
+        for extra, sizes in zip(sample.extras, extra_shapes, strict=True):
+            parts.append(_repeated(self._picks(extra, math.prod(sizes)), sizes))
+        parts = [part.laid_out(own) for part, own in zip(format.parts[1:], parts, strict=True)]
+        parts.insert(0, values.view(format.values_dtype))
+        return QuantizedTensor.of_parts(format.name, parts, k, self._dtype, group_size, block_rows)
+
+    def _picks(self, sample: Tensor, count: int) -> Tensor:
+        picks = torch.empty(min(count, _RANDOM_PERIOD), dtype=torch.int64, device=self._device)
+        picks.random_(sample.numel(), generator=self.generator)
+        return sample.flatten().to(self._device)[picks]
 
 
 class _Placement:
@@ -115,19 +113,32 @@ class _Placement:
             pitch = max(pitch, 2 * unit)  # a pitch of 1 would make it a row layout
         self._strides = (outer * pitch, *((step, pitch) if layout == "col" else (pitch, step)))
         self._offset = unit if alignment < VECTOR_BYTES else 0
-        self._size = self._offset + math.prod(groups) * outer * pitch
-        self.period = min(self._size, _RANDOM_PERIOD)
+        self.size = self._offset + math.prod(groups) * outer * pitch
 
     def fill(self, block: Tensor) -> Tensor:
-        storage = block.repeat(-(-self._size // len(block)))
+        storage = _repeated(block, (self.size,))
         return storage.as_strided(self._shape, self._strides[-len(self._shape) :], self._offset)
 
 
-@functools.cache
-def _sample(scheme: str) -> tuple[Tensor, float]:
-    """The bytes of some normal weights, and their values' size before scaling."""
-    format, group_size = SCHEMES[scheme]
-    weights = torch.randn(32, 2048, generator=torch.Generator().manual_seed(0))
-    values = quantize(weights, format.name, group_size=group_size or None).values
-    raw = codec.raw_values(format.name, values, weights.shape[1], torch.float32)
-    return values.view(torch.uint8).flatten(), float(raw.std())
+def _repeated(block: Tensor, shape: tuple[int, ...]) -> Tensor:
+    size = math.prod(shape)
+    return block.repeat(-(-size // len(block)))[:size].view(shape)
+
+
+@functools.lru_cache(64)
+def _sample(format: Format, group_size: int, k: int, log_std: int) -> tuple[QuantizedTensor, float]:
+    """Some normal weights, and their standard deviation if every scale were 1."""
+    weights = torch.randn(_SAMPLE_ROWS, k, generator=torch.Generator().manual_seed(0))
+    sample = quantize(weights * 2.0**log_std, format.name, group_size=group_size or None)
+    ones = format.as_scales(torch.ones(sample.scales.shape), weights.dtype)
+    return sample, float(
+        sample.with_parts([sample.values, ones, *sample.extras]).dequantize().std()
+    )
+
+
+def _zero_padding(values: Tensor, format: Format, group_size: int, k: int) -> None:
+    """Kernels read each row's last pack whole. Its padding is the bits that no weights set."""
+    last, zero = slice(-format.stored_size(1), None), format.zero_byte
+    packs = _sample(format, group_size, k, 0)[0].values.view(torch.uint8)[:, last]
+    used = functools.reduce(torch.bitwise_or, packs ^ zero).to(values.device)
+    values[..., last] = (values[..., last] ^ zero) & used ^ zero

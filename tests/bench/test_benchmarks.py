@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from harness.markdown import cells
 
 from benchmarks import cases, contestants, race, records
 from benchmarks.__main__ import main
@@ -23,9 +24,9 @@ from benchmarks.records import CANDIDATE, OURS, PEERS, Record
 from benchmarks.report import markdown
 from benchmarks.summary import BEST_PEER, mean_speedup, rows_of, summarise
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune import workload
-from gemm_dispatch.tune.presets import PRESETS
-from gemm_dispatch.tune.workload import Operands, Workload
+from gemm_dispatch.tune.jobs.presets import PRESETS
+from gemm_dispatch.tune.workloads import base
+from gemm_dispatch.tune.workloads.gemm import GemmOperands, GemmWorkload
 
 CPU = torch.device("cpu")
 TINY = ["--models", "tiny", "--projections", "w2", "--rounds", "1"]
@@ -33,17 +34,12 @@ TINY = ["--models", "tiny", "--projections", "w2", "--rounds", "1"]
 
 @pytest.fixture(autouse=True)
 def few_calls(monkeypatch):
-    monkeypatch.setattr(workload, "MAX_CALLS", 2)
+    monkeypatch.setattr(base, "MAX_CALLS", 2)
     monkeypatch.setattr(race, "_HOST_CALLS_PER_LAP", 2)
 
 
 def tiny(*tokens, suite="grid"):
     return SUITES[suite](Subset(["tiny"], ["w2"], tokens))
-
-
-def cells(text, first):
-    lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines())
-    return next(line[1:] for line in lines if line[:1] == [first])
 
 
 def test_the_grid_has_sixty_rows():
@@ -69,14 +65,14 @@ def test_the_floor_is_bytes_at_decode_and_flops_at_prefill(counts, expected):
         torch.empty(shape, dtype=torch.bfloat16, device="meta")
         for shape in ((sum(counts), 3584), (128, 9472, 3584), (sum(counts), 9472))
     )
-    call = Operands(x, w, None, torch.tensor(counts), out)
+    call = GemmOperands(x, w, None, torch.tensor(counts), out)
     assert floor_us([call], PEAKS["NVIDIA H100 80GB HBM3"]) == pytest.approx(expected, abs=0.05)
 
 
 def test_a_row_has_several_routings_and_the_same_on_every_run():
     ((case,),) = tiny(9)
     first, second = (
-        [tuple(call.counts.tolist()) for call in calls_of(case, Workload(case.key, CPU))]
+        [tuple(call.counts.tolist()) for call in calls_of(case, GemmWorkload(case.key, CPU))]
         for _ in range(2)
     )
     assert first == second

@@ -10,17 +10,19 @@ import pytest
 import torch
 
 from gemm_dispatch import explain, gemm, group_gemm
-from gemm_dispatch.backends import BACKENDS, torch_ops
-from gemm_dispatch.dispatch.resolver import automatic_candidates, resolve
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.torch_ops import gemm as torch_gemm
+from gemm_dispatch.dispatch.candidates import automatic_candidates
+from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.dispatch.table_file import Entry, read_table
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune import cli, host_memory, search, session
 from gemm_dispatch.tune.cli import main
-from gemm_dispatch.tune.routing import lopsided_counts
 from gemm_dispatch.tune.timer import measure
-from gemm_dispatch.tune.workload import Workload
+from gemm_dispatch.tune.workloads.gemm import GemmWorkload
+from gemm_dispatch.tune.workloads.routing import lopsided_counts
 
 CPU = Device.of(torch.device("cpu"))
 TINY = {"hidden_size": 64, "intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
@@ -34,7 +36,7 @@ def entries(device=CPU):
 @pytest.fixture
 def on_cpu(monkeypatch):
     monkeypatch.setattr(Device, "current", lambda: CPU)
-    monkeypatch.setattr("gemm_dispatch.tune.workload.MAX_CALLS", 2)
+    monkeypatch.setattr("gemm_dispatch.tune.workloads.base.MAX_CALLS", 2)
 
 
 @pytest.fixture
@@ -73,7 +75,7 @@ def test_a_winner_must_cope_with_lopsided_routing(on_cpu, monkeypatch, lopsided_
     monkeypatch.setattr(search, "_race", lambda *_: (times | {"torch": [1, 1]}, list(times)))
     lopsided = {"torch/direct": 100, "torch/swapped": lopsided_us}
     monkeypatch.setattr(search, "measure", lambda *_, **__: lopsided)
-    workload = Workload(Key("group_gemm", "float32", 4, 8, 8), CPU.handle)
+    workload = GemmWorkload(Key("group_gemm", "float32", 4, 8, 8), CPU.handle)
     entry = search.tune(workload, 64, 2, pytest.fail)
     assert entry.timings[0].kernel == ("torch/swapped" if wins else "torch/direct")
     assert entry.heuristic_over_best == pytest.approx(2)
@@ -85,8 +87,8 @@ def test_a_fresh_process_picks_up_the_winner(tiny, monkeypatch, capsys):
             strategy(*args)
 
     for name in ("direct", "widened"):
-        slow = functools.partial(slowly, torch_ops._STRATEGIES[name])
-        monkeypatch.setitem(torch_ops._STRATEGIES, name, slow)
+        slow = functools.partial(slowly, torch_gemm._STRATEGIES[name])
+        monkeypatch.setitem(torch_gemm._STRATEGIES, name, slow)
     assert main(tiny) == 0
     out, err = capsys.readouterr()
     assert out.count("torch/swapped") == 4
@@ -96,7 +98,7 @@ def test_a_fresh_process_picks_up_the_winner(tiny, monkeypatch, capsys):
         "import torch, gemm_dispatch as g; w = torch.ones(4, 32, 64).bfloat16();"
         "e = g.explain(g.group_gemm, w[0, :8], w, [8, 0, 0, 0]); print(e.kernel, e.source)"
     )
-    fresh = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1])
+    fresh = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
     assert fresh.decode().strip() == "torch/swapped user table"
 
 
@@ -113,10 +115,22 @@ def test_ctrl_c_keeps_finished_entries_and_the_next_run_resumes(tiny, monkeypatc
 def test_stale_entries_and_forced_ones_are_tuned_again(tiny, monkeypatch, capsys):
     main(tiny)
     main([*tiny, "--force"])
-    monkeypatch.setattr(BACKENDS["torch"], "revision", 99)
+    (gemms,) = (family for family in BACKENDS["torch"].families if family.kind == "gemm")
+    monkeypatch.setattr(gemms, "revisions", {None: 99})  # and so its layers' too
     main(tiny)
     assert capsys.readouterr().out.count("6 entries to tune") == 3
     assert {entry.timings[0].revision for entry in entries()} == {99}
+
+
+@pytest.mark.parametrize(("kind", "stale"), [("composed", 2), ("prenorm", 0)])
+def test_a_revision_spares_other_families_and_formats(tiny, monkeypatch, capsys, kind, stale):
+    words = [*tiny, "--format", "none", "int4-g32"]
+    main(words)
+    (family,) = (family for family in BACKENDS["torch"].families if family.kind == kind)
+    monkeypatch.setattr(family, "revisions", {"int4": 99})
+    main(words)
+    assert f": {stale} entries to tune, {12 - stale} already done" in capsys.readouterr().out
+    assert [entry.timings[0].revision for entry in entries()].count(99) == stale
 
 
 def test_running_out_of_memory_skips_one_entry(tiny, monkeypatch, capsys):
@@ -139,9 +153,9 @@ def test_an_allocation_that_the_estimate_missed_is_skipped(tiny, monkeypatch, ca
         torch.empty(2**60, dtype=torch.uint8)
 
     if where == "kernel":
-        monkeypatch.setitem(torch_ops._STRATEGIES, "direct", too_much)
+        monkeypatch.setitem(torch_gemm._STRATEGIES, "direct", too_much)
     else:
-        monkeypatch.setattr(Workload, "calls", too_much)
+        monkeypatch.setattr(GemmWorkload, "calls", too_much)
     main(tiny)
     out, err = capsys.readouterr()
     assert "K=64, 8 rows: it does not fit in memory" in err and "FAILED CHECK" not in err
@@ -167,8 +181,8 @@ def test_other_errors_do_not_pass_for_a_lack_of_memory(tiny, monkeypatch):
 
 
 def test_wrong_kernels_are_reported_and_left_out(tiny, monkeypatch, capsys):
-    monkeypatch.setitem(torch_ops._STRATEGIES, "direct", lambda *_: None)
-    monkeypatch.setitem(torch_ops._STRATEGIES, "swapped", lambda x, *_: x.view(7, 7))
+    monkeypatch.setitem(torch_gemm._STRATEGIES, "direct", lambda *_: None)
+    monkeypatch.setitem(torch_gemm._STRATEGIES, "swapped", lambda x, *_: x.view(7, 7))
     assert main(tiny) == 1
     err = capsys.readouterr().err
     assert "FAILED CHECK: torch/direct" in err and "FAILED CHECK: torch/swapped" in err
@@ -223,7 +237,6 @@ def test_an_unwritable_folder_is_found_before_any_work(tiny, monkeypatch, tmp_pa
     ("words", "message"),
     [
         ("--model mixtrall", "qwen3-30b"),
-        ("--model mixtral --tp 3", "--tp 3 does not divide"),
         ("--model mixtral --ep 3", "--ep 3 does not divide"),
         ("--tp 0", "whole number"),
         ("--tokens 1,024", "got '024'"),
@@ -249,7 +262,7 @@ def test_tuning_on_a_gpu(cuda, dtype):
 def test_tuned_on_the_wrong_routing(cuda, tuned_here):
     if tuned_here:
         assert main(["--model", "qwen3-30b", "--tokens", "512"]) == 0
-    workload = Workload(Key("group_gemm", "bfloat16", 128, 1536, 2048), cuda)
+    workload = GemmWorkload(Key("group_gemm", "bfloat16", 128, 1536, 2048), cuda)
     calls = workload.calls_with(lopsided_counts(4096, 128))
     problem = calls[0].problem()
     if (choice := resolve(problem)).match is None and not tuned_here:

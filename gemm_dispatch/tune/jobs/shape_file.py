@@ -13,8 +13,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from gemm_dispatch.tune.shapes import MAX_TYPED_SIZE, Shape, dtype_named, require_sound
-from gemm_dispatch.tune.text_file import read_text
+from gemm_dispatch.tune.jobs.shapes import MAX_TYPED_SIZE, Shape, dtype_named, require_sound
+from gemm_dispatch.tune.jobs.text_file import read_text
 
 _COLUMNS = tuple(field.name for field in dataclasses.fields(Shape))
 _REQUIRED, _OPTIONAL = _COLUMNS[:3], _COLUMNS[3:]

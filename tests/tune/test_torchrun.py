@@ -26,11 +26,12 @@ on_the_default_device = pytest.mark.gpu if torch.cuda.is_available() else lambda
 # Each rank has a folder of its own, as on two machines, and a kernel that fails on rank 1.
 SPYING_TUNER = """
 import os, sys
-from gemm_dispatch.tune import cli, session, workload
+from gemm_dispatch.tune import cli, session
+from gemm_dispatch.tune.workloads import base
 
 rank, tune = os.environ["RANK"], session.tune
 os.environ["GEMM_DISPATCH_CACHE_DIR"] += "/" + rank
-workload.MAX_CALLS = 2
+base.MAX_CALLS = 2
 
 def spy(load, rows, top_k, fail):
     print(f"\\nrank {rank} tunes {load.key}, {rows}\\n", end="", flush=True)
@@ -74,7 +75,7 @@ def test_the_tuner_fills_one_table_and_reports_once(tiny):
 
 def test_the_ranks_divide_the_shapes_when_one_is_warm_and_one_cold(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(Device, "current", lambda: Device.of(torch.device("cpu")))
-    monkeypatch.setattr("gemm_dispatch.tune.workload.MAX_CALLS", 2)
+    monkeypatch.setattr("gemm_dispatch.tune.workloads.base.MAX_CALLS", 2)
     monkeypatch.setenv("GEMM_DISPATCH_CACHE_DIR", str(tmp_path / "0"))
     assert main([*tiny, "1"]) == 0
     monkeypatch.setenv("GEMM_DISPATCH_CACHE_DIR", str(tmp_path))

@@ -27,6 +27,10 @@ class Model:
     gemms_transposed: bool = False
 
     @property
+    def gating(self) -> str:
+        return "interleaved" if self.interleaved else "halves" if self.gated else "none"
+
+    @property
     def schemes(self) -> dict[str, str]:
         return {"w13": self.scheme, "w2": self.scheme if self.w2_scheme is None else self.w2_scheme}
 

@@ -1,6 +1,7 @@
 """Tuning quantised problems: their keys, their operands, the check and the command."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,21 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemm_dispatch
-from gemm_dispatch.dispatch.misses import misses_path, read_misses
+from gemm_dispatch.dispatch.misses import misses_path
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table import matches, table_paths
 from gemm_dispatch.dispatch.table_file import read_table
-from gemm_dispatch.dispatch.table_key import SCHEMES, Key, LayerKey, key_of
+from gemm_dispatch.dispatch.table_key import Key, LayerKey, key_of, schemes
+from gemm_dispatch.formats.nibbles import unpack
 from gemm_dispatch.ops.grouped import group_gemm_problem
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune import timer, workload
+from gemm_dispatch.tune import timer
 from gemm_dispatch.tune.cli import main
-from gemm_dispatch.tune.jobs import model_jobs
-from gemm_dispatch.tune.layer_workload import LayerWorkload
-from gemm_dispatch.tune.presets import Model
-from gemm_dispatch.tune.reference import Reference
-from gemm_dispatch.tune.workload import Workload
-from gemm_dispatch.tune.workloads import workload_for
+from gemm_dispatch.tune.jobs.misses import missed_jobs, read_misses
+from gemm_dispatch.tune.jobs.models import model_jobs
+from gemm_dispatch.tune.jobs.presets import Model
+from gemm_dispatch.tune.workloads import base, workload_for
+from gemm_dispatch.tune.workloads.gemm import GemmWorkload
+from gemm_dispatch.tune.workloads.layer import LayerWorkload
+from gemm_dispatch.tune.workloads.reference import Reference
 
 CPU = torch.device("cpu")
 CONFIG = {"hidden_size": 64, "intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
@@ -39,7 +42,7 @@ PAIRS = [
 
 @pytest.fixture(autouse=True)
 def few_calls(monkeypatch):
-    monkeypatch.setattr(workload, "MAX_CALLS", 2)
+    monkeypatch.setattr(base, "MAX_CALLS", 2)
     monkeypatch.setattr(timer, "MIN_LAP_US", 1)
 
 
@@ -65,7 +68,7 @@ def with_one_scale_doubled(tensor, index):
 
 
 def test_spellings():
-    assert list(SCHEMES) == ["fp8_block", "int8", "int4", "int4-g64", "int4-g32", "mxfp4"]
+    assert list(schemes()) == ["fp8_block", "int8", "int4", "int4-g64", "int4-g32", "mxfp4"]
     assert str(gemm_key(PAIRS[0], 8, 64, 32, bias=True)) == (
         "group_gemm bfloat16 E=8 N=64 K=32 x:fp8_block w:fp8_block bias"
     )
@@ -85,18 +88,18 @@ def test_spellings():
     st.integers(2, 16),
 )
 def test_a_gemms_workload_has_its_key_and_passes(pair, dtype, sizes, layout, alignment, bias, rows):
-    layout = layout if SCHEMES[pair[1]][0].bits == 8 else "row"
+    layout = layout if schemes()[pair[1]][0].bits == 8 else "row"
     key = gemm_key(pair, *sizes, dtype=dtype, w_layout=layout, alignment=alignment, bias=bias)
     if key.groups == 1:  # `linear`, whose result is contiguous
         key = replace(key, op="batched_gemm", n=8 * key.n)
-    call = Workload(key, CPU).calls(rows)[0]
+    call = GemmWorkload(key, CPU).calls(rows)[0]
     assert key_of(call.problem()) == key
     assert fault(call) is None
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_a_gemms_check_finds_a_wrong_scale_or_expert(device, pair):
-    call = Workload(gemm_key(pair, 3, 256, 1024), device).calls(16)[0]
+    call = GemmWorkload(gemm_key(pair, 3, 256, 1024), device).calls(16)[0]
     assert fault(call) is None
     assert 0.6 < call.out.float().std() < 1.6
     assert fault(call, replace(call, w=with_one_scale_doubled(call.w, (1, -1, -1))))
@@ -108,7 +111,7 @@ def test_a_gemms_check_finds_a_wrong_scale_or_expert(device, pair):
 
 def test_int_matmul_is_checked_exactly(device):
     key = gemm_key(PAIRS[1], 1, 64, 4096, op="batched_gemm", dtype="int32", w_layout="col")
-    call = Workload(key, device).calls(20)[0]
+    call = GemmWorkload(key, device).calls(20)[0]
     assert key_of(call.problem()) == key
     assert fault(call) is None
     right = int(call.out[0, 3, 5])
@@ -132,27 +135,27 @@ def test_a_layers_check_finds_a_wrong_scale(device, scheme, tokens):
 
 @settings(seeded, max_examples=40)
 @given(
-    st.tuples(*[st.sampled_from(["", *SCHEMES])] * 2),
+    st.tuples(*[st.sampled_from(["", *schemes()])] * 2),
     st.sampled_from(["bfloat16", "float16", "float32"]),
     st.tuples(st.integers(2, 4), st.integers(1, 2), st.integers(2, 200), st.integers(2, 200)),
     st.sampled_from(["halves", "interleaved", "none"]),
     st.booleans(),
     st.integers(1, 30),
 )
-def test_right_layers_pass(schemes, dtype, sizes, gating, bias, tokens):
-    key = layer_key(*schemes, *sizes, dtype=dtype, gating=gating, w13_bias=bias, w2_bias=bias)
+def test_right_layers_pass(pair, dtype, sizes, gating, bias, tokens):
+    key = layer_key(*pair, *sizes, dtype=dtype, gating=gating, w13_bias=bias, w2_bias=bias)
     call = LayerWorkload(key, CPU).calls(tokens * key.top_k)[0]
     assert key_of(call.problem()) == key
     assert fault(call) is None
 
 
 def test_weights_are_cold_by_their_packed_size(monkeypatch):
-    monkeypatch.setattr(workload, "MAX_CALLS", 64)
+    monkeypatch.setattr(base, "MAX_CALLS", 64)
     monkeypatch.setattr("gemm_dispatch.tune.timer._ASSUMED_CACHE_BYTES", 1 << 13)
     keys = [
         gemm_key(pair, 1, 64, 64, op="batched_gemm") for pair in (("", ""), PAIRS[1], *PAIRS[2::2])
     ]
-    assert [len(Workload(key, CPU).calls(2)) for key in keys] == [4, 8, 16, 16]
+    assert [len(GemmWorkload(key, CPU).calls(2)) for key in keys] == [4, 8, 16, 16]
 
 
 @pytest.mark.parametrize("scheme", ["fp8_block", "int8", "int4-g64", "mxfp4"])
@@ -162,8 +165,8 @@ def test_a_models_jobs_have_the_keys_of_its_calls(scheme, sizes):
     w13, w2 = (
         gemm_dispatch.quantize(
             torch.ones(4, *shape, dtype=torch.bfloat16),
-            SCHEMES[scheme][0].name,
-            group_size=SCHEMES[scheme][1] or None,
+            schemes()[scheme][0].name,
+            group_size=schemes()[scheme][1] or None,
         )
         for shape in ((2 * inner, hidden), (hidden, inner))
     )
@@ -176,6 +179,31 @@ def test_a_models_jobs_have_the_keys_of_its_calls(scheme, sizes):
         else:
             call = replace(call, x=call.x.clone(), w13=w13, w2=w2, out=call.out.clone())
         assert key_of(call.problem()) == job.key
+
+
+@pytest.mark.parametrize(
+    ("scheme", "size", "tp", "widths"),
+    [
+        ("", 14336, 3, [4784, 4776]),
+        ("", 16, 2**24, [8]),
+        ("int8", 768, 4, [192]),
+        ("int4", 768, 4, [256, 128]),
+        ("fp8_block", 768, 8, [128]),
+        ("fp8_block", 320, 3, [192]),  # gate and up share a block, so each shard is padded
+    ],
+)
+def test_tp_tunes_the_shards_that_ranks_get(scheme, size, tp, widths):
+    jobs = model_jobs(Model("", 4, 2, 64, size, scheme=scheme), [1], "bfloat16", tp=tp)
+    assert [job.key.intermediate for job in jobs[2::3]] == widths
+    assert [job.key.k for job in jobs[1::3]] == widths
+
+
+@pytest.mark.parametrize(("scheme", "zero"), [("int4", 8), ("mxfp4", 0)])
+@pytest.mark.parametrize("k", [1, 33, 95])
+def test_a_short_pack_is_random_and_then_zero(scheme, zero, k):
+    call = GemmWorkload(gemm_key(("", scheme), 2, 999, k), CPU).calls(2)[0]
+    nibbles = unpack(call.w.values, 96)
+    assert (nibbles[..., k:] == zero).all() and len(nibbles[..., k - 1].unique()) > 12
 
 
 def tuned_keys():
@@ -237,7 +265,7 @@ def test_a_miss_with_plain_x_and_fp8_weights_is_read_as_its_call(tmp_path, x, n,
     assert read_misses(tmp_path / "log") == ([(key_of(group_gemm_problem(x, w, [4, 0])), 4)], [])
 
 
-def test_misses_that_no_op_makes_are_damaged(tmp_path):
+def test_misses_that_no_op_makes_are_left_out(capsys):
     plain = {"op": "group_gemm", "dtype": "bfloat16", "groups": 2, "n": 8, "k": 8, "rows": 17}
     changes = [
         {},
@@ -254,6 +282,10 @@ def test_misses_that_no_op_makes_are_damaged(tmp_path):
         {"dtype": "int32"},
         {"alignment": 1},
     ]
-    path = tmp_path / "misses.jsonl"
-    path.write_text("\n".join(json.dumps(plain | change) for change in changes))
-    assert read_misses(path)[1] == list(range(3, len(changes) + 1))
+    device = Device.of(CPU)
+    misses_path(device).write_text("\n".join(json.dumps(plain | change) for change in changes))
+    assert [job.key.w_scheme for job in missed_jobs(device)] == ["", "fp8_block"]
+    err = capsys.readouterr().err
+    assert re.findall(r"line (\d+): damaged", err) == ["4", "6"]
+    assert err.count("cannot make operands") == len(changes) - 4
+    assert "the format int3 is not registered here" in err

@@ -10,16 +10,17 @@ import torch
 import torch.distributed as dist
 
 from gemm_dispatch import explain, group_gemm
-from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.dispatch.candidates import candidate_named
 from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.dispatch.table_file import Entry, Timing, read_table
 from gemm_dispatch.dispatch.table_key import Key
-from gemm_dispatch.problem import Device
+from gemm_dispatch.problem import Device, Problem
 from gemm_dispatch.tune import rewrite
 from gemm_dispatch.tune.store import Store
 
 CPU = Device.of(torch.device("cpu"))
-ENTRY = Entry((Timing("torch/swapped", BACKENDS["torch"].revision, 1.0),), "torch/direct", 2.0)
+REVISION = candidate_named("torch/swapped", Problem).family.revision([None])
+ENTRY = Entry((Timing("torch/swapped", REVISION, 1.0),), "torch/direct", 2.0)
 
 
 def key(n):

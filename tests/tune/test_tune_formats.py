@@ -6,8 +6,8 @@ import pytest
 
 from gemm_dispatch.quant.config import QuantizationConfig
 from gemm_dispatch.tune.cli import main
-from gemm_dispatch.tune.jobs import model_jobs
-from gemm_dispatch.tune.model_config import find_models, models_from_config
+from gemm_dispatch.tune.jobs.model_config import find_models, models_from_config
+from gemm_dispatch.tune.jobs.models import model_jobs
 
 DENSE = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 12}
 CONFIG = DENSE | {"num_experts": 4, "num_experts_per_tok": 2}

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from gemm_dispatch.quant.config import FIELDS
-from gemm_dispatch.tune import model_families as families
-from gemm_dispatch.tune.presets import Model
+from gemm_dispatch.tune.jobs import model_families as families
+from gemm_dispatch.tune.jobs.presets import Model
 
 # Each family's name for a size; where a config has several, the first wins.
 _LATENT = ("moe_latent_size", "moe_hidden_size", "routed_expert_hidden_size")

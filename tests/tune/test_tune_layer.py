@@ -11,21 +11,25 @@ from hypothesis import strategies as st
 
 from gemm_dispatch import explain, fused_moe
 from gemm_dispatch.backends import BACKENDS
-from gemm_dispatch.dispatch.misses import misses_path, read_misses
-from gemm_dispatch.dispatch.resolver import automatic_candidates, candidates_of, resolve
+from gemm_dispatch.dispatch.candidates import automatic_candidates, candidates_of
+from gemm_dispatch.dispatch.misses import misses_path
+from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.dispatch.table_file import Entry, Timing, read_table
 from gemm_dispatch.dispatch.table_key import LayerKey
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune import baseline, reference, search
+from gemm_dispatch.tune import search
 from gemm_dispatch.tune.cli import main
-from gemm_dispatch.tune.jobs import Job, model_jobs
-from gemm_dispatch.tune.layer_workload import LayerWorkload
-from gemm_dispatch.tune.model_config import models_from_config
-from gemm_dispatch.tune.presets import PRESETS, Model
-from gemm_dispatch.tune.reference import Reference
-from gemm_dispatch.tune.routing import lopsided_ids, sample_ids
+from gemm_dispatch.tune.jobs import Job
+from gemm_dispatch.tune.jobs.misses import read_misses
+from gemm_dispatch.tune.jobs.model_config import models_from_config
+from gemm_dispatch.tune.jobs.models import model_jobs
+from gemm_dispatch.tune.jobs.presets import PRESETS, Model
 from gemm_dispatch.tune.store import Store
+from gemm_dispatch.tune.workloads import baseline
+from gemm_dispatch.tune.workloads.layer import LayerWorkload
+from gemm_dispatch.tune.workloads.reference import Reference
+from gemm_dispatch.tune.workloads.routing import lopsided_ids, sample_ids
 
 CPU = Device.of(torch.device("cpu"))
 KEY = LayerKey("bfloat16", 4, 2, 64, 32)
@@ -39,7 +43,7 @@ sizes = st.sampled_from([2, 7, 16, 40])
 @pytest.fixture(autouse=True, scope="module")
 def few_calls():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gemm_dispatch.tune.workload.MAX_CALLS", 2)
+        patch.setattr("gemm_dispatch.tune.workloads.base.MAX_CALLS", 2)
         yield
 
 
@@ -65,7 +69,8 @@ def test_a_layers_key_spells_only_what_is_unusual():
 
 def test_an_entry_serves_its_class_and_passes_over_a_kernel_that_is_gone():
     call = call_of(KEY, 4)
-    last, revision = automatic_candidates(call.problem())[-1].kernel, BACKENDS["torch"].revision
+    slowest = automatic_candidates(call.problem())[-1]
+    last, revision = slowest.kernel, slowest.revision(call.problem())
     timings = Timing("torch/composed_gone+gone", revision, 1), Timing(last, revision, 2)
     Store(CPU).add(KEY, 8, Entry(timings, last, 3))
     for activation in ("silu", "gelu"):
@@ -77,9 +82,10 @@ def test_an_entry_serves_its_class_and_passes_over_a_kernel_that_is_gone():
 
 def test_a_stored_pair_holds_in_its_bucket_whatever_its_estimate():
     call, backend = call_of(KEY, 4), BACKENDS["torch"]
-    slowest = candidates_of([backend], call.problem(), every_pair=True)[-1]
+    slowest = candidates_of([backend], call.problem(), every=True)[-1]
     assert slowest not in automatic_candidates(call.problem())
-    Store(CPU).add(KEY, 8, Entry((Timing(slowest.kernel, backend.revision, 2),), slowest.kernel, 3))
+    timing = Timing(slowest.kernel, slowest.revision(call.problem()), 2)
+    Store(CPU).add(KEY, 8, Entry((timing,), slowest.kernel, 3))
     found = explain(fused_moe, *arguments(call))
     assert (found.kernel, found.source) == (slowest.kernel, "user table")
     assert found.backends["torch"] == f"{slowest.name}: 2.0 us measured"
@@ -101,13 +107,23 @@ def test_a_missed_layer_is_recorded_once_and_tuned(on_cpu, monkeypatch, top_k):
     assert explain(fused_moe, *arguments(call), **options).source == "user table"
 
 
-@pytest.mark.parametrize(
-    "damage", [{"gating": "thirds"}, {"top_k": 0}, {"map_size": -1}, {"w2_bias": 1}, {"n": 4}]
-)
+@pytest.mark.parametrize("damage", [{"map_size": -1}, {"w2_bias": 1}, {"n": 4}, {"op": "later"}])
 def test_a_damaged_miss_is_named(tmp_path, damage):
     line = vars(KEY) | {"op": "fused_moe", "rows": 8}
     (tmp_path / "log").write_text(f"{json.dumps(line)}\n{json.dumps(line | damage)}\n")
     assert read_misses(tmp_path / "log") == ([(KEY, 8)], [2])
+
+
+def test_a_recorded_layer_without_operands_is_not_called_damaged(on_cpu, monkeypatch, capsys):
+    monkeypatch.setenv("GEMM_DISPATCH_RECORD_MISSES", "1")
+    x, w13, w2, weights, ids = arguments(call_of(KEY, 4))
+    fused_moe(x, w13, w2, weights[:, :0], ids[:, :0])
+    with misses_path(CPU).open("a") as log:
+        print(json.dumps(vars(KEY) | {"op": "fused_moe", "rows": 8, "gating": "thirds"}), file=log)
+    assert main(["--from-misses"]) == 0
+    err = capsys.readouterr().err
+    assert err.count("cannot make operands for fused_moe") == 2 and "damaged" not in err
+    assert "top=0 H=64 I=32, 0 rows: a size is 0" in err and "gating=thirds" in err
 
 
 def test_a_models_layer():
@@ -141,15 +157,15 @@ def test_a_table_with_the_gemms_gains_only_the_layer(on_cpu, tmp_path, capsys):
 
 def test_a_wrong_layer_kernel_is_reported_and_left_out(monkeypatch):
     spoilt, *others = automatic_candidates(call_of(KEY, 4).problem())
-    prepare = spoilt.backend.prepare_layer
+    prepare = spoilt.family.prepare
 
     def prepare_layer(problem, name):
         kernel = prepare(problem, name)
         if name != spoilt.name:
             return kernel
-        return lambda x, w13, w2, weights, *rest: kernel(x, w13, w2, weights.flip(1), *rest)
+        return lambda call: kernel(call._replace(topk_weights=call.topk_weights.flip(1)))
 
-    monkeypatch.setattr(spoilt.backend, "prepare_layer", prepare_layer)
+    monkeypatch.setattr(spoilt.family, "prepare", prepare_layer)
     failures = {}
     entry = search.tune(LayerWorkload(KEY, CPU.handle), 8, 2, failures.__setitem__)
     assert list(failures) == [spoilt.kernel]
@@ -185,21 +201,21 @@ def test_a_workload_has_its_key_and_right_results_pass(key, tokens):
     problem, check = call.problem(), Reference(call)
     assert (LayerKey.of(problem), problem.tokens) == (key, tokens)
     assert check.check(lambda: resolve(problem).candidate.prepare(problem)(*call)) is None
-    assert check.mismatch(baseline.torch_calls(problem, [call])[0]()) is None
+    assert check.mismatch(call.baseline()()) is None
 
 
 @pytest.mark.parametrize("fields", [{}, GPT_OSS | {"map_size": 8}], ids=["plain", "gpt-oss"])
 def test_torchs_layer_is_grouped_where_it_can_be(device, monkeypatch, fields):
     call = call_of(replace(KEY, **fields), 30, device)
-    if not baseline._grouped_mm_takes(baseline._unbiased_gemms(call.problem())[0]):
+    if not baseline.grouped_mm_takes(call.gemms()[0]):
         pytest.skip("this torch has no _grouped_mm for this device")
-    monkeypatch.setattr(baseline, "_loop", None)
-    assert Reference(call).mismatch(baseline.torch_calls(call.problem(), [call])[0]()) is None
+    monkeypatch.setattr(baseline, "loop", None)
+    assert Reference(call).mismatch(call.baseline()()) is None
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_the_check_finds_small_faults(device, monkeypatch, dtype):
-    monkeypatch.setattr(reference, "_LAYER_CHUNK_ELEMENTS", 8000)
+    monkeypatch.setattr("gemm_dispatch.tune.workloads.layer._CHUNK_ELEMENTS", 8000)
     call = call_of(LayerKey(dtype, 4, 2, 256, 128), 50, device)
     check, right = Reference(call), fused_moe(*arguments(call))
     assert check.mismatch(right) is None

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from harness.markdown import cells
+from harness.peers import PEERS_FOLDER, interpreted, needs_peers
 from harness.versions import require_torch
-from test_benchmarks import cells
-from test_benchmarks_layer import PEERS_FOLDER, interpreted  # noqa: F401
 
 from benchmarks import cases, contestants, lineup, records
 from benchmarks.__main__ import main
@@ -25,22 +25,20 @@ from benchmarks.race import Track
 from benchmarks.records import OURS, UNQUANTIZED, Record
 from benchmarks.report import markdown
 from benchmarks.summary import rows_of
+from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.formats.nibbles import unpack
 from gemm_dispatch.problem import Device
-from gemm_dispatch.quant import codec
-from gemm_dispatch.tune import timer, workload
-from gemm_dispatch.tune.reference import Reference
-from gemm_dispatch.tune.workloads import workload_for
+from gemm_dispatch.tune import timer
+from gemm_dispatch.tune.workloads import base, workload_for
+from gemm_dispatch.tune.workloads.reference import Reference
 
 CPU = torch.device("cpu")
 QUANTIZED_SUITES = ["fp8", "quantized-layer", "int8"]
-needs_peers = pytest.mark.skipif(
-    not PEERS_FOLDER.exists(), reason="needs `benchmarks fetch build/peers`"
-)
 
 
 @pytest.fixture(autouse=True)
 def few_calls(monkeypatch):
-    monkeypatch.setattr(workload, "MAX_CALLS", 2)
+    monkeypatch.setattr(base, "MAX_CALLS", 2)
     monkeypatch.setattr(lineup, "_SHARED_TOKENS", 1)
     monkeypatch.setattr(timer, "MIN_LAP_US", 1)
 
@@ -121,7 +119,7 @@ def test_deepgemm_is_given_scales_that_it_need_not_transform(tmp_path, monkeypat
     def multiply(a, b, out, row_experts, disable_ue8m0_cast):
         assert disable_ue8m0_cast and a[1].stride() == (1, len(out)) and b[1].is_contiguous()
         x, w = (
-            codec.dequantize("fp8_block", *pair, 256, 128, rows, torch.float32)
+            FORMATS["fp8_block"].decode(pair, 256, 128, rows, torch.float32)
             for pair, rows in ((a, 1), (b, 128))
         )
         out.copy_(torch.einsum("tk,tnk->tn", x, w[row_experts]))
@@ -146,7 +144,7 @@ def test_vllms_tiles_are_those_for_the_format(tmp_path):
 
 
 def faults_of_vllm(folder):
-    workload.MAX_CALLS, faults = 1, {}
+    base.MAX_CALLS, faults = 1, {}
     for (case,) in SUITES["fp8"](Subset(["tiny"], ["w13"], [1, 200], dtype="float16")):
         call = calls(case)[0]
         for entry in Vllm(folder).entries(case, call):
@@ -155,7 +153,7 @@ def faults_of_vllm(folder):
 
 
 @needs_peers
-def test_vllms_fp8_gemm_interpreted(interpreted):  # noqa: F811
+def test_vllms_fp8_gemm_interpreted():
     faults = interpreted(faults_of_vllm, PEERS_FOLDER)
     assert faults and faults == dict.fromkeys(faults)
 
@@ -169,7 +167,7 @@ def test_triton_kernels_is_given_what_its_own_conversion_makes(monkeypatch):
     (heat,) = SUITES["quantized-layer"](Subset(["tiny"], tokens=[1], formats=["mxfp4"]))
     w = calls(heat[1])[0].w13
     order = torch.arange(256).view(2, 128).T.flatten()
-    nibbles = codec.unpack_nibbles(w.values, 256)[:, order]
+    nibbles = unpack(w.values, 256)[:, order]
     values = tensor.wrap_torch_tensor((nibbles[..., ::2] + 16 * nibbles[..., 1::2]).mT, tensor.FP4)
     scales = tensor.wrap_torch_tensor(w.scales[:, order].contiguous().mT)
     for ours, theirs in (

@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table_key import Key
-from gemm_dispatch.tune import reference
-from gemm_dispatch.tune.baseline import torch_calls
-from gemm_dispatch.tune.reference import Reference
-from gemm_dispatch.tune.routing import lopsided_counts, sample_counts
 from gemm_dispatch.tune.timer import MIN_LAP_US, measure
-from gemm_dispatch.tune.workload import Workload
+from gemm_dispatch.tune.workloads import reference
+from gemm_dispatch.tune.workloads.gemm import GemmWorkload
+from gemm_dispatch.tune.workloads.reference import Reference
+from gemm_dispatch.tune.workloads.routing import lopsided_counts, sample_counts
 
 CPU = torch.device("cpu")
 layouts = st.sampled_from(["row", "col", "strided"])
@@ -61,17 +60,17 @@ def test_routing_is_uneven_and_skew_is_more_so(device):
     sizes,
 )
 def test_a_workload_has_its_key_and_right_results_pass(key, rows):
-    call = Workload(key, CPU).calls(rows)[0]
+    call = GemmWorkload(key, CPU).calls(rows)[0]
     problem = call.problem()
     assert (Key.of(problem), problem.rows) == (key, rows)
     assert Reference(call).check(lambda: resolve(problem).candidate.prepare(problem)(*call)) is None
-    result = torch_calls(problem, [call])[0]()
+    result = call.baseline()()
     assert Reference(call, strict=False).mismatch(result.view(call.out.shape)) is None
 
 
 def test_calls_read_several_times_the_cache(monkeypatch):
     monkeypatch.setattr("gemm_dispatch.tune.timer._ASSUMED_CACHE_BYTES", 1 << 16)
-    workload = Workload(Key("group_gemm", "bfloat16", 16, 64, 64), CPU)
+    workload = GemmWorkload(Key("group_gemm", "bfloat16", 16, 64, 64), CPU)
     calls = workload.calls(2, "skewed", top_k=2)
     read = {call.w[e].data_ptr() for call in calls for e in call.counts.nonzero().flatten()}
     assert len(read) * 64 * 64 * 2 >= 3 << 16
@@ -85,8 +84,8 @@ def exact(call, terms=slice(None)):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_the_check_finds_small_faults(device, dtype, monkeypatch):
-    monkeypatch.setattr(reference, "_CHUNK_ELEMENTS", 600)
-    call = Workload(Key("group_gemm", dtype, 3, 40, 256), device).calls(50)[0]
+    monkeypatch.setattr(reference, "CHUNK_ELEMENTS", 600)
+    call = GemmWorkload(Key("group_gemm", dtype, 3, 40, 256), device).calls(50)[0]
     check, right = Reference(call), exact(call).to(call.out.dtype)
     assert check.check(lambda: call.out.copy_(right)) is None
     assert "out[0, 0] is nan" in check.check(lambda: None)

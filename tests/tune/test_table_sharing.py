@@ -10,13 +10,14 @@ import pytest
 import torch
 
 from gemm_dispatch import linear
-from gemm_dispatch.dispatch.misses import misses_path, read_misses
+from gemm_dispatch.dispatch.misses import misses_path
 from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.dispatch.table_file import Entry, TableError, Timing, read_table
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune import session, store, table_lock
 from gemm_dispatch.tune.jobs import Job
+from gemm_dispatch.tune.jobs.misses import read_misses
 from gemm_dispatch.tune.store import Store
 from gemm_dispatch.tune.team import Team
 
