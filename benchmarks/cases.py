@@ -47,6 +47,7 @@ class Case:
 
     A layer has no projection either, and `n` and `k` are its intermediate and hidden sizes.
     A `masked` row's `tokens` is the mean of an expert's valid rows, and `top_k` its experts.
+    A `new-size` row is a layer whose projection names an op, and `tokens` bounds its sizes.
     An `int8` row has `STORED_KN` in place of a projection if its `b` is.
     """
 
@@ -101,7 +102,7 @@ class Case:
 
     @property
     def gemm(self) -> str:
-        if self.suite == "masked":
+        if self.suite in ("masked", "new-size"):
             return f"{self.model} {self.projection} {self.format}".strip()
         return f"{self.model} {self.format if self.is_layer else self.projection}".strip()
 
@@ -233,10 +234,17 @@ def _prenorm(subset: Subset) -> list[Heat]:
 
 
 def _host(subset: Subset) -> list[Heat]:
-    return [
+    warm: list[Heat] = [
         (subset.case("host", model, projection, tokens),)
         for model, projection in subset.gemms([TINY.name])
         for tokens in subset.tokens or (1, 256)
+    ]
+    most_tokens = max(subset.tokens or (4096,)) + 1
+    return warm + [
+        (replace(subset.case("new-size", MODELS[name], "", most_tokens), projection=op, format=f),)
+        for name in subset.models or ("qwen3-30b", "olmoe")
+        for op in ("fused_moe", "group_gemm", "linear")
+        for f in subset.formats or ("", "fp8_block")
     ]
 
 

@@ -47,6 +47,7 @@ _BY_SUITE = {
     "permute102": ("torch", OURS),
     "prenorm": ("torch", "deepgemm", OURS),
     "host": ("torch", OURS),
+    "new-size": (OURS,),
     "scaling": (OURS,),
 }
 _TORCH_BY_SUITE = {"host": contestants.plain_mm, "int8": contestants.int_mm}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from benchmarks import new_sizes
 from benchmarks.cases import Case, Heat
 from benchmarks.entry import Bound, Entry, reason
 from benchmarks.floor import Peak, floor_us
@@ -51,6 +52,8 @@ class Track:
     def run(self, heat: Heat) -> list[Record]:
         torch.cuda.empty_cache()  # a capture cannot reclaim the pools of earlier graphs
         try:
+            if heat[0].suite == "new-size":
+                return new_sizes.measure(heat[0], self.device)
             return _with_yardstick(self._run(heat))
         except torch.cuda.OutOfMemoryError as error:
             failure = f"the row does not fit in memory: {reason(error)}"

@@ -21,6 +21,8 @@ UNQUANTIZED = "unquantised"
 """Our layer on plain weights, as a rival of each quantised layer in its heat."""
 INVARIANT = "invariant"
 """Our layer under `batch_invariant()`."""
+WARM, MEAN = "warm", "mean"
+"""Beside our median at new sizes: that of a second call, and the mean of the first."""
 PEERS = ("deepgemm", "vllm", "sglang", "triton_kernels")
 CONTESTANTS = ("loop", "torch", *PEERS, INVARIANT, OURS)
 

@@ -20,6 +20,7 @@ _TITLES = {
     "permute102": "The permuted batched GEMM",
     "prenorm": "The pre-norm GEMM",
     "host": "Host time",
+    "new-size": "Host time at a new size",
     "scaling": "Scaling",
 }
 
@@ -40,7 +41,7 @@ def markdown(records: Iterable[Record], *, every_row: bool = True) -> str:
         runs = dict.fromkeys((r.command, r.versions) for row in rows for r in row.records)
         parts += [f"## {title}", *(f"`{command}`, with {versions}." for command, versions in runs)]
         parts.append(summarise(rows))
-        if every_row and rows[0].case.suite not in ("int8", "host", "scaling"):
+        if every_row and rows[0].case.suite not in ("int8", "host", "new-size", "scaling"):
             parts += ["Times are in µs, and the fastest of each row is bold.", _times(rows)]
     return "\n\n".join(parts)
 

@@ -13,9 +13,11 @@ from benchmarks.records import (
     CONTESTANTS,
     EAGER,
     INVARIANT,
+    MEAN,
     OURS,
     PEERS,
     UNQUANTIZED,
+    WARM,
     Record,
 )
 
@@ -158,6 +160,15 @@ def _host(rows: Sequence[Row]) -> list[str]:
     return ["Host time of a warm eager call, in µs; a ratio under 1 is a win.", table(lines)]
 
 
+def _new_sizes(rows: Sequence[Row]) -> list[str]:
+    lines = [["call", "chosen by", "warm", "first", "more", "first, mean"]]
+    for row in rows:
+        ours, warm, first = row.best(OURS), row.us(WARM), row.us(OURS)
+        times = warm, first, first - warm if first and warm else None, row.us(MEAN)
+        lines.append([row.case.gemm, ours.source if ours else "–", *(number(t, 1) for t in times)])
+    return ["Median host time, in µs, of the first call at a size and of the next.", table(lines)]
+
+
 def _scaling(rows: Sequence[Row]) -> list[str]:
     lines = [["GEMM", "tokens", "µs", f"µs at {SCALE}×", "ratio", "scratch", f"at {SCALE}×"]]
     by_case, ratios = {row.case: row for row in rows}, []
@@ -181,6 +192,7 @@ _OPENINGS: dict[str, Callable[[Sequence[Row]], list[str]]] = {
     "quantized-layer": _formats,
     "int8": _int8,
     "host": _host,
+    "new-size": _new_sizes,
     "scaling": _scaling,
 }
 

@@ -48,6 +48,10 @@ ACTIVATIONS = {
 }
 
 
+BY_TOKEN = "hidden", "topk_weights", "topk_ids", "out"
+"""The `LayerTensors` that have a row for each token."""
+
+
 class LayerTensors(NamedTuple):
     """A call's tensors. The weights are a caller's, or else `Array`s for a kernel."""
 
@@ -63,8 +67,7 @@ class LayerTensors(NamedTuple):
     """None until the op has allocated it."""
 
     def of_tokens(self, some: slice) -> LayerTensors:
-        by_token = "hidden", "topk_weights", "topk_ids", "out"
-        return self._replace(**{name: getattr(self, name)[some] for name in by_token})
+        return self._replace(**{name: getattr(self, name)[some] for name in BY_TOKEN})
 
 
 @dataclass(frozen=True)

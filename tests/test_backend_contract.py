@@ -3,19 +3,21 @@
 import dataclasses
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from harness import make_case
-from test_sanitizer import CASES as SANITIZER_CASES
+from harness.cards import A100, H100, present
+from harness.small_calls import CASES as SANITIZER_CASES
 
 from gemm_dispatch.backends import BACKENDS, cost
+from gemm_dispatch.backends.hopper import tiles
+from gemm_dispatch.dispatch.candidates import candidates_of, refusals
 from gemm_dispatch.ops.checks import MAX_SIZE
-from gemm_dispatch.problem import Counts, Device, Operand, Problem
+from gemm_dispatch.problem import Counts, Operand, Problem
 
-CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
-H100 = Device(CUDA, "NVIDIA H100 80GB HBM3", (9, 0), 132)
-A100 = Device(CUDA, "NVIDIA A100-SXM4-80GB", (8, 0), 108)
+CPU = torch.device("cpu")
 SIZES = [0, 1, 8, 1000, MAX_SIZE]
 
 
@@ -40,24 +42,20 @@ def on_h100(case):
 
 
 def kernels_for(problems):
-    return {
-        f"{backend.name}/{candidate}"
-        for problem, backend in itertools.product(problems, BACKENDS.values())
-        if not backend.is_opt_in and not backend.refusals(problem)
-        for candidate in backend.candidates(problem)
-    }
+    backends = [present(backend) for backend in BACKENDS.values() if not backend.is_opt_in]
+    return {c.kernel for problem in problems for c in candidates_of(backends, problem)}
 
 
 @pytest.mark.parametrize("card", [H100, A100], ids=["H100", "A100"])
 @pytest.mark.parametrize("name", BACKENDS)
 def test_every_problem_gets_reasons_or_finite_estimates(name, card):
-    backend = BACKENDS[name]
+    backend = present(BACKENDS[name])
     for counts, *sizes in itertools.product([None, Counts(), Counts(on_host=True)], *[SIZES] * 4):
         problem = contiguous_problem(card, counts, *sizes)
-        if reasons := backend.refusals(problem):
+        if reasons := refusals(backend, problem):
             assert all(isinstance(reason, str) and reason for reason in reasons), problem
         else:
-            estimates = backend.candidates(problem).values()
+            estimates = [candidate.estimate_us for candidate in candidates_of([backend], problem)]
             assert estimates and all(0 <= us < math.inf for us in estimates), problem
             assert name == "torch" or min(estimates) > 0, problem  # a launch is never free
 
@@ -67,15 +65,15 @@ def test_every_problem_gets_reasons_or_finite_estimates(name, card):
 @pytest.mark.parametrize("op", ["group_gemm", "batched_gemm"])
 def test_the_fallback_takes_everything(op, layout, dtype):
     case = make_case(op, CPU, [3, 4], 7, 9, dtype, x=layout, w=layout, bias=layout)
-    assert BACKENDS["hgemm"].refusals(on_h100(case)) == []
+    assert refusals(present(BACKENDS["hgemm"]), on_h100(case)) == []
 
 
 @pytest.mark.parametrize(("multiprocessors", "is_offered"), [(2, False), (4, True)])
 def test_no_cluster_is_larger_than_the_share_of_the_card(multiprocessors, is_offered):
     share = dataclasses.replace(H100, multiprocessors=multiprocessors)
-    offered = BACKENDS["hopper"].candidates(contiguous_problem(share, None, 1, 8, 128, 16384))
-    assert "64x128_split2" in offered
-    assert ("64x128_split4" in offered) == is_offered
+    offered = kernels_for([contiguous_problem(share, None, 1, 8, 128, 16384)])
+    assert "hopper/64x128_split2" in offered
+    assert ("hopper/64x128_split4" in offered) == is_offered
 
 
 @pytest.mark.parametrize(
@@ -84,7 +82,7 @@ def test_no_cluster_is_larger_than_the_share_of_the_card(multiprocessors, is_off
 def test_weights_stream_only_past_few_rows_of_small_groups(groups, rows, streams):
     problem = contiguous_problem(H100, Counts(), groups, rows, 1536, 2048)
     assert cost.streams_weights(problem) == streams
-    shared = dataclasses.replace(problem, w=dataclasses.replace(problem.w, group=0))
+    shared = dataclasses.replace(problem, w=problem.w._replace(group=0))
     assert not cost.streams_weights(shared)
 
 
@@ -93,3 +91,26 @@ def test_the_sanitizer_cases_reach_every_kernel():
     sizes = itertools.product([1, 8, 256], [1, 64, 65536], [63, 256, 8192], [65, 256, 16384])
     problems = [contiguous_problem(H100, c, *s) for s in sizes for c in (None, Counts())]
     assert kernels_for(problems) - reached == set()
+
+
+def test_every_line_of_the_tile_list_is_offered():
+    text = Path(tiles.__file__).with_name("tiles.def").read_text()
+    lines = [line for line in text.splitlines() if line.lstrip().startswith("TILE")]
+    assert len(lines) > 30 and all(tiles.listed(line) for line in lines)
+    for formats, use in itertools.product(
+        tiles.FORMATS, {u for _, uses in tiles.LISTED for u in uses}
+    ):
+        # No two share a name.
+        own = {
+            v
+            for v, uses in tiles.LISTED
+            if use in uses and formats in tiles.MAINLOOPS[v.mainloop].formats
+        }
+        assert set(tiles.variants(formats, use).values()) == own
+
+
+def test_a_new_tile_is_one_line():
+    line = "TILE(kFp8, 48, 128, 256, 4, 16, 32, 3, 8, kGemm | kGather, kDynamic | kSplit2)"
+    assert {variant.name: uses for variant, uses in tiles.listed(line)} == {
+        name: {"kGemm", "kGather"} for name in ("48x128", "48x128_dynamic", "48x128_split2")
+    }

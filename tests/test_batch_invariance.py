@@ -10,8 +10,7 @@ from harness.reference import assert_equal
 from harness.versions import require_full_graphs
 
 from gemm_dispatch import batch_invariant, explain, group_gemm, linear, masked_group_gemm
-from gemm_dispatch.dispatch import plans, resolver
-from gemm_dispatch.dispatch.invariance import family
+from gemm_dispatch.dispatch import buckets, plans
 
 CPU = torch.device("cpu")
 any_format = pytest.mark.parametrize("format", [None, *FORMATS])
@@ -29,7 +28,7 @@ def assert_families_agree(cases):
             problem = case.problem()
             for kernel in every_kernel(problem):
                 with kernel as candidate:
-                    result, seen = case(), known[family(candidate.kernel, problem)]
+                    result, seen = case(), known[candidate.family]
                     seen.append(result)
                     assert_equal(result, seen[0][: len(result)])
 
@@ -90,7 +89,7 @@ def test_every_layer_kernel(device, format, options):
 
 def test_no_table_is_read(device, monkeypatch):
     case = make_case("linear", device, [4], 64, 64)
-    monkeypatch.setattr(resolver, "matches", lambda problem: pytest.fail("a table was read"))
+    monkeypatch.setattr(buckets, "entries_for", lambda problem: pytest.fail("a table was read"))
     with batch_invariant():
         case.check(case())
         assert "batch-invariant" in case.explain().detail

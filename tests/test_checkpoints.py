@@ -8,7 +8,7 @@ import torch
 from harness import capture
 
 from gemm_dispatch import QuantizedTensor, fused_moe, group_gemm, linear, quantize_activations
-from gemm_dispatch.quant import slices
+from gemm_dispatch.formats import slices
 from gemm_dispatch.torch_versions import E8M0_DTYPES
 
 from_checkpoint = QuantizedTensor.from_checkpoint

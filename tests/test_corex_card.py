@@ -24,9 +24,9 @@ from harness import (
     quantized,
     quantized_layer,
 )
-from test_route import assert_routes
-from test_route import case as route_case
-from test_unaligned_n import permuted
+from harness.permuted import permuted
+from harness.routes import assert_routes
+from harness.routes import case as route_case
 
 from gemm_dispatch import (
     QuantizedTensor,
@@ -35,8 +35,9 @@ from gemm_dispatch import (
     quantize_activations,
     route,
 )
-from gemm_dispatch.backends import BACKENDS, extension
-from gemm_dispatch.backends.quantize import plan_quantizer
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.native import extension
+from gemm_dispatch.backends.steps.quantize import plan_quantizer
 from gemm_dispatch.problem import Device
 
 pytestmark = pytest.mark.filterwarnings("ignore:gemm_dispatch is routing CUDA tensors")

@@ -12,7 +12,7 @@ from harness.versions import require_full_graphs
 
 import gemm_dispatch
 from gemm_dispatch.dispatch.table_file import read_table
-from gemm_dispatch.tune.shape_file import read_shapes
+from gemm_dispatch.tune.jobs.shape_file import read_shapes
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -44,7 +44,7 @@ def readme_names(device, request):
 def tiny_checkpoints(device, request):
     """Every model's name loads a tiny one from a local folder."""
     auto = pytest.importorskip("transformers").AutoModelForCausalLM
-    from tiny_models import tiny_model
+    from harness.tiny_models import tiny_model
 
     folder, load = request.getfixturevalue("tmp_path"), auto.from_pretrained
     with torch.no_grad():

@@ -8,7 +8,7 @@ import torch
 from harness import HALVES, check_every_kernel, kernels, make_case
 from harness.versions import require_torch
 
-from gemm_dispatch.backends import torch_ops
+from gemm_dispatch.backends.torch_ops import gemm as torch_gemm
 
 CPU = torch.device("cpu")
 
@@ -54,7 +54,7 @@ def test_each_faulty_kernel_is_named(monkeypatch, dtype, fault, out, report):
     if dtype == torch.float16:
         require_torch("2.2", "fp16 matmul on the CPU")
     for name in ("direct", "widened"):
-        monkeypatch.setitem(torch_ops._STRATEGIES, name, fault)
+        monkeypatch.setitem(torch_gemm._STRATEGIES, name, fault)
     with pytest.raises(AssertionError, match="2 of 3 kernels failed") as failure:
         check_every_kernel(make_case("gemm", CPU, [5], 32, 512, dtype, bias="row"), out=out)
     for name in ("direct", "widened"):

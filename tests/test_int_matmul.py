@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 from harness import DTYPES, capture, check_every_kernel, every_kernel, int_case, poison
+from harness.compiling import compiled, fresh_compiler  # noqa: F401
+from harness.ordering import SYNCING
 from harness.reference import assert_equal
-from test_streams import SYNCING
-from test_tracing import compiled, fresh_compiler  # noqa: F401
 
 from gemm_dispatch import explain, int_matmul, int_scaled_matmul
 

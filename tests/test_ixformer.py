@@ -12,14 +12,14 @@ from harness.ixformer import NEW, OLD, installed, write_package
 
 import gemm_dispatch
 from gemm_dispatch import available_backends, get_backend
-from gemm_dispatch.backends import BACKENDS, ixformer_api
+from gemm_dispatch.backends import BACKENDS, ixformer
 from gemm_dispatch.dispatch.table import forget_tables
 from gemm_dispatch.dispatch.table_file import Entry, Timing
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune import search
 from gemm_dispatch.tune.store import Store
-from gemm_dispatch.tune.workload import Workload
+from gemm_dispatch.tune.workloads.gemm import GemmWorkload
 
 pytestmark = [pytest.mark.gpu] if torch.cuda.is_available() else []
 FP16 = torch.float16
@@ -95,9 +95,9 @@ def test_only_a_table_chooses_it(here, package):
 
 @pytest.mark.parametrize("is_right", [True, False])
 def test_the_tuner_checks_it_and_then_times_it(here, is_right, tmp_path, monkeypatch):
-    monkeypatch.setattr("gemm_dispatch.tune.workload.MAX_CALLS", 2)
+    monkeypatch.setattr("gemm_dispatch.tune.workloads.base.MAX_CALLS", 2)
     wrong = {"inference/functions.py": "def linear(x, w): return x.new_ones(len(x), len(w))"}
-    workload, failed = Workload(Key("batched_gemm", "float16", 1, 24, 40), here.handle), []
+    workload, failed = GemmWorkload(Key("batched_gemm", "float16", 1, 24, 40), here.handle), []
     with installed(tmp_path, NEW if is_right else NEW | wrong):
         entry = search.tune(workload, 4, 1, lambda kernel, what: failed.append(kernel))
     assert ("ixformer/linear" in [timing.kernel for timing in entry.timings]) == is_right
@@ -105,7 +105,7 @@ def test_the_tuner_checks_it_and_then_times_it(here, is_right, tmp_path, monkeyp
     assert not entry.heuristic.startswith("ixformer")
 
 
-@pytest.mark.skipif(ixformer_api.is_installed(), reason="the real package is installed")
+@pytest.mark.skipif(ixformer.api.is_installed(), reason="the real package is installed")
 def test_without_the_package_only_forcing_it_mentions_it(here):
     case = make_case("gemm", here.handle, [4], 24, 40, FP16)
     assert "ixformer" not in f"{case.explain()} {list(BACKENDS)}"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness.ixformer import NEW, OLD, installed
 
-from gemm_dispatch.backends.ixformer_api import as_tensor, find, is_installed
+from gemm_dispatch.backends.ixformer.api import as_tensor, find, is_installed
 
 A, B = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 10.0], [100.0, 1000.0]])
 MIXED = NEW | OLD | {"inference/functions.py": ""}

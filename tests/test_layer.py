@@ -4,13 +4,14 @@ import itertools
 
 import pytest
 import torch
-from harness import DTYPES, check_every_kernel, choose, every_kernel, make_layer
+from harness import DTYPES, check_every_kernel, choose, every_kernel, layer_reference, make_layer
 from harness.layer_reference import FORMULAS, local_experts
 from harness.reference import assert_equal
 
-from gemm_dispatch.backends import BACKENDS, layer
-from gemm_dispatch.backends.layer_steps import NativeSteps
-from gemm_dispatch.layer_problem import ACTIVATIONS
+from gemm_dispatch.backends.layer import chunks
+from gemm_dispatch.backends.layer.composed import fastest_steps
+from gemm_dispatch.backends.steps.compiled import CompiledSteps
+from gemm_dispatch.layer_problem import ACTIVATIONS, Activation
 
 CPU = torch.device("cpu")
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -169,10 +170,10 @@ def test_without_an_intermediate_the_second_bias_is_left(device):
 
 @pytest.mark.parametrize("tokens, top_k", [(101, 3), (64, 4), (3, 130)])
 def test_chunks(device, monkeypatch, tokens, top_k):
-    monkeypatch.setattr(layer, "CHUNK_PAIRS", 128)
+    monkeypatch.setattr(chunks, "CHUNK_PAIRS", 128)
     ids = torch.randint(-1, 6, (tokens, top_k), generator=torch.Generator().manual_seed(0))
     case = make_layer(device, ids, 6, 72, 40, x="row_slice", routing="col", bias="row")
-    assert layer.chunk_count(case.problem()) > 1
+    assert chunks.chunk_count(case.problem()) > 1
     check_every_kernel(case.poison_unused(), out="row_slice")
 
 
@@ -188,17 +189,16 @@ def test_run_to_run_drift(device, tokens):
 
 
 @pytest.mark.parametrize("experts", [1, 512, 1024, 4097])
-@pytest.mark.parametrize("pairs", [1, 641, NativeSteps.ONE_LAUNCH_PAIRS, 2049, layer.CHUNK_PAIRS])
+@pytest.mark.parametrize(
+    "pairs", [1, 641, CompiledSteps.ONE_LAUNCH_PAIRS, 2049, chunks.CHUNK_PAIRS]
+)
 def test_the_sort_is_stable(device, pairs, experts):
-    backend = BACKENDS["hgemm" if device.type == "cuda" else "torch"]
     generator = torch.Generator().manual_seed(pairs)
     top_k = 8 if pairs % 8 == 0 else 1
     ids = torch.randint(-1, experts + 1, (pairs // top_k, top_k), generator=generator)
     ids[: len(ids) // 3] = experts - 1  # whole segments of one expert fill every counter
     case = make_layer(device, ids, experts, 1, 1, torch.float16)
-    if missing := backend.missing(case.problem().device):
-        pytest.skip(missing)
-    steps = backend.layer_steps(case.problem())
+    steps = fastest_steps(case.problem())
     counts, row_tokens, pair_rows, row_weights = steps.sort(case.ids, case.weights, None)
 
     local = torch.tensor(local_experts(ids, None, experts))
@@ -207,6 +207,20 @@ def test_the_sort_is_stable(device, pairs, experts):
     assert_equal(row_tokens.cpu(), (order // top_k).int())
     assert_equal(pair_rows.cpu(), order.argsort().where(local >= 0, -1).int())
     assert_equal(row_weights.cpu(), case.weights.cpu().flatten()[order])
+
+
+@pytest.mark.parametrize("ids", BATCHES)
+@pytest.mark.parametrize("gating", ["halves", "interleaved"])
+def test_another_clamp_needs_only_a_record(device, monkeypatch, gating, ids):
+    def formula(gate, up):
+        return gate.clamp(max=2) * torch.sigmoid(1.5 * gate.clamp(max=2)) * (up.clamp(-2, 2) - 0.5)
+
+    clamped = Activation("clamped", "silu", gating, alpha=1.5, limit=2, offset=-0.5)
+    monkeypatch.setitem(ACTIVATIONS, "clamped", clamped)
+    monkeypatch.setitem(layer_reference.FORMULAS, "clamped", formula)
+    monkeypatch.setattr(layer_reference, "INTERLEAVED", ["clamped"] * (gating == "interleaved"))
+    for dtype in (torch.bfloat16, torch.float32):
+        check_every_kernel(make_layer(device, ids, 6, 72, 40, dtype, activation="clamped"))
 
 
 @pytest.mark.parametrize(

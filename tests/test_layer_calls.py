@@ -7,12 +7,14 @@ import math
 import pytest
 import torch
 from harness import choose, make_layer, poison
-from test_backend_contract import A100, H100
-from test_tracing import compiled, fresh_compiler  # noqa: F401
+from harness.cards import A100, H100, present
+from harness.compiling import compiled, fresh_compiler  # noqa: F401
 from torch import ones
 
 from gemm_dispatch import fused_moe
 from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.dispatch.candidates import candidates_of, refusals
+from gemm_dispatch.ops import layer
 
 CPU = torch.device("cpu")
 
@@ -82,7 +84,7 @@ def test_a_forced_backend_never_falls_back(device):
 def test_a_refusal_says_which_gemm():
     case = make_layer(CPU, choose(5, 3, 7), 7, 24, 16)
     strided = make_layer(CPU, choose(5, 3, 7), 7, 24, 16, w="strided")
-    assert BACKENDS["cutlass"].layer_refusals(case.but(w2=strided.w2).problem()) == [
+    assert refusals(present(BACKENDS["cutlass"]), case.but(w2=strided.w2).problem()) == [
         "in w2's GEMM, weights needs a unit stride in one of its last two dimensions"
     ]
 
@@ -90,12 +92,12 @@ def test_a_refusal_says_which_gemm():
 @pytest.mark.parametrize("card", [H100, A100], ids=["H100", "A100"])
 @pytest.mark.parametrize("name", BACKENDS)
 def test_every_problem_gets_reasons_or_finite_estimates(name, card):
-    backend, base = BACKENDS[name], standalone().problem()
+    backend, base = present(BACKENDS[name]), standalone().problem()
     fields = "tokens", "top_k", "experts", "hidden", "intermediate"
     for sizes in itertools.product([1, 300_000], [1, 8], [1, 4097], [8, 7168], [8, 2880]):
         problem = dataclasses.replace(base, device=card, **dict(zip(fields, sizes, strict=True)))
-        if not backend.layer_refusals(problem):
-            estimates = backend.layer_candidates(problem, every_pair=True).values()
+        if not refusals(backend, problem):
+            estimates = [c.estimate_us for c in candidates_of([backend], problem, every=True)]
             assert estimates and all(0 < us < math.inf for us in estimates), problem
         else:
             assert name != "hgemm", problem
@@ -107,9 +109,9 @@ def test_a_decode_step_with_too_many_tiles_is_sorted_first(name, size):
     def goes_direct(length):
         sizes = {"tokens": 64, "top_k": 1, "experts": 2, "hidden": 8, "intermediate": 8}
         problem = dataclasses.replace(standalone().problem(), device=H100, **sizes | {size: length})
-        assert not BACKENDS[name].layer_refusals(problem)
-        names = BACKENDS[name].layer_candidates(problem, every_pair=False)
-        return any(name.startswith("direct_") for name in names)
+        kinds = {c.family.kind for c in candidates_of([present(BACKENDS[name])], problem)}
+        assert "composed" in kinds
+        return "direct" in kinds
 
     assert goes_direct(2**20) and not goes_direct(2**28)
 
@@ -118,14 +120,14 @@ def ints(*shape, **options):
     return torch.zeros(shape, dtype=torch.int32, **options)
 
 
-def good_arguments():
+def good_arguments(tokens=3):
     return {
-        "hidden": ones(3, 8),
+        "hidden": ones(tokens, 8),
         "w13": ones(4, 10, 8),
         "w2": ones(4, 8, 5),
-        "topk_weights": ones(3, 2),
-        "topk_ids": ints(3, 2),
-        "out": poison(ones(3, 8)),
+        "topk_weights": ones(tokens, 2),
+        "topk_ids": ints(tokens, 2),
+        "out": poison(ones(tokens, 8)),
     }
 
 
@@ -168,12 +170,29 @@ WRONG_TYPES = [
 )
 def test_a_bad_argument_is_named_and_nothing_is_written(error, changes, message, with_autograd):
     arguments = good_arguments()
-    fused_moe(**good_arguments())  # a cached plan must not let it through
+    for tokens in (2, 3):  # neither a known layer nor a cached plan must let it through
+        fused_moe(**good_arguments(tokens))
     arguments["w2_bias"] = ones(4, 8, requires_grad=True) if with_autograd else None
     with pytest.raises(error) as raised:
         fused_moe(**arguments | changes)
     assert message in str(raised.value)
     assert arguments["out"].isnan().all()
+
+
+def test_an_out_that_overlaps_itself_only_with_more_tokens():
+    buffer = torch.zeros(64)
+    fused_moe(**good_arguments(2) | {"out": buffer.as_strided((2, 8), (1, 2))})
+    with pytest.raises(ValueError, match="out must not overlap itself"):
+        fused_moe(**good_arguments(3) | {"out": buffer.as_strided((3, 8), (1, 2))})
+
+
+def test_a_known_layer_is_right_at_new_sizes_without_being_checked_again(device, monkeypatch):
+    whole, checked, check = standalone(device, tokens=70), [], layer.layer_problem
+    monkeypatch.setattr(layer, "layer_problem", lambda *call: checked.append(1) or check(*call))
+    for n in (7, 70, 2, 33, 1, 8):  # 7 is also the number of experts
+        case = whole.but(hidden=whole.hidden[:n], weights=whole.weights[:n], ids=whole.ids[:n])
+        case.check(case())
+    assert len(checked) == 2  # one token has strides of its own
 
 
 @pytest.mark.parametrize("name", ["hidden", "w13", "w2"])

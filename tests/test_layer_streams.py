@@ -3,10 +3,10 @@
 import pytest
 import torch
 from harness import capture, choose, every_kernel, hold_stream, make_layer, poison
-from test_memory import MIB, bytes_beyond_the_result
-from test_streams import SYNCING, SlowCopy, check_back_to_back, returns_while_the_stream_is_busy
+from harness.ordering import SYNCING, SlowCopy, check_back_to_back, returns_while_the_stream_is_busy
+from harness.scratch import MIB, bytes_beyond_the_result
 
-from gemm_dispatch.backends.layer import CHUNK_PAIRS
+from gemm_dispatch.backends.layer.chunks import CHUNK_PAIRS
 
 
 def layer_case(device, tokens, seed=0):

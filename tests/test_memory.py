@@ -3,27 +3,10 @@
 import pytest
 import torch
 from harness import OPS, every_kernel, make_case, skewed
-from torch.profiler import profile
+from harness.scratch import MIB, bytes_beyond_the_result
 
 from gemm_dispatch.dispatch.results import allocator
 from gemm_dispatch.problem import Device
-
-MIB = 2**20
-
-
-def bytes_beyond_the_result(case):
-    """The peak of what a call allocates when its result is allocated for it."""
-    if case.args[0].is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        result = case()
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes
-    with profile(profile_memory=True) as trace:
-        result = case()
-    sizes = [event.self_cpu_memory_usage for event in trace.events()]
-    assert result.nbytes in sizes
-    sizes.remove(result.nbytes)
-    return max(sizes)
 
 
 @pytest.mark.parametrize("w", ["row", "col", "row_slice", "col_slice", "row_odd", "col_offset"])

@@ -15,7 +15,7 @@ import torch
 from harness import choose
 
 from gemm_dispatch import fused_moe, group_gemm, linear, quantize, route
-from gemm_dispatch.backends.quantize import plan_quantizer
+from gemm_dispatch.backends.steps.quantize import plan_quantizer
 from gemm_dispatch.dispatch import plans
 from gemm_dispatch.ops import route as routing
 

@@ -28,8 +28,8 @@ from gemm_dispatch.dispatch.table_file import Entry, Timing
 from gemm_dispatch.layer_problem import ACTIVATIONS
 from gemm_dispatch.parallel import expert_parallel_moe
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.jobs import model_jobs
-from gemm_dispatch.tune.presets import Model
+from gemm_dispatch.tune.jobs.models import model_jobs
+from gemm_dispatch.tune.jobs.presets import Model
 from gemm_dispatch.tune.store import Store
 
 EXCHANGES = "exact", "fixed"
@@ -373,7 +373,7 @@ def on_rank_refusal_of_large_batches(device):
         return ["too many rows"] if gemm.batch_invariant and gemm.rows > 1000 else []
 
     shards = make_shards(device, (1, 400), EXPERTS, sizes=(24, 8))
-    with mock.patch.object(BACKENDS["torch"], "refusals", refusals):
+    with mock.patch.object(BACKENDS["torch"].families[0], "limits", refusals):
         for exchange in EXCHANGES:
             shards.check(shards(exchange))
             with batch_invariant(), raises_before_sending(Refusal, "always run on.*too many rows"):
@@ -424,7 +424,7 @@ def on_rank_warm_or_cold(device, folder):
     with mock.patch.dict(os.environ, GEMM_DISPATCH_CACHE_DIR=str(folder / str(rank))):
         if rank == 0:
             job = model_jobs(Model("tiny", 8, 3, 64, 32), [16], "bfloat16", ep=2)[-1]
-            timing = Timing(shards.whole.explain().kernel, BACKENDS["torch"].revision, 1.0)
+            timing = Timing(shards.whole.explain().kernel, 1, 1.0)
             entry = Entry((timing,), timing.kernel, 2.0)
             Store(Device.of(torch.device(device))).add(job.key, job.rows, entry)
         with mock.patch("gemm_dispatch.parallel.experts.fused_moe", wraps=fused_moe) as spy:

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from harness import choose, every_kernel, make_case, make_layer, skewed
+from harness.cards import A100
 
-from gemm_dispatch.backends import BACKENDS, extension
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.native import extension
 from gemm_dispatch.problem import Device
-
-A100 = Device(torch.device("cuda", 0), "A100", (8, 0), 108)
 
 FULL_CARD = """
 import sys, torch

@@ -16,12 +16,12 @@ from harness import (
     quantized,
     quantized_layer,
 )
+from harness.compiling import compiled, fresh_compiler  # noqa: F401
+from harness.ordering import SYNCING, SlowCopy, check_back_to_back, returns_while_the_stream_is_busy
 from harness.quantized import BYTE_FORMATS, with_parts
 from harness.reference import assert_equal
+from harness.scratch import MIB, bytes_beyond_the_result
 from harness.versions import require_torch
-from test_memory import MIB, bytes_beyond_the_result
-from test_streams import SYNCING, SlowCopy, check_back_to_back, returns_while_the_stream_is_busy
-from test_tracing import compiled, fresh_compiler  # noqa: F401
 from torch import ones
 
 from gemm_dispatch import (
@@ -309,7 +309,7 @@ def test_explain_calls_no_plain_path_slower():
 def test_explain_says_when_a_table_entry_is_borrowed(monkeypatch, dtype):
     card = Device(torch.device("cuda", 0), "Some Card")
     problem = dataclasses.replace(make_case("gemm", CPU, [8], 8, 8).problem(), device=card)
-    entry = Entry((Timing("torch/widened", BACKENDS["torch"].revision, 1.0),), "torch/widened", 1.0)
+    entry = Entry((Timing("torch/widened", 1, 1.0),), "torch/widened", 1.0)
     entries = {str(key_of(problem)): {"8": entry.to_json()}}
     table.table_paths(card)["user table"].write_text(table_text(entries, card.name))
     monkeypatch.setattr(explanation, "BACKENDS", {})  # the others would ask the card

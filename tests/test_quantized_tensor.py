@@ -10,8 +10,10 @@ import torch
 from harness.versions import require_torch
 from torch.utils import _pytree as pytree
 
-from gemm_dispatch import QuantizedTensor, linear, quantize
-from gemm_dispatch.quant import codec, slices
+from gemm_dispatch import QuantizedTensor, formats, linear, quantize
+from gemm_dispatch.formats import slices
+from gemm_dispatch.formats.groups import grouped
+from gemm_dispatch.formats.nibbles import unpack
 from gemm_dispatch.torch_versions import is_at_least
 
 FORMATS = ["fp8_block", "int8", "int4", "mxfp4"]
@@ -19,6 +21,10 @@ HALVES = [torch.float16, torch.bfloat16]
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 every_format = pytest.mark.parametrize("format", FORMATS)
+
+
+def raw_values(format, packs, k, dtype):
+    return formats.FORMATS[format].numbers(unpack(packs, k), dtype)
 
 
 def random_weights(*shape, dtype=torch.bfloat16):
@@ -50,20 +56,20 @@ def assert_same(q, expected):
 
 def test_nibbles_lie_where_formats_h_says():
     nibbles = torch.randint(16, (3, 70), dtype=torch.uint8, generator=torch.Generator())
-    packs = codec.pack_nibbles(nibbles, padding=8)
+    packs = formats.FORMATS["int4"].pack(nibbles)
     assert packs.shape == (3, 48)
     for k in range(96):
         place = k // 32 * 32 + k % 8 // 2 * 8 + k % 2 * 4 + k % 32 // 8
         stored = packs[:, place // 2] >> place % 2 * 4 & 15
         assert stored.tolist() == (nibbles[:, k].tolist() if k < 70 else [8] * 3)
-    assert torch.equal(codec.unpack_nibbles(packs, 70), nibbles)
+    assert torch.equal(unpack(packs, 70), nibbles)
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32, torch.float64], ids=str)
 def test_every_nibble_has_its_value(device, dtype):
-    packs = codec.pack_nibbles(torch.arange(16, dtype=torch.uint8, device=device))
-    assert codec.raw_values("int4", packs, 16, dtype).tolist() == list(range(-8, 8))
-    assert codec.raw_values("mxfp4", packs, 16, dtype).tolist() == E2M1 + [-x for x in E2M1]
+    packs = formats.FORMATS["int4"].pack(torch.arange(16, dtype=torch.uint8, device=device))
+    assert raw_values("int4", packs, 16, dtype).tolist() == list(range(-8, 8))
+    assert raw_values("mxfp4", packs, 16, dtype).tolist() == E2M1 + [-x for x in E2M1]
 
 
 @pytest.mark.parametrize(
@@ -90,8 +96,8 @@ def test_storage_and_the_error_of_each_weight(format, group_size, values, scales
     half_step = {"fp8_block": (size / 16).clamp(min=2**-10), "mxfp4": (size / 4).clamp(0.25, 1)}
     assert (error <= half_step.get(format, 0.5) * 1.0001).all()
     # No scale is larger than it need be.
-    largest = codec.grouped(size, q.group_size).amax(dim=-1)
-    largest = codec.grouped(largest.mT, q.block_rows).amax(dim=-1)
+    largest = grouped(size, q.group_size).amax(dim=-1)
+    largest = grouped(largest.mT, q.block_rows).amax(dim=-1)
     least = {"fp8_block": 447.99, "int8": 126.99, "int4": 7.5 * 16 / 17, "mxfp4": 3.5}[format]
     assert largest.min() >= least
 
@@ -99,7 +105,7 @@ def test_storage_and_the_error_of_each_weight(format, group_size, values, scales
 @pytest.mark.parametrize("format", ["int4", "mxfp4"])
 def test_padding_decodes_to_zero(format):
     q = quantize(random_weights(4, 35), format)
-    assert not codec.raw_values(format, q.values, 64, torch.float32)[:, 35:].any()
+    assert not raw_values(format, q.values, 64, torch.float32)[:, 35:].any()
 
 
 @pytest.mark.parametrize("format", ["int4", "mxfp4"])

@@ -14,8 +14,9 @@ from harness.versions import require_full_graphs
 import gemm_dispatch
 from gemm_dispatch import available_backends, explain, get_backend, use_backend
 from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.contract import Candidate
 from gemm_dispatch.dispatch import plans
-from gemm_dispatch.dispatch.resolver import Candidate, refusals
+from gemm_dispatch.dispatch.candidates import refusals
 
 CPU = torch.device("cpu")
 COMPILED = [name for name in BACKENDS if name != "torch"]

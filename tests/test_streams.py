@@ -6,20 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from harness import OPS, capture, every_kernel, hold_stream, make_case, poison, skewed
+from harness.ordering import SYNCING, SlowCopy, check_back_to_back, returns_while_the_stream_is_busy
 
-from gemm_dispatch import group_gemm
 from gemm_dispatch.dispatch.plans import forget_plans
 
 SIZES = [5, 0, 70, 1, 19]
-SYNCING = ["torch"]
-
-
-def returns_while_the_stream_is_busy(call):
-    hold_stream(5)
-    released = torch.cuda.Event()
-    released.record()
-    call()
-    return not released.query()
 
 
 @pytest.mark.parametrize("op", ["group_gemm", "batched_gemm"])
@@ -115,22 +106,6 @@ def test_threads_share_a_plan(device, op):
 # With programmatic dependent launch, a kernel starts while the one before it is still running.
 
 
-class SlowCopy:
-    """Copies `source` to `target` with a `group_gemm` that stores only after a long K loop.
-
-    It multiplies by an identity padded with zeros, so any bits that are finite as fp16 survive.
-    """
-
-    def __init__(self, source, target, k=8192):
-        values, self._out = (t.view(torch.float16).view(-1, 64) for t in (source, target))
-        self._x = torch.nn.functional.pad(values, (0, k - 64))
-        self._w = torch.eye(64, k, dtype=torch.float16, device=source.device)[None]
-        self._counts = torch.tensor([len(values)], dtype=torch.int32, device=source.device)
-
-    def __call__(self):
-        group_gemm(self._x, self._w, self._counts, out=self._out)
-
-
 def chain_case(device):
     sizes = [3, 0, 9, 1] + [0] * 27 + [2]  # 32 int32 counts fill one row of a SlowCopy
     case = make_case("group_gemm", device, sizes, 64, 64, torch.float16, bias="row")
@@ -140,22 +115,6 @@ def chain_case(device):
 
 def operand_of(case, name):
     return case.routing[name] if name == "expert_counts" else getattr(case, name)
-
-
-def check_back_to_back(case, reset, chain):
-    """Runs `chain` with no gaps between its kernels, eagerly and in a graph."""
-    for kernel in every_kernel(case.problem(), without=SYNCING):
-        with kernel:
-            chain()
-            reset()
-            hold_stream(0.5)
-            case.check(chain())
-            graph, result = capture(chain)
-            for _ in range(2):
-                reset()
-                poison(result)
-                graph.replay()
-                case.check(result)
 
 
 @pytest.mark.parametrize("writer", ["torch", "ours", "ours, then an idle call"])

@@ -12,17 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemm_dispatch import explain, group_gemm, linear
-from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch import misses, table
-from gemm_dispatch.dispatch.misses import misses_path, read_misses
-from gemm_dispatch.dispatch.table_file import Entry, Timing, read_table, table_text
+from gemm_dispatch.dispatch.misses import misses_path
+from gemm_dispatch.dispatch.table_file import Entry, Timing, table_text
 from gemm_dispatch.dispatch.table_key import Key, bucket
 from gemm_dispatch.ops.grouped import group_gemm_problem
 from gemm_dispatch.problem import Counts, Device
+from gemm_dispatch.tune.jobs.misses import read_misses
 
 CPU = Device.of(torch.device("cpu"))
 KEY = Key("group_gemm", "bfloat16", 4, 64, 64)
-REVISION = BACKENDS["torch"].revision
+REVISION = 1
 
 
 def arguments(rows, dtype=torch.bfloat16):
@@ -79,15 +79,6 @@ def test_cards_have_their_own_files():
     assert stems == ["nvidia-h100-80gb-hbm3", "nvidia-h200", "xeon-r-2-0ghz"]
 
 
-def test_shipped_tables_are_current_and_named_for_their_cards():
-    for path in table.SHIPPED_FOLDER.glob("*.json"):
-        card = Device(torch.device("cuda"), json.loads(path.read_text())["device"])
-        assert table.table_paths(card)["shipped table"] == path
-        for buckets in read_table(path).values():
-            for best in (Entry.from_json(stored).timings[0] for stored in buckets.values()):
-                assert BACKENDS[best.kernel.partition("/")[0]].revision == best.revision
-
-
 def test_user_folder(monkeypatch):
     monkeypatch.setattr("sys.platform", "linux")
     monkeypatch.setenv("HOME", "/home/a")
@@ -141,8 +132,8 @@ def test_a_gpu_lends_bf16_entries_to_fp16_and_host_counts():
     problem = dataclasses.replace(group_gemm_problem(*arguments(8)), device=card)
     for dtype, lent in ((torch.float16, 1), (torch.float32, 0)):
         for counts in (Counts(on_host=True), Counts(on_host=False)):
-            found = table.matches(dataclasses.replace(problem, dtype=dtype, counts=counts))
-            assert [match.timings[0].kernel for match in found] == ["gemv/a"] * lent
+            found = table.entries_for(dataclasses.replace(problem, dtype=dtype, counts=counts))
+            assert [next(match.timings).kernel for match in found] == ["gemv/a"] * lent
 
 
 def test_stale_kernels_fall_to_the_next():

@@ -18,12 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gemm_dispatch
-from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch import table
 from gemm_dispatch.dispatch.misses import misses_path
 from gemm_dispatch.dispatch.plans import forget_plans
 from gemm_dispatch.dispatch.table_file import Entry, TableError, Timing, read_table, table_text
-from gemm_dispatch.dispatch.table_key import SCHEMES, Key, LayerKey, key_of
+from gemm_dispatch.dispatch.table_key import Key, LayerKey, key_of, schemes
 from gemm_dispatch.ops.explain import PROBLEM_OF
 from gemm_dispatch.problem import Counts, Device
 from gemm_dispatch.tune.report import print_tables
@@ -123,7 +122,7 @@ def test_format_1_has_every_kind_of_key():
     keys = [key_of(problem) for problem in (*map(problem_of, CALLS), host_counts_on_a_card())]
     made_by_no_call = "group_gemm bfloat16 E=4 N=64 K=128 w:fp8_block"
     assert {*map(str, keys), made_by_no_call} == set(read_table(FORMAT_1))
-    assert {scheme for key in keys for scheme in key.schemes.values()} == {"", *SCHEMES}
+    assert {scheme for key in keys for scheme in key.schemes.values()} == {"", *schemes()}
     for kind in (Key, LayerKey):
         for field in dataclasses.fields(kind):
             values = {getattr(key, field.name) for key in keys if isinstance(key, kind)}
@@ -132,7 +131,6 @@ def test_format_1_has_every_kind_of_key():
 
 @pytest.mark.parametrize("key", CALLS)
 def test_a_call_finds_its_entry_of_format_1(key, monkeypatch):
-    monkeypatch.setattr(BACKENDS["torch"], "revision", 1)
     monkeypatch.setenv("GEMM_DISPATCH_RECORD_MISSES", "1")
     shutil.copy(FORMAT_1, table.table_paths(CPU)["user table"])
     op, args, kwargs = CALLS[key]
@@ -140,13 +138,13 @@ def test_a_call_finds_its_entry_of_format_1(key, monkeypatch):
     assert not misses_path(CPU).exists()
 
     assert gemm_dispatch.explain(op, *args, **kwargs).source == "user table"
-    assert table.matches(problem_of(key))[0].key == key
+    assert table.entries_for(problem_of(key))[0].key == key
 
 
 def test_host_counts_find_their_entry_of_format_1():
     problem = host_counts_on_a_card()
     shutil.copy(FORMAT_1, table.table_paths(problem.device)["user table"])
-    assert table.matches(problem)[0].key == f"{USUAL} counts=host"
+    assert table.entries_for(problem)[0].key == f"{USUAL} counts=host"
 
 
 def complaint_about(content):

@@ -3,9 +3,12 @@
 import pytest
 import torch
 from harness import OPS, every_kernel, make_case
+from harness.compiling import (
+    compiled,
+    fresh_compiler,  # noqa: F401
+)
 from harness.reference import assert_equal
 from harness.versions import require_full_graphs, require_torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -16,17 +19,6 @@ CPU = torch.device("cpu")
 OPS_WITH_OUT = OPS[:-1]
 # Sizes differ within a call, or torch would assume that they are always equal.
 SHAPES = [([3, 0, 8], 24, 40), ([150, 2, 2, 31], 72, 16), ([2, 5], 19, 33)]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
-def compiled(function, backend="aot_eager"):
-    require_full_graphs()
-    counter = CompileCounterWithBackend(backend)
-    return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
 
 
 def standalone(case):

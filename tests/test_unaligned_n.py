@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import HALVES, check_every_kernel, every_kernel, make_case, poisoned_allocations
+from harness.permuted import permuted
 from harness.versions import require_full_graphs
 
 from gemm_dispatch import explain
@@ -10,16 +11,9 @@ from gemm_dispatch import permute102_baddbmm_permute102 as permute102
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.ops.dense import permute102_problem
-from gemm_dispatch.tune.workload import Workload
+from gemm_dispatch.tune.workloads.gemm import GemmWorkload
 
 CPU = torch.device("cpu")
-
-
-def permuted(device, m, batch, n, k, dtype=torch.float16):
-    """A `batched_gemm` case, and the same as the permuted op's arguments."""
-    case = make_case("batched_gemm", device, [m] * batch, n, k, dtype, x="interleaved", w="col")
-    case.bias = torch.randn(batch, n, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    return case, (case.bias, case.x.transpose(0, 1), case.w.mT)
 
 
 @pytest.mark.parametrize("n", [2, 100, 131, 266])
@@ -92,7 +86,7 @@ def test_bad_arguments_are_named_as_the_caller_has_them():
 def test_the_tuner_offers_the_kernels_that_the_call_has(layouts, n, aligned, hopper_takes_it):
     problem = make_case("batched_gemm", CPU, [4, 4], n, 64, **layouts).problem()
     key = Key.of(problem)
-    tuned = Workload(key, CPU).calls(4)[0].problem()
+    tuned = GemmWorkload(key, CPU).calls(4)[0].problem()
     assert (key.aligned, Key.of(tuned)) == (aligned, key)
     for either in (problem, tuned):
-        assert (not BACKENDS["hopper"].refusals(either)) == hopper_takes_it
+        assert (not BACKENDS["hopper"].families[0].refusals(either)) == hopper_takes_it

@@ -1,5 +1,5 @@
-// The strip for fp8_block weights. It widens both operands to fp16, which is exact, and scales each
-// block's fp32 sums.
+// The strips for fp8_block weights. They widen both operands to fp16, which is exact, and scale
+// each block's fp32 sums.
 #pragma once
 
 #include "gemv/strips.cuh"
@@ -29,43 +29,25 @@ __device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int j) {
   return halves;
 }
 
-// A step is one block of K. X is E4m3, or else a 16-bit float for a strip of at most two rows that
-// quantises them as it goes, which spares a decode step two launches.
+// What the two strips share. A step is one block of K.
 template <class X>
-class Fp8Strip : public RowMajorStrip<X, 8, 2> {
+class Fp8Weights : public RowMajorStrip<X, 8, 2> {
   using Base = RowMajorStrip<X, 8, 2>;
-  static constexpr bool kXIsFp8 = std::is_same_v<X, E4m3>;
-  static constexpr int kBlock = quant::kFp8Block;
-  static_assert(Base::kStep == kBlock);
+  static_assert(Base::kStep == quant::kFp8Block);
 
  public:
-#if __CUDA_ARCH__ >= 900
-  static constexpr int kResidentWarps = kXIsFp8 ? 32 : 24;
-#else  // older cards need more registers for the same code
-  static constexpr int kResidentWarps = 24;
-#endif
-
-  // To save registers a lane loads one scale of each operand, and gets the rest from other lanes.
+  // To save registers a lane loads one scale, and gets the other from its neighbour.
   struct Weights {
     typename Base::Values values;
     uint32_t scale;  // the low column's in even lanes, the high one's in odd lanes
   };
 
-  __device__ __forceinline__ Fp8Strip(const GemmShape& shape, const GemmOperands& operands,
-                                      Rows rows, Column low, Column high)
+  __device__ __forceinline__ Fp8Weights(const GemmShape& shape, const GemmOperands& operands,
+                                        Rows rows, Column low, Column high)
       : Base(shape, operands, rows, low, high) {
-    const Strides &w = shape.w_quantization.scales, &x = shape.x_quantization.scales;
     const Column column = lane_in_quad() % 2 ? high : low;
-    w_scales_ = kept(static_cast<const uint8_t*>(operands.w_scales) +
-                     w.at(column.group, unsigned(column.index) / kBlock, 0) * scale_bytes());
-    if constexpr (kXIsFp8) {
-      x_scales_ = kept(operands.x_scales + x.at(rows.group, rows.first + quad(), 0));
-    } else {
-      const int row = threadIdx.x % 32 / kRowLanes;
-      plain_ = kept(static_cast<const X*>(operands.x) +
-                    shape.x.at(rows.group, rows.first + lesser(row, rows.count - 1), 0) +
-                    plain_offset());
-    }
+    const int64_t at = shape.w_quantization.scales.at(column.group, block_of(column.index), 0);
+    scales_ = kept(static_cast<const uint8_t*>(operands.w_scales) + at * scale_bytes());
   }
 
   __device__ __forceinline__ Weights fetch(int first_k, int next_k) const {
@@ -73,75 +55,139 @@ class Fp8Strip : public RowMajorStrip<X, 8, 2> {
     const bool exists =
         (lane_in_quad() % 2 ? this->exists_[1] : this->exists_[0]) && first_k < this->shape_.k;
     const int64_t step = this->shape_.w_quantization.scales.col * scale_bytes();
-    weights.scale = load_bits(w_scales_ + unsigned(first_k) / kBlock * step, scale_bytes(), exists);
+    weights.scale = load_bits(scales_ + block_of(first_k) * step, scale_bytes(), exists);
     return weights;
   }
 
-  __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
-    const Block x = block_of_x(first_k);
+ protected:
+  __device__ __forceinline__ static unsigned block_of(unsigned index) {
+    return index / quant::kFp8Block;
+  }
+
+  // `input(word, j)` is the pair of x that meets bytes 2 * j and 2 * j + 1 of that word of a lane's
+  // weights. `x_scales` are those of the lane's two sums in each column.
+  template <class Input>
+  __device__ __forceinline__ void add(const Weights& weights, Input input,
+                                      const float (&x_scales)[2]) {
     float raw[4] = {};
     GD_UNROLL
-    for (int i = 0; i < Base::kLoads; ++i) multiply(raw, weights.values.at[i], x.values[i]);
+    for (int word = 0; word < 4 * Base::kLoads; ++word) {
+      const auto weight = [&](int side, int j) {
+        return widen_fp8(weights.values.at[word / 4][side].word[word % 4], j);
+      };
+      const uint32_t inputs[] = {input(word, 0), input(word, 1)};
+      mma<__half>(raw, {weight(0, 0), weight(1, 0), weight(0, 1), weight(1, 1)}, inputs);
+    }
     const float scale = quant::scale_from(weights.scale, this->shape_.w_quantization.scales_dtype);
-    const auto of_column = [&](int side) { return __shfl_sync(~0u, scale, side, 4); };
-    const auto of_row = [&](int i) {
-      return __shfl_sync(~0u, x.scale, kXIsFp8 ? 4 * (2 * lane_in_quad() + i) : kRowLanes * i);
-    };
-    const float columns[] = {of_column(0), of_column(1)}, rows[] = {of_row(0), of_row(1)};
+    const float columns[] = {__shfl_sync(~0u, scale, 0, 4), __shfl_sync(~0u, scale, 1, 4)};
     GD_UNROLL
-    for (int i = 0; i < 4; ++i) this->sum_[0][i] += raw[i] * (rows[i % 2] * columns[i / 2]);
+    for (int i = 0; i < 4; ++i) this->sum_[0][i] += raw[i] * (x_scales[i % 2] * columns[i / 2]);
   }
 
  private:
-  static constexpr int kRowLanes = 16;  // that share the quantising of a row
-
-  // A lane's share of its quad's row, and the scale of the row that it loaded.
-  struct Block {
-    Vector values[Base::kLoads];
-    float scale;
-  };
-
-  __device__ __forceinline__ static int plain_offset() {
-    return threadIdx.x % kRowLanes * (kBlock / kRowLanes);
-  }
-
   __device__ __forceinline__ int scale_bytes() const {
     return size_of(this->shape_.w_quantization.scales_dtype);
   }
 
-  __device__ __forceinline__ Block block_of_x(int first_k) const {
-    const int k = this->shape_.k;
-    if constexpr (kXIsFp8) {
-      const int64_t at = unsigned(first_k) / kBlock * this->shape_.x_quantization.scales.col;
-      const uint32_t scale = load_bits(x_scales_ + at, this->has_row(0) && first_k < k);
-      const auto x = this->fetch_inputs(first_k);
-      return {{x.at[0][0], x.at[1][0]}, __uint_as_float(scale)};
-    } else {
-      const Vector plain = load(plain_ + first_k, plain_offset() < k - first_k);
-      const quant::Fp8Share<X, kRowLanes> share(plain.word);
-      Block block{{}, share.scale};
-      GD_UNROLL
-      for (int i = 0; i < 4 * Base::kLoads; ++i) {
-        const int holder = quad() * kRowLanes + i / 4 * 8 + 2 * lane_in_quad() + i / 2 % 2;
-        block.values[i / 4].word[i % 4] = __shfl_sync(~0u, share.words[i % 2], holder);
-      }
-      return block;
-    }
-  }
-
-  __device__ __forceinline__ static void multiply(float (&raw)[4], const Vector (&w)[2],
-                                                  const Vector& x) {
-    GD_UNROLL
-    for (int p = 0; p < 4; ++p) {
-      const auto weight = [&](int side, int j) { return widen_fp8(w[side].word[p], j); };
-      const uint32_t inputs[] = {widen_fp8(x.word[p], 0), widen_fp8(x.word[p], 1)};
-      mma<__half>(raw, {weight(0, 0), weight(1, 0), weight(0, 1), weight(1, 1)}, inputs);
-    }
-  }
-
-  const uint8_t* w_scales_;
-  const float* x_scales_ = nullptr;
-  const X* plain_ = nullptr;
+  const uint8_t* scales_;
 };
+
+// For an x that is in fp8_block already.
+class Fp8Strip : public Fp8Weights<E4m3> {
+ public:
+#if __CUDA_ARCH__ >= 900
+  static constexpr int kResidentWarps = 32;
+#else  // older cards need more registers for the same code
+  static constexpr int kResidentWarps = 24;
+#endif
+
+  __device__ __forceinline__ Fp8Strip(const GemmShape& shape, const GemmOperands& operands,
+                                      Rows rows, Column low, Column high)
+      : Fp8Weights(shape, operands, rows, low, high),
+        x_scales_(kept(operands.x_scales +
+                       shape.x_quantization.scales.at(rows.group, rows.first + quad(), 0))) {}
+
+  __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
+    const int64_t at = block_of(first_k) * shape_.x_quantization.scales.col;
+    const uint32_t scale = load_bits(x_scales_ + at, has_row(0) && first_k < shape_.k);
+    const auto x = fetch_inputs(first_k);
+    const auto of_row = [&](int i) {
+      return __uint_as_float(__shfl_sync(~0u, scale, 4 * (2 * lane_in_quad() + i)));
+    };
+    add(weights, [&](int word, int j) { return widen_fp8(x.at[word / 4][0].word[word % 4], j); },
+        {of_row(0), of_row(1)});
+  }
+
+ private:
+  const float* x_scales_;
+};
+
+// For one or two rows of 16-bit T, which it quantises as it goes: that spares a decode step two
+// launches. Conversions are what it runs short of, so each value is converted by one lane only. A
+// row takes four of the mma's eight columns, and each of those has a quarter of the block and zeros
+// elsewhere:
+//
+//              k ->
+//   quad 0, 4  | x | . | . | . |     quads 0 to 3 are row 0, and 4 to 7 row 1
+//   quad 1, 5  | . | x | . | . |
+//   ...
+template <class T>
+class QuantizingStrip : public Fp8Weights<T> {
+  static constexpr int kRowLanes = 16;
+
+ public:
+  using typename Fp8Weights<T>::Weights;
+  static constexpr int kResidentWarps = 24;
+
+  __device__ __forceinline__ QuantizingStrip(const GemmShape& shape, const GemmOperands& operands,
+                                             Rows rows, Column low, Column high)
+      : Fp8Weights<T>(shape, operands, rows, low, high),
+        x_(kept(static_cast<const T*>(operands.x) + offset() +
+                shape.x.at(rows.group, rows.first + lesser(quad() / 4, rows.count - 1), 0))) {}
+
+  __device__ __forceinline__ Vector fetch_plain(int first_k) const {
+    return load(x_ + first_k, offset() < this->shape_.k - first_k);
+  }
+
+  __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
+    accumulate(weights, fetch_plain(first_k));
+  }
+
+  __device__ __forceinline__ void accumulate(const Weights& weights, const Vector& plain) {
+    const quant::Fp8Share<T, kRowLanes> share(plain.word);
+    uint32_t pairs[4];
+    GD_UNROLL
+    for (int i = 0; i < 4; ++i) pairs[i] = widen_fp8(share.words[i / 2], i % 2);
+    const auto input = [&](int word, int j) {
+      return quad() % 4 == word / 2 ? pairs[word % 2 * 2 + j] : 0;
+    };
+    const float scale = __shfl_sync(~0u, share.scale, lane_in_quad() / 2 * kRowLanes);
+    this->add(weights, input, {scale, scale});
+  }
+
+  // For all of a warp's lanes.
+  __device__ __forceinline__ float low_sum(int row) const { return total(0, row); }
+  __device__ __forceinline__ float high_sum(int row) const { return total(1, row); }
+
+ private:
+  // Where a lane's 8 values lie in a block: they meet two words of its weights.
+  __device__ __forceinline__ static int offset() {
+    return quad() / 2 % 2 * 64 + lane_in_quad() * 16 + quad() % 2 * 8;
+  }
+
+  __device__ __forceinline__ float total(int side, int row) const {
+    const float own = this->sum_[0][2 * side] + this->sum_[0][2 * side + 1];
+    return __shfl_sync(~0u, own, 2 * row, 4) + __shfl_sync(~0u, own, 2 * row + 1, 4);
+  }
+
+  const T* x_;
+};
+
+// Loads come back in order, so x goes first, and is quantised while the weights are on their way.
+template <class T>
+__device__ __forceinline__ void take_step(QuantizingStrip<T>& strip, int k, int next_k) {
+  const Vector plain = strip.fetch_plain(k);
+  strip.accumulate(strip.fetch(k, next_k), plain);
+}
 
 }  // namespace gemm_dispatch::gemv

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, Strip::kResidentWarps / kWarps)
     const int depth = group.index == shape.groups ? 0 : shape.k;
     GD_KEEP_LOOP
     for (int k = turn * Strip::kStep; k < depth; k += stride) {
-      strip.accumulate(strip.fetch(k, k + stride), k);
+      take_step(strip, k, k + stride);
     }
 
     // Add the warps' sums in a fixed order.

@@ -67,11 +67,12 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
   GD_KEEP_LOOP
   for (int k = warp * Strip::kStep; k < depth; k += stride) {
     if (k >= params.admitting_k) admit_next_kernel();
-    strip.accumulate(strip.fetch(k, k + stride), k);
+    take_step(strip, k, k + stride);
   }
   admit_next_kernel();
 
-  if (lane_in_quad() == 0) partial[warp][quad()] = {strip.low_sum(0), strip.high_sum(0)};
+  const float2 sums{strip.low_sum(0), strip.high_sum(0)};
+  if (lane_in_quad() == 0) partial[warp][quad()] = sums;
   __syncthreads();
   if (warp != 0 || lane_in_quad() != 0) return;
   float low_total = to_float(low_bias), high_total = to_float(high_bias);
@@ -130,8 +131,8 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
       if (k >= shape.k) break;
       weights = strip.fetch(k, k + stride);
     }
-    const float high_sum = __shfl_sync(~0u, strip.high_sum(1), 0, 4);
-    if (expert >= 0) total += weight * ((side ? high_sum : strip.low_sum(0)) + to_float(bias));
+    const float low_sum = strip.low_sum(0), high_sum = __shfl_sync(~0u, strip.high_sum(1), 0, 4);
+    if (expert >= 0) total += weight * ((side ? high_sum : low_sum) + to_float(bias));
   }
 
   total += __shfl_xor_sync(~0u, total, 1);

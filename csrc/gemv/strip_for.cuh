@@ -43,7 +43,7 @@ template <class Use>
 std::unique_ptr<Plan> with_decode_strip(const GemmShape& shape, Use use) {
   if (shape.w_quantization.format != Format::kFp8Block) return with_row_major_strip(shape, use);
   return with_16_bit_type(shape.dtype, [&](auto element) {
-    return use(Kind<Fp8Strip<typename decltype(element)::Type>>{});
+    return use(Kind<QuantizingStrip<typename decltype(element)::Type>>{});
   });
 }
 
@@ -56,7 +56,7 @@ std::unique_ptr<Plan> with_strip(const GemmShape& shape, int rows, Use use) {
     throw std::invalid_argument("gemv has no tile of " + std::to_string(rows) + " rows for this x");
   }
   if (x == Format::kInt8) return use(Kind<PlainStrip<int8_t>>{});
-  if (x == Format::kFp8Block) return use(Kind<Fp8Strip<E4m3>>{});
+  if (x == Format::kFp8Block) return use(Kind<Fp8Strip>{});
   if (shape.w.col == 1) return with_row_major_strip(shape, use);
   return with_16_bit_type(shape.dtype, [&](auto element) {
     return use(Kind<ColumnMajorStrip<typename decltype(element)::Type>>{});

@@ -247,6 +247,12 @@ class ColumnMajorStrip {
   float sum_[4][4] = {};  // by pair of columns
 };
 
+// Both halves of a step.
+template <class Strip>
+__device__ __forceinline__ void take_step(Strip& strip, int k, int next_k) {
+  strip.accumulate(strip.fetch(k, next_k), k);
+}
+
 // The strip of consecutive columns of the rows' own group.
 template <class Strip>
 __device__ __forceinline__ Strip strip_at(const GemmShape& shape, const GemmOperands& operands,

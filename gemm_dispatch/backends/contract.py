@@ -33,7 +33,7 @@ class Family(ABC, Generic[P]):
     kind: str
     solves: type[P]
     revisions: Mapping[str | None, int] = {}
-    """By the weights' format, from 1. Raise one when its speed changes, and its timings go stale."""
+    """By the weights' format, from 1. Raising one makes its stored timings stale."""
     suits_nearby_sizes = True
     """Otherwise a kernel that won at another size is used only if it is plausible at this one."""
 
@@ -46,7 +46,10 @@ class Family(ABC, Generic[P]):
 
     @abstractmethod
     def refusals(self, problem: P) -> list[str]:
-        """Every reason not to take `problem`. The methods below are asked only if there is none."""
+        """Every reason not to take `problem`. Fewer rows in the same layout never add one.
+
+        The methods below are asked only if there is none.
+        """
 
     @abstractmethod
     def offers(self, problem: P, name: str) -> bool:
@@ -54,7 +57,7 @@ class Family(ABC, Generic[P]):
 
     @abstractmethod
     def estimates(self, problem: P, *, every: bool = False) -> dict[str, float]:
-        """By stable name, the µs of the plausible kernels that take `problem`, or of `every` one."""
+        """By stable name, the µs of the plausible kernels for `problem`, or of `every` one."""
 
     @abstractmethod
     def prepare(self, problem: P, name: str) -> Kernel:

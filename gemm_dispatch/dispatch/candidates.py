@@ -26,7 +26,7 @@ def refusals(backend: Backend, problem: AnyProblem) -> list[str]:
 def candidates_of(
     backends: Iterable[Backend], problem: AnyProblem, *, every: bool = False
 ) -> list[Candidate]:
-    """The plausible kernels of `backends` that take `problem`, or `every` one; the quickest first."""
+    """The plausible kernels of `backends` for `problem`, or `every` one; the quickest first."""
     found = [
         Candidate(backend, family, name, estimate_us)
         for backend in backends

@@ -8,6 +8,7 @@ import torch
 
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.contract import Backend
+from gemm_dispatch.dispatch.buckets import bucket_of
 from gemm_dispatch.dispatch.candidates import candidates_of, refusals
 from gemm_dispatch.dispatch.resolver import Choice, resolve, stored_candidate
 from gemm_dispatch.layer_problem import AnyProblem
@@ -66,7 +67,8 @@ def explain_problem(problem: AnyProblem, forced: str | None) -> Explanation:
 def _standing(backend: Backend, problem: AnyProblem, choice: Choice) -> str:
     if reasons := refusals(backend, problem):
         return f"refuses: {'; '.join(reasons)}"
-    if choice.match and (stored := stored_candidate(choice.match, problem, backend)):
+    match = choice.match
+    if match and (stored := stored_candidate(match, problem, bucket_of(problem), backend)):
         candidate, timing = stored
         return f"{candidate.name}: {timing.microseconds:.1f} us measured"
     best = candidates_of([backend], problem)[0]

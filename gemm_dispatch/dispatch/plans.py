@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gemm_dispatch.dispatch import buckets
 from gemm_dispatch.dispatch.candidates import LAST_RESORT, compiled_backends, refusals
 from gemm_dispatch.dispatch.misses import record_miss
-from gemm_dispatch.dispatch.resolver import forget_estimates, resolve
+from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.results import allocator
 from gemm_dispatch.layer_problem import AnyProblem
 
@@ -21,6 +22,7 @@ CAPACITY = 4096
 class Plan(NamedTuple):
     kernel: Callable[..., None]
     new_result: Callable[[], Tensor]
+    problem: AnyProblem
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -45,18 +47,22 @@ def make_plan(
         if not problem.batch_invariant and (choice.match is None or not choice.match.exact):
             record_miss(problem)
     new_result = allocator(out_shape, problem.dtype, problem.device.handle)
-    plan = Plan(choice.candidate.prepare(problem), new_result)
+    plan = Plan(choice.candidate.prepare(problem), new_result, problem)
+    remember(key, plan)
+    return plan
+
+
+def remember(key: Hashable, plan: Plan) -> None:
     with _writing:
         if len(_plans) >= CAPACITY:
             del _plans[next(iter(_plans))]  # the oldest: tracking use would slow every hit
         _plans[key] = plan
-    return plan
 
 
 def forget_plans() -> None:
     with _writing:
         _plans.clear()
-    forget_estimates()
+    buckets.up_to.cache_clear()
 
 
 def _warn_of_torch(problem: AnyProblem) -> None:

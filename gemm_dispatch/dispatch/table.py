@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import re
@@ -41,23 +40,28 @@ class Match(NamedTuple):
         return itertools.starmap(Timing, self.stored["kernels"])
 
 
-def matches(problem: AnyProblem) -> list[Match]:
-    """The entries that apply to `problem`, the one to prefer first."""
+def entries_for(problem: AnyProblem) -> list[Match]:
+    """Those of any size, the tables and keys to prefer first."""
     if problem.is_empty:
         return []
-    own, own_bucket, found = problem.rows, bucket(problem.rows), []
-    keys = _alike(key_of(problem), problem.device.is_cuda)
-    for source, path in table_paths(problem.device).items():
-        for key in keys:
-            for spelt, stored in load_table(path).get(key, {}).items():
-                rows = int(spelt)
-                distance = 0 if rows == own_bucket else rows / own if rows > own else own / rows
-                if distance <= _NEIGHBOUR_RATIO:
-                    found.append((distance, Match(source, path, rows, not distance, stored, key)))
-    return [match for _, match in sorted(found, key=lambda each: each[0])]
+    own_bucket, keys = bucket(problem.rows), _alike(key_of(problem), problem.device.is_cuda)
+    return [
+        Match(source, path, int(rows), int(rows) == own_bucket, stored, key)
+        for source, path in table_paths(problem.device).items()
+        for key in keys
+        for rows, stored in load_table(path).get(key, {}).items()
+    ]
 
 
-@functools.lru_cache(1024)
+def nearest_first(entries: list[Match], rows: int) -> list[Match]:
+    """Those that apply to so many rows."""
+    least, most = rows / _NEIGHBOUR_RATIO, rows * _NEIGHBOUR_RATIO
+    return sorted(
+        (entry for entry in entries if entry.exact or least <= entry.rows <= most),
+        key=lambda entry: 0 if entry.exact else max(entry.rows / rows, rows / entry.rows),
+    )
+
+
 def _alike(key: AnyKey, is_cuda: bool) -> list[str]:
     """Its own spelling, then those of the keys whose kernels a GPU runs at the same speed."""
     keys = [key, replace(key, host_counts=False) if isinstance(key, Key) else key]
@@ -68,13 +72,8 @@ def _alike(key: AnyKey, is_cuda: bool) -> list[str]:
 
 def table_paths(device: Device) -> dict[str, Path]:
     """Where this device's tables are, or would be, by source; the one to prefer first."""
-    return _paths(device, _user_folder(), SHIPPED_FOLDER)
-
-
-@functools.lru_cache(64)
-def _paths(device: Device, user: str, shipped: Path) -> dict[str, Path]:
     name = f"{file_stem(device)}.json"
-    return {"user table": Path(user, name), "shipped table": shipped / name}
+    return {"user table": user_folder() / name, "shipped table": SHIPPED_FOLDER / name}
 
 
 def file_stem(device: Device) -> str:
@@ -82,14 +81,9 @@ def file_stem(device: Device) -> str:
 
 
 def user_folder() -> Path:
-    return Path(_user_folder())
-
-
-def _user_folder() -> str:
+    folder = settings.cache_dir_override() or f"{_platform_caches()}/gemm_dispatch"
     # `Path.expanduser` raises for a user without a home, as in many containers.
-    return os.path.expanduser(
-        settings.cache_dir_override() or f"{_platform_caches()}/gemm_dispatch"
-    )
+    return Path(os.path.expanduser(folder))  # noqa: PTH111
 
 
 def _platform_caches() -> str:

@@ -106,7 +106,7 @@ class Format(ABC):
     def read(
         self, parts: Parts, stated: tuple[int, ...] | None, group_size: int | None
     ) -> Published:
-        """Tensors as a checkpoint has them, with any `stated` shape. These are used where they lie."""
+        """A checkpoint's tensors, and any `stated` shape. By default they are used in place."""
         shape, group_size = tuple(parts[0].shape), group_size or self.group_sizes[0]
         rows = "N" if self.block_rows == 1 else f"ceil(N / {self.block_rows})"
         expected = self.shapes(shape, group_size, self.block_rows)

@@ -14,7 +14,7 @@ from gemm_dispatch.formats.nibbles import PACK, PACK_BYTES, VALUES, NibbleFormat
 
 
 class Mxfp4(NibbleFormat):
-    """Published as gpt-oss's `*_blocks`, or those flattened to `[..., N, K / 2]`, and `*_scales`."""
+    """Published as gpt-oss's `*_blocks`, perhaps flattened to `[..., N, K / 2]`, and `*_scales`."""
 
     name = "mxfp4"
     parts = VALUES, Part("scales", (torch.uint8,), is_by_column=True)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from gemm_dispatch.formats import FORMATS
@@ -26,13 +28,24 @@ def signature(tensor: AnyTensor | None) -> Hashable:
             blocking,
             signature(tensor.values),
             signature(tensor.scales),
-            tensor.extras and tuple(map(signature, tensor.extras)),
+            *map(signature, tensor.extras),
         )
     try:
         misalignment = tensor.data_ptr() % VECTOR_BYTES
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment
     except RuntimeError:
         return tensor.layout  # sparse or nested: it matches no plan, so the checks will name it
+
+
+def rows_in(signature: Any) -> int:
+    """If it is of a plain matrix; otherwise 0."""
+    shape = signature[0] if isinstance(signature, tuple) else None
+    return shape[0] if isinstance(shape, torch.Size) and len(shape) == 2 else 0
+
+
+def without_rows(signature: Any, rows: int) -> Any:
+    """If it has so many `rows`, what it shares with matrices that differ only in height."""
+    return (signature[0][1], *signature[1:]) if rows_in(signature) == rows else signature
 
 
 def operand(tensor: AnyTensor, roles: str, quantization: Quantization | None = None) -> Operand:

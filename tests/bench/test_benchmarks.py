@@ -86,7 +86,10 @@ def test_every_plain_suite_runs(tmp_path, capsys, monkeypatch):
     options = [*TINY, "--tokens", "3", "--peak", "1", "100", "--csv", str(path)]
     assert main(["run", *plain, *options]) == 0
 
-    rows = rows_of(records.read(path))
+    found = records.read(path)
+    new_sizes = rows_of(record for record in found if record.case.suite == "new-size")
+    assert len(new_sizes) == 6 and all(row.speedup(records.WARM) for row in new_sizes)
+    rows = rows_of(record for record in found if record.case.suite != "new-size")
     suites = ["grid", "off-grid", "layer", "dense", "dense", "host", "scaling", "scaling"]
     assert [row.case.suite for row in rows] == suites
     assert all(row.us(OURS) > 0 and row.best(OURS).source for row in rows)
@@ -97,7 +100,7 @@ def test_every_plain_suite_runs(tmp_path, capsys, monkeypatch):
     assert set(failed) == set(PEERS)
     assert all("needs --peers" in error for error in failed.values())
     printed = capsys.readouterr().out
-    assert printed.count("\n## ") == len(plain)
+    assert printed.count("\n## ") == len(plain) + 1
     assert Device.current().name in printed
     assert torch.__version__ in printed
 
@@ -230,7 +233,7 @@ def test_the_summary(results):
 
 
 def test_the_host_and_scaling_ratios():
-    ((host,),), ((small, large),) = tiny(1, suite="host"), tiny(4, suite="scaling")
+    ((host,), *_), ((small, large),) = tiny(1, suite="host"), tiny(4, suite="scaling")
     text = summarise(rows_of([Record(host, OURS, "a", us=12.0), Record(host, "torch", us=16.0)]))
     assert cells(text, str(host)) == ["a", "12.0", "16.0", "0.75"]
     sizes = [Record(small, OURS, us=5.0, scratch_bytes=0), Record(large, OURS, us=52.0)]

@@ -173,7 +173,7 @@ def test_scaling():
 def test_host_time():
     phrase = "takes # to # µs of host time, which is #× to #× that of `torch.mm`"
     shortest, longest, least, most = quoted(PERFORMANCE, "Host time", phrase)
-    rows = stored("host")
+    rows = [row for row in stored("host") if row.case.suite == "host"]
     for us, figure, end in ((shortest, least, min), (longest, most, max)):
         assert_agrees(us, [end(row.us(OURS) for row in rows)] * 2)
         assert_agrees(figure, speedup(rows, OURS, end, of="torch"))

@@ -15,8 +15,15 @@ from pathlib import Path
 
 from build_support.toolkit import find_toolkit
 
-INPUTS = "csrc", "build_support", "setup.py", "pyproject.toml", "MANIFEST.in"
-_NAMES_THE_ARCHITECTURES = "tests/test_install.py"
+INPUTS = (
+    "csrc",
+    "gemm_dispatch/backends/hopper/tiles.def",
+    "build_support",
+    "setup.py",
+    "pyproject.toml",
+    "MANIFEST.in",
+)
+_NAMES_THE_ARCHITECTURES = "tests/install/test_install.py"
 
 
 class Build:

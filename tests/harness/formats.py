@@ -3,7 +3,7 @@
 import torch
 
 from gemm_dispatch import QuantizedTensor
-from gemm_dispatch.quant import codec
+from gemm_dispatch.formats import FORMATS
 
 BLOCK = 128
 
@@ -19,7 +19,9 @@ def as_input(x, format):
     if format is None or isinstance(x, QuantizedTensor):
         return x
     group_size = BLOCK if format == "fp8_block" else 0
-    return QuantizedTensor(format, *codec.quantize_rows(x, format), x.shape, x.dtype, group_size, 1)
+    return QuantizedTensor(
+        format, *FORMATS[format].encode(x, group_size, 1), x.shape, x.dtype, group_size, 1
+    )
 
 
 def exact(operand, dtype):

@@ -6,8 +6,7 @@ import textwrap
 
 import pytest
 
-from gemm_dispatch.backends import BACKENDS, ixformer_api
-from gemm_dispatch.backends.ixformer import IxformerBackend
+from gemm_dispatch.backends import BACKENDS, ixformer
 
 NEW = {
     "__init__.py": "",
@@ -56,13 +55,13 @@ def installed(folder, files):
     write_package(folder, files)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        patch.setitem(BACKENDS, "ixformer", IxformerBackend())
+        patch.setitem(BACKENDS, "ixformer", ixformer.BACKEND)
         for name in _imported():
             patch.delitem(sys.modules, name)
-        ixformer_api.find.cache_clear()
+        ixformer.api.find.cache_clear()
         try:
             yield
         finally:
-            ixformer_api.find.cache_clear()
+            ixformer.api.find.cache_clear()
             for name in _imported():
                 del sys.modules[name]

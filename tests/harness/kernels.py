@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.layer.paired import PairedFamily
 from gemm_dispatch.dispatch import plans
-from gemm_dispatch.dispatch.resolver import Choice, candidates_of, resolve
-from gemm_dispatch.layer_problem import LayerProblem
+from gemm_dispatch.dispatch.candidates import candidates_of
+from gemm_dispatch.dispatch.resolver import Choice, resolve
 from harness.memory import poisoned_allocations
 
 ALLOCATING_OPS = ("linear", "int_matmul", "int_scaled_matmul")
@@ -32,19 +33,19 @@ def card_is_usable():
 
 def candidates_to_try(backend, problem):
     """What `backend` offers and, for a layer, each fused kernel that it thinks too slow to pair."""
-    offered = candidates_of([backend], problem)
-    if not isinstance(problem, LayerProblem):
-        return offered
-    tried, seen = [], set()
-    for candidate in candidates_of([backend], problem, every_pair=True):
-        kind, _, gemms = candidate.name.partition("_")
-        first, second = gemms.split("+")
+    plausible, tried, seen = set(candidates_of([backend], problem)), [], set()
+    for candidate in candidates_of([backend], problem, every=True):
+        kind = candidate.family.kind
+        if kind == "composed" or not isinstance(candidate.family, PairedFamily):
+            tried += [candidate] * (candidate in plausible)
+            continue
+        first, second = candidate.family.pairs[candidate.name]
         # The second GEMM of a sorted layer is a plain one, which the GEMM tests cover.
         halves = {(kind, 1, first), (kind, 2, second if kind == "direct" else None)}
-        if kind != "composed" and not halves <= seen:
+        if not halves <= seen:
             tried.append(candidate)
             seen |= halves
-    return tried + [c for c in offered if c.name.startswith("composed")]
+    return tried
 
 
 @contextlib.contextmanager

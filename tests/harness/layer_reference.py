@@ -8,6 +8,7 @@ from harness import formats
 from harness.reference import describe_errors
 
 FITTED_GELU_ERROR = 1e-5
+INTERLEAVED = ["swiglu_oai"]
 
 
 def _normal_cdf(x):
@@ -35,7 +36,7 @@ FORMULAS = {
 def _gate_and_up(projected, activation):
     if activation == "relu2":
         return projected, torch.zeros_like(projected)
-    if activation == "swiglu_oai":
+    if activation in INTERLEAVED:
         return projected[:, ::2], projected[:, 1::2]
     return projected.tensor_split(2, dim=1)
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import gemm_dispatch
 from gemm_dispatch.dispatch.misses import misses_path
 from gemm_dispatch.dispatch.resolver import resolve
-from gemm_dispatch.dispatch.table import matches, table_paths
+from gemm_dispatch.dispatch.table import entries_for, table_paths
 from gemm_dispatch.dispatch.table_file import read_table
 from gemm_dispatch.dispatch.table_key import Key, LayerKey, key_of, schemes
 from gemm_dispatch.formats.nibbles import unpack
@@ -217,10 +217,10 @@ def test_the_command_tunes_each_format_apart(tmp_path, capsys):
     assert main([*words, "--format", "none"]) == 0
     plain, device = tuned_keys(), Device.current().handle
     problem = LayerWorkload(layer_key("mxfp4", "mxfp4", 4, 2, 64, 32), device).calls(4)[0].problem()
-    assert not matches(problem)
+    assert not entries_for(problem)
 
     assert main(words) == 0
-    assert matches(problem)
+    assert entries_for(problem)
     assert main([*words, "--format", "fp8_block", "int8"]) == 0
     assert len(plain) == 3 and len(tuned_keys()) == 12
     capsys.readouterr()

@@ -48,9 +48,9 @@ class GroupScales {
     lie_apart_ = columns.source(8) > 8;
     box_distance_ = lie_apart_ ? columns.source(8) : kBoxCols;
     groups_per_step_ = Tiling::kDepth / group_size;
-    const int packs = ceil_div(shape.k, quant::kPack);
-    last_step_ = packs / kPacks, last_packs_ = packs % kPacks;
-    short_groups_ = packs * quant::kPack % group_size != 0;
+    packs_ = ceil_div(shape.k, quant::kPack);
+    const bool has_short_group = packs_ * quant::kPack % group_size != 0;
+    first_unusual_step_ = conversions_ ? 0 : has_short_group ? packs_ / kPacks : INT32_MAX;
     for (int pack = 0; pack < kPacks; ++pack) {
       pack_offsets_[pack] = pack * quant::kPack / group_size * kBoxCols * sizeof(Bits);
     }
@@ -86,10 +86,17 @@ class GroupScales {
                                 : kIsHalf ? round_to<T>(decode_e8m0(bits))
                                           : quant::bit_cast<T>(uint16_t(bits << 7));
     }
-    // A loop, since an `if` would be predicated and cost the usual case as much.
-    using Other = std::conditional_t<kIsHalf, __nv_bfloat16, __half>;
+    if (!kAreE8m0 && step >= first_unusual_step_) mend(step, scales);
+  }
+
+ private:
+  // The loop keeps this a branch. Without one it would be predicated, and cost the usual case as
+  // much.
+  template <class T, int kCols>
+  __device__ __forceinline__ void mend(int step, T (&scales)[kPacks][kCols]) const {
+    using Other = std::conditional_t<std::is_same_v<T, __half>, __nv_bfloat16, __half>;
     GD_KEEP_LOOP
-    for (int left = kAreE8m0 ? 0 : conversions_; left > 0; --left) {
+    for (int left = conversions_; left > 0; --left) {
       GD_UNROLL
       for (int i = 0; i < kPacks * kCols; ++i) {
         T& scale = scales[i / kCols][i % kCols];
@@ -98,22 +105,18 @@ class GroupScales {
     }
     // TMA fills a short group's missing packs with nibbles of 0, which mean -8. Times a large scale
     // that is infinite, and times the zeros of x a NaN.
-    GD_KEEP_LOOP
-    for (int left = !kAreE8m0 && step == last_step_ ? short_groups_ : 0; left > 0; --left) {
-      GD_UNROLL
-      for (int i = 0; i < kPacks * kCols; ++i) {
-        if (i / kCols >= last_packs_) scales[i / kCols][i % kCols] = T{};
-      }
+    GD_UNROLL
+    for (int i = 0; i < kPacks * kCols; ++i) {
+      if (i / kCols >= packs_ - step * kPacks) scales[i / kCols][i % kCols] = T{};
     }
   }
 
- private:
   CUtensorMap map_;
   Columns columns_;
   int lie_apart_, box_distance_;
   int groups_per_step_, pack_offsets_[kPacks];  // in bytes
   int conversions_;                             // 1 if the scales have the other 16-bit type
-  int last_step_, last_packs_, short_groups_;   // the last is 1 if a group lacks whole packs
+  int packs_, first_unusual_step_;
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -59,7 +59,7 @@ _WAYS: dict[str, dict[str, Any]] = {
 _LINE = re.compile(r"^TILE\((\w+), *(\d+), *(\d+),[\d, ]+([\w |]+), *([\w |]+)\)", re.MULTILINE)
 
 
-def _listed(text: str) -> list[tuple[Variant, set[str]]]:
+def listed(text: str) -> list[tuple[Variant, set[str]]]:
     """Each variant, and its uses."""
     return [
         (Variant(mainloop, int(rows), int(cols), **way), set(re.findall(r"\w+", uses)))
@@ -68,7 +68,7 @@ def _listed(text: str) -> list[tuple[Variant, set[str]]]:
     ]
 
 
-LISTED = _listed(Path(__file__).with_name("tiles.def").read_text())
+LISTED = listed(Path(__file__).with_name("tiles.def").read_text())
 FORMATS = {pair for mainloop in MAINLOOPS.values() for pair in mainloop.formats}
 
 

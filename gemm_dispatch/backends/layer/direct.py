@@ -11,10 +11,10 @@ from gemm_dispatch.backends.contract import Kernel
 from gemm_dispatch.backends.layer.chunks import layer_gemms
 from gemm_dispatch.backends.layer.paired import PairedFamily
 from gemm_dispatch.backends.native.launch import address, addresses, launcher
-from gemm_dispatch.backends.native.limits import needs_alignment, needs_layout
+from gemm_dispatch.backends.native.limits import needs_alignment, needs_dtype, needs_layout
 from gemm_dispatch.backends.native.shapes import native_activation, native_choices, native_shape
 from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
-from gemm_dispatch.problem import Operand, Problem
+from gemm_dispatch.problem import HALF_DTYPES, Operand, Problem
 
 MAX_PAIRS = 64
 """Two tokens that share an expert read it twice, so with more pairs than this sorting pays."""
@@ -45,6 +45,7 @@ class DirectFamily(PairedFamily):
                 for name in problem.formats
                 if name not in self.weight_formats
             ),
+            *needs_dtype(layer_gemms(problem)[0], HALF_DTYPES),
             *needs_layout("hidden", problem.x),
             *needs_alignment("hidden", problem.x),
         ]
@@ -74,7 +75,7 @@ class DirectFamily(PairedFamily):
 
 
 def one_row_each(gemm: Problem) -> Problem:
-    """What a direct GEMM costs: each pair streams its own weights, like a batch of one-row GEMMs."""
+    """Each pair streams its own weights, and so costs what a batch of one-row GEMMs does."""
     return replace(gemm, groups=gemm.rows, rows=1, counts=None)
 
 

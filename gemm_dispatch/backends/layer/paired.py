@@ -19,7 +19,7 @@ Estimates = dict[str, float]
 
 
 class PairedFamily(Family[LayerProblem]):
-    """Its kernels are named `<kind>_<first>+<second>`. It refuses whatever `gemm` does of either."""
+    """Its kernels are named `<kind>_<first>+<second>`. It refuses what `gemm` refuses."""
 
     solves, suits_nearby_sizes = LayerProblem, False
 

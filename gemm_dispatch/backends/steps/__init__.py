@@ -1,1 +1,1 @@
-"""What runs around the GEMMs, compiled and in torch's ops: routing, sorting, quantising and so on."""
+"""The steps around the GEMMs, compiled and in torch's ops: routing, sorting, quantising."""

@@ -11,9 +11,13 @@ from harness import FORMATS
 
 transformers = pytest.importorskip("transformers")
 
+from harness.tiny_models import (  # noqa: E402
+    FAMILIES,
+    experts_of,
+    seeded_inference,  # noqa: F401
+    tiny_model,
+)
 from safetensors.torch import load, load_file, save, save_file  # noqa: E402
-from test_transformers import seeded_inference  # noqa: E402, F401
-from tiny_models import FAMILIES, experts_of, tiny_model  # noqa: E402
 
 from gemm_dispatch import quantize  # noqa: E402
 from gemm_dispatch.integrations.transformers import packed, quantize_experts  # noqa: E402

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from test_install import copy_project, make_driver, no_cuda, run  # noqa: F401
-from test_install_toolchain import write
+from harness.projects import copy_project, make_driver, run
+from harness.toolkits import write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernels build only on Linux")
 
@@ -20,7 +20,7 @@ SKIPPED = "No card is visible, so the kernels were skipped"
 
 
 @pytest.fixture
-def project(tmp_path, no_cuda, monkeypatch):  # noqa: F811
+def project(tmp_path, no_cuda, monkeypatch):
     project = copy_project(tmp_path)
     write(project / ".venv/bin/pip", mode=0o755)
     write(

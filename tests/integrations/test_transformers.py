@@ -8,7 +8,7 @@ from harness import capture
 
 transformers = pytest.importorskip("transformers")
 
-from tiny_models import (  # noqa: E402
+from harness.tiny_models import (  # noqa: E402
     FAMILIES,
     VOCABULARY,
     WIDTH,
@@ -20,16 +20,10 @@ from tiny_models import (  # noqa: E402
     no_sync,
     routing,
     run_as,
+    seeded_inference,  # noqa: F401
     spy_on_fused_moe,
     tiny_model,
 )
-
-
-@pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """The example and the benchmarks that run models, at tiny sizes; and a real model, on request:
 
-TEST_REAL_MODEL=1 python -m pytest tests/test_transformers_commands.py
+TEST_REAL_MODEL=1 python -m pytest tests/integrations/test_transformers_commands.py
 """
 
 import json
@@ -22,7 +22,7 @@ from gemm_dispatch.integrations.transformers import layer  # noqa: E402
 
 pytestmark = [pytest.mark.gpu] if torch.cuda.is_available() else []
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "generate.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
 SHORT_RUN = ["--tiny", "--layers", "2", "--length", "32", "--steps", "2", "--rounds", "2"]
 
 

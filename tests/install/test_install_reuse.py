@@ -7,8 +7,8 @@ import sysconfig
 
 import pytest
 from harness.builds import Build
-from test_install import make_repository, run
-from test_install_toolchain import make_toolkit, no_build_settings, write  # noqa: F401
+from harness.projects import make_repository, run
+from harness.toolkits import make_toolkit, no_build_settings, write  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernels build only on Linux")
 

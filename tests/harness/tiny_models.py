@@ -3,6 +3,7 @@
 import contextlib
 import types
 
+import pytest
 import torch
 import transformers
 from transformers.activations import ACT2FN
@@ -138,3 +139,10 @@ def custom_experts(act="silu", post_norm=False, **flags):
     if post_norm:
         experts.has_post_expert_norm = True  # 5.17's decorator does not take it
     return randomise(experts)
+
+
+@pytest.fixture(autouse=True)
+def seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from test_install import build_in_place, copy_project, record_of
-from test_install_toolchain import make_toolkit, no_build_settings, write  # noqa: F401
+from harness.projects import build_in_place, copy_project, record_of
+from harness.toolkits import make_toolkit, no_build_settings, write  # noqa: F401
 
 from build_support import BuildError, backend, corex, toolkit
 from build_support.corex import Corex
@@ -15,7 +15,7 @@ from build_support.sources import portable_sources
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernels build only on Linux")
 
-CSRC = Path(__file__).parent.parent / "csrc"
+CSRC = Path(__file__).parents[2] / "csrc"
 CLANG = """#!{python} -S
 import json, pathlib, shutil, sys
 words = sys.argv[1:]

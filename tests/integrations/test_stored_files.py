@@ -9,7 +9,7 @@ import torch
 from gemm_dispatch import linear
 from gemm_dispatch.torch_versions import is_at_least
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.fixture

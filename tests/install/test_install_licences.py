@@ -6,7 +6,7 @@ import zipfile
 from importlib import metadata
 
 import pytest
-from test_install import ROOT, copy_project, make_sdist, run
+from harness.projects import ROOT, copy_project, make_sdist, run
 
 TEXTS = {
     "LICENSE": "Apache License\n                           Version 2.0",

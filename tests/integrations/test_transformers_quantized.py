@@ -10,8 +10,7 @@ from harness import FORMATS, capture
 
 transformers = pytest.importorskip("transformers")
 
-from test_transformers import seeded_inference  # noqa: E402, F401
-from tiny_models import (  # noqa: E402
+from harness.tiny_models import (  # noqa: E402
     COMMON,
     FAMILIES,
     VOCABULARY,
@@ -23,6 +22,7 @@ from tiny_models import (  # noqa: E402
     randomise,
     routing,
     run_as,
+    seeded_inference,  # noqa: F401
     spy_on_fused_moe,
     tiny_model,
 )

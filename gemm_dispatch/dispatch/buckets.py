@@ -1,0 +1,59 @@
+"""What is worked out once for a bucket of sizes.
+
+Serving meets a new size on almost every step, and asking the tables, limits and cost models takes
+far longer than a call. They are asked about the bucket's largest size, not the first that is met,
+so that a call's bits do not depend on earlier calls.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from gemm_dispatch.backends.contract import Backend, Candidate, Family
+from gemm_dispatch.dispatch.candidates import automatic_candidates, candidates_of
+from gemm_dispatch.dispatch.table import Match, entries_for
+from gemm_dispatch.dispatch.table_key import bucket
+from gemm_dispatch.layer_problem import AnyProblem
+
+MOST_BUCKETED_ROWS = 2**20  # far below any kernel's limit, which rounding up must not cross
+
+
+class Bucket:
+    def __init__(self, top: AnyProblem) -> None:
+        self.top = top
+        self.accepts = functools.cache(self._accepts)
+        self.estimates = functools.cache(self._estimates)
+        self.heuristic = functools.cache(self._heuristic)
+
+    @functools.cached_property
+    def entries(self) -> list[Match]:
+        return entries_for(self.top)
+
+    def can_use(self, candidate: Candidate, problem: AnyProblem) -> bool:
+        """For a `problem` in this bucket."""
+        return self.accepts(candidate.family) and candidate.family.offers(problem, candidate.name)
+
+    def best_of(self, backend: Backend, family: Family[Any]) -> Candidate | None:
+        if not (estimates := self.estimates(family)):
+            return None
+        return Candidate(backend, family, *min(estimates.items(), key=lambda each: each[1]))
+
+    def _accepts(self, family: Family[Any]) -> bool:
+        return not family.refusals(self.top)
+
+    def _estimates(self, family: Family[Any]) -> dict[str, float]:
+        return family.estimates(self.top) if self.accepts(family) else {}
+
+    def _heuristic(self, only: Backend | None) -> Candidate | None:
+        ranked = candidates_of([only], self.top) if only else automatic_candidates(self.top)
+        return next(iter(ranked), None)
+
+
+up_to = functools.lru_cache(4096)(Bucket)
+
+
+def bucket_of(problem: AnyProblem) -> Bucket:
+    if not 0 < problem.rows < MOST_BUCKETED_ROWS:
+        return up_to(problem)
+    return up_to(problem.with_rows(bucket(problem.rows)) or problem)
