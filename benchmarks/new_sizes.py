@@ -21,7 +21,7 @@ SIZES = 1000
 
 
 def measure(case: Case, device: torch.device) -> list[Record]:
-    """Calls twice at each of many sizes below the case's, in random order, on an idle card."""
+    """Goes twice through many sizes below the case's, in one random order, on an idle card."""
     op, arguments = getattr(gemm_dispatch, case.projection), _Arguments(case, device)
 
     def host_us(given: tuple[Any, ...]) -> float:
@@ -36,8 +36,8 @@ def measure(case: Case, device: torch.device) -> list[Record]:
         op(*arguments.at(tokens))
     forget_plans()
     op(*arguments.at(case.tokens))
-    calls = map(arguments.at, sizes)
-    first, warm = zip(*((host_us(given), host_us(given)) for given in calls), strict=True)
+    calls = list(map(arguments.at, sizes))
+    first, warm = (list(map(host_us, calls)) for _ in range(2))
     choice = gemm_dispatch.explain(op, *arguments.at(case.tokens))
     return [
         Record(case, OURS, choice.kernel, statistics.median(first), source=choice.source),

@@ -166,7 +166,10 @@ def _new_sizes(rows: Sequence[Row]) -> list[str]:
         ours, warm, first = row.best(OURS), row.us(WARM), row.us(OURS)
         times = warm, first, first - warm if first and warm else None, row.us(MEAN)
         lines.append([row.case.gemm, ours.source if ours else "–", *(number(t, 1) for t in times)])
-    return ["Median host time, in µs, of the first call at a size and of the next.", table(lines)]
+    return [
+        "Median host time, in µs, of the first call at a size and of the next.",
+        table(lines),
+    ]
 
 
 def _scaling(rows: Sequence[Row]) -> list[str]:

@@ -5,9 +5,10 @@
 
 #include <array>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <optional>
-#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "common/context.h"
@@ -31,7 +32,6 @@
 #endif
 
 namespace py = pybind11;
-using namespace py::literals;
 
 namespace gemm_dispatch {
 namespace {
@@ -102,25 +102,45 @@ size_t offset_of_operand(const std::string& name) {
   throw std::invalid_argument("a plan has no operand " + name);
 }
 
+// Takes addresses, the first of them a stream's.
+using Launcher = std::function<void(const uintptr_t*)>;
+constexpr size_t kMostAddresses = 16;
+
+// A py::cpp_function would do, but each takes as long to make as a launch takes to run.
+py::object as_callable(int device, size_t addresses, Launcher launch) {
+  struct Bound {
+    int device;
+    size_t addresses;
+    Launcher launch;
+  };
+  static const py::handle run =
+      py::cpp_function([](py::args arguments) {
+        const Bound& bound = *arguments[0].cast<py::capsule>().get_pointer<Bound>();
+        if (arguments.size() != 1 + bound.addresses) throw py::type_error("wrong address count");
+        std::array<uintptr_t, kMostAddresses> given;
+        for (size_t i = 0; i < bound.addresses; ++i)
+          given.at(i) = arguments[1 + i].cast<uintptr_t>();
+        const py::gil_scoped_release unlocked;  // a launch blocks when the queue is full
+        bind_thread_to(bound.device);
+        bound.launch(given.data());
+      }).release();
+  const py::capsule bound(new Bound{device, addresses, std::move(launch)},
+                          [](void* owned) { delete static_cast<Bound*>(owned); });
+  return py::reinterpret_steal<py::object>(PyMethod_New(run.ptr(), bound.ptr()));
+}
+
 // A function of a stream, the scratch, and the addresses of the operands in `names`. The others are
 // null. Names are looked up here, since keywords would cost every launch a microsecond.
-py::cpp_function launcher(py::object owner, int device, const std::vector<std::string>& names) {
-  std::vector<size_t> offsets;
+py::object launcher(py::object owner, int device, const std::vector<std::string>& names) {
+  std::vector<size_t> offsets{offsetof(GemmOperands, scratch)};
   for (const std::string& name : names) offsets.push_back(offset_of_operand(name));
   const Plan* plan = owner.cast<const Plan*>();
-  return py::cpp_function(
-      [owner, plan, device, offsets](uintptr_t stream, uintptr_t scratch, py::args addresses) {
-        if (addresses.size() != offsets.size()) throw py::type_error("one address for each name");
-        GemmOperands operands{};
-        operands.scratch = from_address(scratch);
-        for (size_t i = 0; i < offsets.size(); ++i) {
-          const void* address = from_address(addresses[i].cast<uintptr_t>());
-          std::memcpy(reinterpret_cast<char*>(&operands) + offsets[i], &address, sizeof address);
-        }
-        const py::gil_scoped_release unlocked;  // a launch blocks when the queue is full
-        bind_thread_to(device);
-        plan->launch(operands, from_address<cudaStream_t>(stream));
-      });
+  return as_callable(device, 1 + offsets.size(), [owner, plan, offsets](const uintptr_t* given) {
+    GemmOperands operands{};
+    for (size_t i = 0; i < offsets.size(); ++i)
+      std::memcpy(reinterpret_cast<char*>(&operands) + offsets[i], &given[1 + i], sizeof(void*));
+    plan->launch(operands, from_address<cudaStream_t>(given[0]));
+  });
 }
 
 // Exposes a function whose first argument is a shape, to run on that shape's device.
@@ -196,10 +216,7 @@ void bind_common(py::module_& module) {
       .value("counts", Grouping::kCounts)
       .value("offsets", Grouping::kOffsets)
       .value("masked", Grouping::kMasked);
-  py::class_<GemmShape>(module, "GemmShape")
-      .def(py::init(&make_shape), "device"_a, "dtype"_a, "groups"_a, "rows"_a, "n"_a, "k"_a, "x"_a,
-           "w"_a, "out"_a, "bias"_a, "alignment"_a, "grouping"_a, "counts_are_int64"_a,
-           "counts_stride"_a, "x_quantization"_a, "w_quantization"_a, "streams_weights"_a);
+  py::class_<GemmShape>(module, "GemmShape").def(py::init(&make_shape));
 
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("scratch_bytes", &Plan::scratch_bytes)
@@ -215,20 +232,21 @@ void bind_common(py::module_& module) {
   module.def("why_not_runnable", why_not_loaded(&load_common));
 }
 
-template <class Pointer>
-using Address = std::conditional_t<std::is_pointer_v<Pointer>, uintptr_t, void>;
+template <class... Arrays, size_t... kAt>
+Launcher launcher_of(Step<Arrays...> step, std::index_sequence<kAt...>) {
+  return [step = std::move(step)](const uintptr_t* given) {
+    step(from_address<cudaStream_t>(given[0]), from_address<Arrays>(given[1 + kAt])...);
+  };
+}
 
 // Exposes a planner that takes the device first. Its step takes a stream, then addresses.
 template <class... Arrays, class... Options>
 void bind_step(py::module_& module, const char* name, Step<Arrays...> (*plan)(Options...)) {
   module.def(name, [plan](int device, Options... options) {
     bind_thread_to(device);
-    return py::cpp_function(
-        [device, step = plan(options...)](uintptr_t stream, Address<Arrays>... addresses) {
-          bind_thread_to(device);
-          step(from_address<cudaStream_t>(stream), from_address<Arrays>(addresses)...);
-        },
-        py::call_guard<py::gil_scoped_release>());
+    return as_callable(
+        device, 1 + sizeof...(Arrays),
+        launcher_of<Arrays...>(plan(options...), std::index_sequence_for<Arrays...>()));
   });
 }
 
@@ -244,10 +262,7 @@ void bind_layer(py::module_& module) {
       .value("none", moe::Gating::kNone);
   py::class_<moe::Activation>(module, "Activation")
       .def(py::init<moe::Function, moe::Gating, double, float, float>());
-  py::class_<moe::ChoicesShape>(module, "ChoicesShape")
-      .def(py::init(&make_choices), "tokens"_a, "top_k"_a, "experts"_a, "ids"_a, "weights"_a,
-           "ids_are_int64"_a, "weights_dtype"_a, "has_map"_a, "map_is_int64"_a, "map_size"_a,
-           "map_stride"_a);
+  py::class_<moe::ChoicesShape>(module, "ChoicesShape").def(py::init(&make_choices));
   py::class_<TokenLayout>(module, "TokenLayout").def(py::init<int64_t, int64_t, bool>());
 
   module.def("sort_scratch_bytes", &moe::sort_scratch_bytes);

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gemm_dispatch.formats import activation_format
-from gemm_dispatch.problem import Allocation, Device, Operand, Problem, dtype_name
+from gemm_dispatch.problem import Allocation, Changeable, Device, Operand, Problem, dtype_name
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,6 @@ ACTIVATIONS = {
 }
 
 
-BY_TOKEN = "hidden", "topk_weights", "topk_ids", "out"
-"""The `LayerTensors` that have a row for each token."""
-
-
 class LayerTensors(NamedTuple):
     """A call's tensors. The weights are a caller's, or else `Array`s for a kernel."""
 
@@ -67,7 +63,8 @@ class LayerTensors(NamedTuple):
     """None until the op has allocated it."""
 
     def of_tokens(self, some: slice) -> LayerTensors:
-        return self._replace(**{name: getattr(self, name)[some] for name in BY_TOKEN})
+        by_token = "hidden", "topk_weights", "topk_ids", "out"
+        return self._replace(**{name: getattr(self, name)[some] for name in by_token})
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class LayerProblem:
+class LayerProblem(Changeable):
     """`w13` and `w2` are seen as `[expert, n, k]`, like a `Problem`'s weights."""
 
     device: Device
@@ -104,6 +101,8 @@ class LayerProblem:
     w13_bias: Operand | None = None
     w2_bias: Operand | None = None
     batch_invariant: bool = False
+    derived: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """What backends have worked out from it."""
 
     op = "fused_moe"
 
@@ -147,14 +146,20 @@ class LayerProblem:
     def is_quantized(self) -> bool:
         return bool(self.w13.quantization or self.w2.quantization)
 
+    def but(self, **changes: Any) -> LayerProblem:
+        return Changeable.but(self, derived={}, **changes)
+
+    def resized(self, tokens: int) -> LayerProblem:
+        return self.but(tokens=tokens)
+
     def with_rows(self, rows: int) -> LayerProblem | None:
         """The same call on as many tokens as have at most `rows` choices."""
-        return replace(self, tokens=rows // self.top_k)
+        return self.resized(rows // self.top_k)
 
     def on_fresh_rows(self, rows: int, allocate: Allocation) -> LayerProblem:
         """The same weights on so many tokens that torch has just allocated."""
         tokens = allocate(rows, self.hidden, self.dtype, None)
-        return replace(self, tokens=rows, x=tokens, out=tokens)
+        return self.but(tokens=rows, x=tokens, out=tokens)
 
     def __str__(self) -> str:
         formats = "".join(

@@ -6,11 +6,13 @@ import functools
 import math
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+_Changeable = TypeVar("_Changeable", bound="Changeable")
 
 VECTOR_BYTES = 16
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -155,8 +157,16 @@ class Counts(NamedTuple):
     """With one, the groups are masked: each has so many rows in memory, and uses the first few."""
 
 
+class Changeable:
+    def but(self: _Changeable, **changes: Any) -> _Changeable:
+        """`dataclasses.replace` in a fifth of the time, which shows at every new size."""
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
+        return changed
+
+
 @dataclass(frozen=True)
-class Problem:
+class Problem(Changeable):
     """A strided-batched GEMM, or a ragged one when it has `counts`.
 
     `rows` is per group when batched, and in all when ragged; ragged `x` and `out` have a group
@@ -214,10 +224,13 @@ class Problem:
     def is_empty(self) -> bool:
         return self.total_rows == 0 or self.n == 0
 
+    def resized(self, rows: int) -> Problem:
+        return self.but(rows=rows)
+
     def with_rows(self, rows: int) -> Problem | None:
         """The same call on more rows; None if its strides would not allow them."""
         is_batch = self.groups > 1 and not self.counts
-        return None if is_batch or not self.x.col == self.out.col == 1 else replace(self, rows=rows)
+        return None if is_batch or not self.x.col == self.out.col == 1 else self.resized(rows)
 
     def on_fresh_rows(self, rows: int, allocate: Allocation) -> Problem:
         """The same weights on ragged activations that torch has just allocated."""
@@ -225,7 +238,7 @@ class Problem:
             allocate(rows, self.k, self.dtype, self.x.format),
             allocate(rows, self.n, self.dtype, None),
         )
-        return replace(self, rows=rows, x=x, out=out, counts=Counts())
+        return self.but(rows=rows, x=x, out=out, counts=Counts())
 
     def __str__(self) -> str:
         groups = f"E={self.groups} T=" if self.counts else f"B={self.groups} M="

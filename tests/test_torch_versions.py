@@ -41,5 +41,6 @@ def test_an_old_compiler_runs_the_ops_between_its_graphs():
 def test_e8m0_scales_need_no_such_dtype():
     codes = torch.tensor([[0, 1, 127, 254, 255]], dtype=torch.uint8)
     values = torch.ones(1, 5 * 128).to(torch.float8_e4m3fn)
-    scales = QuantizedTensor.from_checkpoint("fp8_block", values, codes).scales[0]
+    weights = QuantizedTensor.from_checkpoint("fp8_block", values, codes)
+    scales = weights.dequantize(torch.float32)[0, ::128]
     assert scales[:4].tolist() == [2.0**-127, 2.0**-126, 1, 2.0**127] and scales[4].isnan()

@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     kernel: Callable[..., None]
     new_result: Callable[[], Tensor]
     problem: AnyProblem
+    out_shape: tuple[int, ...]
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -47,7 +48,7 @@ def make_plan(
         if not problem.batch_invariant and (choice.match is None or not choice.match.exact):
             record_miss(problem)
     new_result = allocator(out_shape, problem.dtype, problem.device.handle)
-    plan = Plan(choice.candidate.prepare(problem), new_result, problem)
+    plan = Plan(choice.candidate.prepare(problem), new_result, problem, out_shape)
     remember(key, plan)
     return plan
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
 import torch
@@ -20,7 +19,9 @@ def allocator(
     if device.type != "cuda" or empty_on_current_card is None:
         return empty
     sizes, card, current_card = tuple(shape), device.index, torch._C._cuda_getDevice
-    strides = tuple(math.prod(max(size, 1) for size in sizes[i + 1 :]) for i in range(len(sizes)))
+    strides: tuple[int, ...] = (1,) if sizes else ()
+    for size in sizes[:0:-1]:
+        strides = strides[0] * max(size, 1), *strides
 
     def allocate() -> Tensor:
         return empty_on_current_card(sizes, strides, dtype) if current_card() == card else empty()

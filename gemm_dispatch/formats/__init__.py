@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from gemm_dispatch.formats.format import MOST_PARTS, Format, Part
@@ -52,6 +54,11 @@ def quantized_rows(format: str, rows: int, cols: int, groups: int = 1) -> Operan
 
 def contiguous_rows(rows: int, cols: int, dtype: torch.dtype, format: str | None = None) -> Operand:
     """Freshly allocated activations: in `format`, or in `dtype` if there is none."""
+    return _few_rows(min(rows, 2), cols, dtype, format)  # more rows have the same strides
+
+
+@functools.lru_cache(1024)
+def _few_rows(rows: int, cols: int, dtype: torch.dtype, format: str | None) -> Operand:
     if format:
         return quantized_rows(format, rows, cols)
     return Operand.contiguous(1, rows, cols, dtype.itemsize)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from torch import Tensor
 
 from gemm_dispatch import settings
-from gemm_dispatch.dispatch.plans import cached_plan, make_plan
+from gemm_dispatch.dispatch.plans import cached_plan
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.ops import arrays, checks, experts
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.counts import CountsLike, as_counts
+from gemm_dispatch.ops.new_sizes import first_plan, resized_plan
 from gemm_dispatch.ops.operands import signature
 from gemm_dispatch.ops.registration import is_plain_call
 from gemm_dispatch.problem import Problem
@@ -108,24 +109,25 @@ def _run(
 ) -> Tensor:
     backend = forced_backend(backend)
     key = (
-        "group_gemm",
-        signature(x),
-        signature(weights),
-        signature(counts),
-        signature(bias),
-        signature(out),
-        cumulative,
-        output_dim,
-        backend,
-        settings.is_batch_invariant(),
+        (signature(x), signature(out)),
+        (
+            "group_gemm",
+            signature(weights),
+            signature(counts),
+            signature(bias),
+            cumulative,
+            output_dim,
+            backend,
+            settings.is_batch_invariant(),
+        ),
     )
-    if (plan := cached_plan(key)) is None:
+    if (plan := cached_plan(key) or resized_plan(key, out, backend)) is None:
         checks.require_backend_name(backend)
         problem = _problem(x, weights, counts, cumulative, output_dim, bias, out)
         out_shape = problem.rows, problem.n
         if x.device.type == "meta":
             return arrays.new_result(x, out_shape) if out is None else out
-        plan = make_plan(key, problem, out_shape, backend)
+        plan = first_plan(key, problem, out_shape, backend)
     return experts.launch(plan, x, weights, counts, cumulative, bias, out)
 
 

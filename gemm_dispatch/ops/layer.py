@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gemm_dispatch import settings
-from gemm_dispatch.dispatch.plans import cached_plan, make_plan, remember
+from gemm_dispatch.dispatch.plans import cached_plan
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.layer_problem import (
     ACTIVATIONS,
-    BY_TOKEN,
     Activation,
     Choices,
     LayerProblem,
@@ -22,7 +19,8 @@ from gemm_dispatch.layer_problem import (
 )
 from gemm_dispatch.ops import arrays, checks
 from gemm_dispatch.ops.checks import AnyTensor
-from gemm_dispatch.ops.operands import operand, result_operand, rows_in, signature, without_rows
+from gemm_dispatch.ops.new_sizes import first_plan, resized_plan
+from gemm_dispatch.ops.operands import operand, result_operand, signature
 from gemm_dispatch.ops.registration import is_plain_call, plain_and_quantized_ops
 from gemm_dispatch.problem import Device, dtype_name
 from gemm_dispatch.quant.tensor import QuantizedTensor
@@ -184,21 +182,27 @@ def _result_shape(call: LayerTensors, activation: str) -> tuple[int, int]:
 
 def _run(call: LayerTensors, activation: str, backend: str | None) -> Tensor:
     backend = forced_backend(backend)
-    options = "fused_moe", activation, backend, settings.is_batch_invariant()
-    key = (options, *map(signature, call))
     hidden, w13, w2, weights, ids, w13_bias, w2_bias, expert_map, out = call
-    if (plan := cached_plan(key)) is None:
+    key = (
+        (signature(hidden), signature(weights), signature(ids), signature(out)),
+        (
+            "fused_moe",
+            signature(w13),
+            signature(w2),
+            signature(w13_bias),
+            signature(w2_bias),
+            signature(expert_map),
+            activation,
+            backend,
+            settings.is_batch_invariant(),
+        ),
+    )
+    if (plan := cached_plan(key) or resized_plan(key, out, backend)) is None:
         checks.require_backend_name(backend)
-        tokens, layer_key = _tokens_apart(*key)
-        if known := cached_plan(layer_key):
-            problem = _resized(known.problem, tokens, out)
-        else:
-            problem = layer_problem(call, activation)
+        problem = layer_problem(call, activation)
         if hidden.is_meta:
             return hidden.new_empty(hidden.shape) if out is None else out
-        plan = make_plan(key, problem, (problem.tokens, problem.hidden), backend)
-        if tokens and not known:
-            remember(layer_key, plan)
+        plan = first_plan(key, problem, (problem.tokens, problem.hidden), backend)
 
     result: Tensor = plan.new_result() if out is None else out
     if out is not None:
@@ -207,25 +211,6 @@ def _run(call: LayerTensors, activation: str, backend: str | None) -> Tensor:
     w13, w2 = arrays.as_array(w13), arrays.as_array(w2)
     plan.kernel(LayerTensors(hidden, w13, w2, weights, ids, w13_bias, w2_bias, expert_map, result))
     return result
-
-
-def _tokens_apart(options: Hashable, *signatures: Any) -> tuple[int, Hashable]:
-    """The tokens, and a key for every other number of them; 0 and None if there is no such key.
-
-    Checking a layer takes longer than a call, and what passes with 2 tokens does with more.
-    """
-    call = LayerTensors(*signatures)
-    if not 1 < (tokens := rows_in(call.hidden)) <= checks.MAX_SIZE:
-        return 0, None
-    by_token = [without_rows(getattr(call, name), tokens) for name in BY_TOKEN]
-    others = call.w13, call.w2, call.w13_bias, call.w2_bias, call.expert_map
-    return tokens, (options, *by_token, others)
-
-
-def _resized(known: Any, tokens: int, out: Tensor | None) -> LayerProblem:
-    if out is not None:
-        checks.require_distinct_elements(out)
-    return replace(known, tokens=tokens)  # type: ignore[no-any-return]
 
 
 def _in_schema_order(*arguments: Any) -> tuple[LayerTensors, str, str | None]:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from typing import TypeVar
 
 from torch import Tensor
 
 from gemm_dispatch import settings
-from gemm_dispatch.dispatch.plans import Plan, cached_plan, make_plan
+from gemm_dispatch.dispatch.plans import Plan, cached_plan
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.ops import arrays, checks
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.dense import gemm
+from gemm_dispatch.ops.new_sizes import Key, first_plan, resized_plan
 from gemm_dispatch.ops.operands import operand, result_operand, signature
 from gemm_dispatch.ops.registration import ReturningOp, is_plain_call
 from gemm_dispatch.problem import Device, Problem
@@ -105,9 +105,9 @@ def _broadcast(bias: Tensor | None, weight: AnyTensor) -> Tensor | None:
     return bias
 
 
-def _key(x: AnyTensor, weight: AnyTensor, bias: Tensor | None, backend: str | None) -> Hashable:
-    tensors = signature(x), signature(weight), signature(bias)
-    return "linear", tensors, backend, settings.is_batch_invariant()
+def _key(x: AnyTensor, weight: AnyTensor, bias: Tensor | None, backend: str | None) -> Key:
+    rest = "linear", signature(weight), signature(bias), backend, settings.is_batch_invariant()
+    return (signature(x),), rest
 
 
 def _plan_in_place(
@@ -116,13 +116,13 @@ def _plan_in_place(
     """A plan that reads the arguments where they lie, sparing a warm call the cost of views."""
     backend = forced_backend(backend)
     key = _key(x, weight, bias, backend)
-    if plan := cached_plan(key):
+    if plan := cached_plan(key) or resized_plan(key, None, backend):
         return plan
     _require_types(x, weight, bias)
     shape, rows = _result_shape(x, weight, bias), _as_matrix(x)
     if x.is_meta or rows.data_ptr() != x.data_ptr():  # merging x's leading dimensions took a copy
         return None
-    return make_plan(key, linear_problem(rows, weight, bias), shape, backend)
+    return first_plan(key, linear_problem(rows, weight, bias), shape, backend)
 
 
 def _run_quantized(
@@ -130,11 +130,11 @@ def _run_quantized(
 ) -> Tensor:
     backend = forced_backend(backend)
     key = _key(x, weight, bias, backend)
-    if (plan := cached_plan(key)) is None:
+    if (plan := cached_plan(key) or resized_plan(key, None, backend)) is None:
         problem, shape = linear_problem(x, weight, bias), _result_shape(x, weight, bias)
         if x.device.type == "meta":
             return arrays.new_result(x, shape)
-        plan = make_plan(key, problem, shape, backend)
+        plan = first_plan(key, problem, shape, backend)
     out = plan.new_result()
     plan.kernel(*arrays.kernel_operands(_as_matrix(x), weight), bias, None, out)
     return out

@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from gemm_dispatch.formats import FORMATS
@@ -21,31 +19,15 @@ def signature(tensor: AnyTensor | None) -> Hashable:
     if tensor is None:
         return None
     if type(tensor) is QuantizedTensor:
-        meaning = tensor.format, tensor._packed_k, tensor.dtype  # `shape` is slow to build
-        blocking = tensor.group_size, tensor.block_rows
-        return (
-            meaning,
-            blocking,
-            signature(tensor.values),
-            signature(tensor.scales),
-            *map(signature, tensor.extras),
-        )
+        k = tensor._packed_k  # `shape` is slow to build
+        meaning = tensor.format, k, tensor.dtype, tensor.group_size, tensor.block_rows
+        parts = meaning, signature(tensor.values), signature(tensor.scales)
+        return (*parts, *map(signature, tensor.extras)) if tensor.extras else parts
     try:
         misalignment = tensor.data_ptr() % VECTOR_BYTES
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment
     except RuntimeError:
         return tensor.layout  # sparse or nested: it matches no plan, so the checks will name it
-
-
-def rows_in(signature: Any) -> int:
-    """If it is of a plain matrix; otherwise 0."""
-    shape = signature[0] if isinstance(signature, tuple) else None
-    return shape[0] if isinstance(shape, torch.Size) and len(shape) == 2 else 0
-
-
-def without_rows(signature: Any, rows: int) -> Any:
-    """If it has so many `rows`, what it shares with matrices that differ only in height."""
-    return (signature[0][1], *signature[1:]) if rows_in(signature) == rows else signature
 
 
 def operand(tensor: AnyTensor, roles: str, quantization: Quantization | None = None) -> Operand:

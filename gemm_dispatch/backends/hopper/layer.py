@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +24,7 @@ from gemm_dispatch.backends.native.shapes import native_activation, native_shape
 from gemm_dispatch.backends.steps.compiled import CompiledSteps
 from gemm_dispatch.backends.steps.protocol import Order
 from gemm_dispatch.backends.steps.quantize import empty_rows, quantize_rows
-from gemm_dispatch.formats import contiguous_rows, quantized_rows
+from gemm_dispatch.formats import contiguous_rows
 from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Array, Problem, Scaled
 
@@ -137,7 +136,7 @@ def _gathering_variants(problem: LayerProblem) -> dict[str, Variant]:
 def _weighted_sum_us(problem: LayerProblem, variant: Variant) -> float:
     # A block walks all of a token's choices, as if their weights lay end to end along K.
     gemm = chunks.layer_gemms(problem)[1]
-    gemm = replace(gemm, groups=problem.tokens, rows=1, k=problem.top_k * gemm.k, counts=None)
+    gemm = gemm.but(groups=problem.tokens, rows=1, k=problem.top_k * gemm.k, counts=None)
     blocks = problem.tokens * math.ceil(problem.hidden / variant.cols)
     waves = math.ceil(blocks / problem.device.multiprocessors)
     return (
@@ -150,17 +149,12 @@ def _weighted_sum_us(problem: LayerProblem, variant: Variant) -> float:
 def _gathering_gemm(problem: LayerProblem, variant: Variant) -> FirstHalf:
     first, second = chunks.layer_gemms(problem)
     x_format, out_format, size = first.x.format, second.x.format, (second.rows, second.k)
-    x = (
-        quantized_rows(x_format, chunks.chunk_of(problem).tokens, problem.hidden)
-        if x_format
-        else problem.x
-    )
+    tokens = chunks.chunk_of(problem).tokens
+    x = contiguous_rows(tokens, problem.hidden, problem.dtype, x_format) if x_format else problem.x
     out = contiguous_rows(*size, problem.dtype)
     # In memory a token's choices share one row of x, and out has only the activations.
-    in_memory = replace(first, k=first.k // problem.top_k, n=second.k)
-    shape = native_shape(
-        replace(first, x=x, out=out), streams_weights=cost.streams_weights(in_memory)
-    )
+    in_memory = first.but(k=first.k // problem.top_k, n=second.k)
+    shape = native_shape(first.but(x=x, out=out), streams_weights=cost.streams_weights(in_memory))
     plan = kernels().plan_hopper_gathered(
         shape, native_activation(problem.activation), native_variant(variant)
     )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.steps.compiled import CompiledSteps
 from gemm_dispatch.formats import activation_format, contiguous_rows
@@ -25,13 +23,12 @@ def chunk_count(problem: LayerProblem) -> int:
 def chunk_of(problem: LayerProblem) -> LayerProblem:
     """What each chunk asks for. They have one size, so the last may redo a few tokens."""
     count = chunk_count(problem)
-    return problem if count == 1 else replace(problem, tokens=-(-problem.tokens // count))
+    return problem if count == 1 else problem.resized(-(-problem.tokens // count))
 
 
 def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
     """One chunk's two ragged GEMMs, from and to contiguous scratch."""
-    # Kept on the problem, as a cached property is: each family asks for them several times.
-    if (known := vars(problem).get("gemms")) is not None:
+    if known := problem.derived.get("gemms"):  # each family asks for them several times
         return known  # type: ignore[no-any-return]
     rows, dtype = chunk_of(problem).rows, problem.dtype
 
@@ -45,7 +42,7 @@ def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
             problem.device, dtype, problem.experts, rows, n, k, x, w, out, bias, *options
         )
 
-    gemms = vars(problem)["gemms"] = (
+    gemms = problem.derived["gemms"] = (
         gemm(problem.projected, problem.hidden, problem.w13, problem.w13_bias, False),
         gemm(
             problem.hidden,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 from gemm_dispatch.backends.contract import Kernel
@@ -76,14 +75,14 @@ class DirectFamily(PairedFamily):
 
 def one_row_each(gemm: Problem) -> Problem:
     """Each pair streams its own weights, and so costs what a batch of one-row GEMMs does."""
-    return replace(gemm, groups=gemm.rows, rows=1, counts=None)
+    return gemm.but(groups=gemm.rows, rows=1, counts=None)
 
 
 def _native_shapes(problem: LayerProblem) -> tuple[Any, Any]:
     """The two GEMMs' `GemmShape`s, whose x and out are plain and `[token, choice, column]`."""
 
     def by_choice(gemm: Problem, x: Operand, out: Operand) -> Any:
-        per_token = replace(gemm, rows=problem.top_k, x=x, out=out, counts=None)
+        per_token = gemm.but(rows=problem.top_k, x=x, out=out, counts=None)
         return native_shape(per_token, streams_weights=True)
 
     def shared_by_choices(tokens: Operand) -> Operand:

@@ -1,4 +1,4 @@
-"""Describes problems in the extension's own types."""
+"""Describes problems in the extension's own types, by position: keywords take thrice as long."""
 
 from __future__ import annotations
 
@@ -22,26 +22,35 @@ def native_dtype(dtype: torch.dtype) -> Any:
 
 def native_shape(problem: Problem, *, streams_weights: bool = False) -> Any:
     counts = problem.counts or _NO_COUNTS
-    grouping = "uniform" if not problem.counts else "offsets" if counts.cumulative else "counts"
     return kernels().GemmShape(
-        device=problem.device.handle.index,
-        dtype=native_dtype(problem.dtype),
-        groups=problem.groups,
-        rows=problem.stored_rows,
-        n=problem.n,
-        k=problem.k,
-        x=problem.x.strides,
-        w=problem.w.strides,
-        out=problem.out.strides,
-        bias=problem.bias.strides if problem.bias else None,
-        alignment=problem.alignment,
-        grouping=getattr(kernels().Grouping, "masked" if problem.is_masked else grouping),
-        counts_are_int64=counts.dtype == torch.int64,
-        counts_stride=counts.stride,
-        x_quantization=_native_quantization(problem.x.quantization),
-        w_quantization=_native_quantization(problem.w.quantization),
-        streams_weights=streams_weights or cost.streams_weights(problem),
+        problem.device.handle.index,
+        native_dtype(problem.dtype),
+        problem.groups,
+        problem.stored_rows,
+        problem.n,
+        problem.k,
+        problem.x.strides,
+        problem.w.strides,
+        problem.out.strides,
+        problem.bias.strides if problem.bias else None,
+        problem.alignment,
+        _native_grouping(problem.counts),
+        counts.dtype == torch.int64,
+        counts.stride,
+        _native_quantization(problem.x.quantization),
+        _native_quantization(problem.w.quantization),
+        streams_weights or cost.streams_weights(problem),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _native_grouping(counts: Counts | None) -> Any:
+    kinds = kernels().Grouping
+    if counts is None:
+        return kinds.uniform
+    if counts.capacity is not None:
+        return kinds.masked
+    return kinds.offsets if counts.cumulative else kinds.counts
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,6 +65,7 @@ def _native_quantization(quantization: Quantization | None) -> Any:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def native_layout(tokens: Operand) -> Any:
     return kernels().TokenLayout(tokens.row, tokens.col, tokens.alignment == VECTOR_BYTES)
 
@@ -75,15 +85,15 @@ def native_activation(activation: Activation) -> Any:
 def native_choices(problem: LayerProblem) -> Any:
     choices = problem.choices
     return kernels().ChoicesShape(
-        tokens=problem.tokens,
-        top_k=problem.top_k,
-        experts=problem.experts,
-        ids=choices.ids_strides,
-        weights=choices.weights_strides,
-        ids_are_int64=choices.ids_dtype == torch.int64,
-        weights_dtype=native_dtype(choices.weights_dtype),
-        has_map=choices.map_dtype is not None,
-        map_is_int64=choices.map_dtype == torch.int64,
-        map_size=choices.map_size,
-        map_stride=choices.map_stride,
+        problem.tokens,
+        problem.top_k,
+        problem.experts,
+        choices.ids_strides,
+        choices.weights_strides,
+        choices.ids_dtype == torch.int64,
+        native_dtype(choices.weights_dtype),
+        choices.map_dtype is not None,
+        choices.map_dtype == torch.int64,
+        choices.map_size,
+        choices.map_stride,
     )
