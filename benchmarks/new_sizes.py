@@ -18,6 +18,8 @@ from gemm_dispatch.dispatch.plans import forget_plans
 from gemm_dispatch.ops.checks import AnyTensor
 
 SIZES = 1000
+_LAP = 50
+"""Short, so that both passes meet the same speed of the host."""
 
 
 def measure(case: Case, device: torch.device) -> list[Record]:
@@ -36,8 +38,12 @@ def measure(case: Case, device: torch.device) -> list[Record]:
         op(*arguments.at(tokens))
     forget_plans()
     op(*arguments.at(case.tokens))
-    calls = list(map(arguments.at, sizes))
-    first, warm = (list(map(host_us, calls)) for _ in range(2))
+    first: list[float] = []
+    warm: list[float] = []
+    for start in range(0, len(sizes), _LAP):
+        calls = list(map(arguments.at, sizes[start : start + _LAP]))
+        first += map(host_us, calls)
+        warm += map(host_us, calls)
     choice = gemm_dispatch.explain(op, *arguments.at(case.tokens))
     return [
         Record(case, OURS, choice.kernel, statistics.median(first), source=choice.source),

@@ -67,8 +67,7 @@ class LayerTensors(NamedTuple):
         return self._replace(**{name: getattr(self, name)[some] for name in by_token})
 
 
-@dataclass(frozen=True)
-class Choices:
+class Choices(NamedTuple):
     """How the `[tokens, top_k]` ids and weights, and any expert map, lie in memory."""
 
     ids_dtype: torch.dtype

@@ -22,8 +22,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     handle: torch.device
     name: str
     capability: tuple[int, int] = (0, 0)

@@ -70,7 +70,7 @@ def test_the_fallback_takes_everything(op, layout, dtype):
 
 @pytest.mark.parametrize(("multiprocessors", "is_offered"), [(2, False), (4, True)])
 def test_no_cluster_is_larger_than_the_share_of_the_card(multiprocessors, is_offered):
-    share = dataclasses.replace(H100, multiprocessors=multiprocessors)
+    share = H100._replace(multiprocessors=multiprocessors)
     offered = kernels_for([contiguous_problem(share, None, 1, 8, 128, 16384)])
     assert "hopper/64x128_split2" in offered
     assert ("hopper/64x128_split4" in offered) == is_offered

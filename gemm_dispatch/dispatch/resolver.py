@@ -9,9 +9,6 @@ from gemm_dispatch.backends.contract import Backend, Candidate
 from gemm_dispatch.dispatch.buckets import Bucket, bucket_of, up_to
 from gemm_dispatch.dispatch.candidates import (
     INVARIANT_BACKENDS,
-    LAST_RESORT,
-    candidate_named,
-    compiled_backends,
     refusals,
 )
 from gemm_dispatch.dispatch.steering import backend_named
@@ -50,23 +47,9 @@ def resolve(problem: AnyProblem, forced: str | None = None) -> Choice:
 def stored_candidate(
     match: Match, problem: AnyProblem, bucket: Bucket, only: Backend | None
 ) -> tuple[Candidate, Timing] | None:
-    """The first of an entry's kernels that can serve `problem`; none if its winner is stale."""
-    for place, timing in enumerate(match.timings):
-        if (candidate := candidate_named(timing.kernel, type(problem))) is None:
-            continue
-        family = candidate.family
-        if candidate.revision(problem) != timing.revision:
-            if place == 0:  # the others lost to it, and would lose to a better one too
-                return None
-        elif (
-            _may_serve(candidate.backend, problem, only)
-            and bucket.can_use(candidate, problem)
-            and (
-                match.exact
-                or family.suits_nearby_sizes
-                or candidate.name in bucket.estimates(family)
-            )
-        ):
+    """The first of an entry's kernels that can serve `problem`."""
+    for candidate, timing in bucket.usable(match, only):
+        if candidate.family.offers(problem, candidate.name):
             return candidate, timing
     return None
 
@@ -78,17 +61,9 @@ def _willing(name: str, problem: AnyProblem) -> Backend:
     return backend
 
 
-def _may_serve(backend: Backend, problem: AnyProblem, only: Backend | None) -> bool:
-    if only:
-        return backend is only
-    if backend.name == LAST_RESORT:
-        return all(refusals(other, problem) for other in compiled_backends())
-    return not backend.missing(problem.device)
-
-
 def _or_its_like(usual: Candidate, problem: AnyProblem, bucket: Bucket) -> Candidate | None:
     """The bucket's kernel or, as cuBLASLt lists other kernels for each size, its family's best."""
-    if bucket.can_use(usual, problem):
+    if bucket.accepts(usual.family) and usual.family.offers(problem, usual.name):
         return usual
     return up_to(problem).best_of(usual.backend, usual.family)
 

@@ -8,9 +8,9 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from gemm_dispatch import settings
 from gemm_dispatch.dispatch.table_file import Table, TableError, Timing, read_table
@@ -22,7 +22,8 @@ SHIPPED_FOLDER = Path(__file__).parent.parent / "tables"
 _NEIGHBOUR_RATIO = 2
 
 
-class Match(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Match:
     source: str
     """`user table` or `shipped table`"""
     path: Path

@@ -20,7 +20,7 @@ def native_dtype(dtype: torch.dtype) -> Any:
     return getattr(kernels().DType, dtype_name(dtype))
 
 
-def native_shape(problem: Problem, *, streams_weights: bool = False) -> Any:
+def native_shape(problem: Problem, *, streams_weights: bool | None = None) -> Any:
     counts = problem.counts or _NO_COUNTS
     return kernels().GemmShape(
         problem.device.handle.index,
@@ -39,7 +39,7 @@ def native_shape(problem: Problem, *, streams_weights: bool = False) -> Any:
         counts.stride,
         _native_quantization(problem.x.quantization),
         _native_quantization(problem.w.quantization),
-        streams_weights or cost.streams_weights(problem),
+        cost.streams_weights(problem) if streams_weights is None else streams_weights,
     )
 
 
