@@ -101,7 +101,7 @@ class LayerProblem(Changeable):
     w2_bias: Operand | None = None
     batch_invariant: bool = False
     derived: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
-    """What backends have worked out from it."""
+    """What backends have worked out from it, or from the one that it was `resized` from."""
 
     op = "fused_moe"
 
@@ -149,7 +149,7 @@ class LayerProblem(Changeable):
         return Changeable.but(self, derived={}, **changes)
 
     def resized(self, tokens: int) -> LayerProblem:
-        return self.but(tokens=tokens)
+        return Changeable.but(self, tokens=tokens, derived=self.derived.copy())
 
     def with_rows(self, rows: int) -> LayerProblem | None:
         """The same call on as many tokens as have at most `rows` choices."""

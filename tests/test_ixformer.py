@@ -13,6 +13,7 @@ from harness.ixformer import NEW, OLD, installed, write_package
 import gemm_dispatch
 from gemm_dispatch import available_backends, get_backend
 from gemm_dispatch.backends import BACKENDS, ixformer
+from gemm_dispatch.dispatch.plans import forget_plans
 from gemm_dispatch.dispatch.table import forget_tables
 from gemm_dispatch.dispatch.table_file import Entry, Timing
 from gemm_dispatch.dispatch.table_key import Key
@@ -90,6 +91,7 @@ def test_only_a_table_chooses_it(here, package):
     assert (case.explain().kernel, case.explain().source) == ("ixformer/linear", "user table")
     with pytest.MonkeyPatch.context() as uninstalled:
         uninstalled.delitem(BACKENDS, "ixformer")
+        forget_plans()
         assert case.explain().source == "heuristic"
 
 

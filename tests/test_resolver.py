@@ -86,8 +86,9 @@ def test_a_revision_is_its_familys_alone(monkeypatch):
     direct, in_order = (resolve(problem_for(LAYER, rows, H100)) for rows in (8, 4096))
     assert (direct.candidate.family.kind, in_order.candidate.family.kind) == ("direct", "sorted")
     monkeypatch.setattr(direct.candidate.family, "revisions", {None: 2}, raising=False)
+    forget_plans()
     assert resolve(problem_for(LAYER, 8, H100)).match is None
-    assert resolve(problem_for(LAYER, 4096, H100)) == in_order
+    assert resolve(problem_for(LAYER, 4096, H100)).candidate == in_order.candidate
 
 
 @pytest.mark.parametrize("key", [GEMM, LAYER, *UNTUNED])

@@ -177,3 +177,15 @@ def test_host_time():
     for us, figure, end in ((shortest, least, min), (longest, most, max)):
         assert_agrees(us, [end(row.us(OURS) for row in rows)] * 2)
         assert_agrees(figure, speedup(rows, OURS, end, of="torch"))
+
+
+def test_host_time_at_a_new_size():
+    phrase = "takes # to # µs more than a warm one in `fused_moe`, and # to # in `group_gemm`"
+    figures = quoted(PERFORMANCE, "Host time", phrase)
+    rows = [row for row in stored("host") if row.case.suite == "new-size"]
+    for is_layer, ends in ((True, figures[:2]), (False, figures[2:])):
+        some = [row for row in rows if (row.case.projection == "fused_moe") == is_layer]
+        for figure, end in zip(ends, (min, max), strict=True):
+            assert_agrees(figure, [end(row.us(OURS) - row.us(records.WARM) for row in some)] * 2)
+    (mean,) = quoted(PERFORMANCE, "Host time", "the mean first call takes up to # µs")
+    assert_agrees(mean, [max(row.us(records.MEAN) for row in rows)] * 2)

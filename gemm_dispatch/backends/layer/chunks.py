@@ -12,7 +12,6 @@ CHUNK_PAIRS = 2**17
 """Bounds the scratch. Enough rows that reading the weights again for each chunk costs little."""
 
 _CPU_BYTES_PER_US = 2e4
-_SORTED_COUNTS = Counts()
 
 
 def chunk_count(problem: LayerProblem) -> int:
@@ -28,31 +27,32 @@ def chunk_of(problem: LayerProblem) -> LayerProblem:
 
 def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
     """One chunk's two ragged GEMMs, from and to contiguous scratch."""
-    if known := problem.derived.get("gemms"):  # each family asks for them several times
+    # Each family asks several times, and the layer's other sizes differ only in their rows.
+    tokens, known = problem.derived.get("gemms", (0, None))
+    if known and tokens == problem.tokens:
         return known  # type: ignore[no-any-return]
-    rows, dtype = chunk_of(problem).rows, problem.dtype
-
-    def gemm(n: int, k: int, w: Operand, bias: Operand | None, weighs_rows: bool) -> Problem:
-        x, out = (
-            contiguous_rows(rows, k, dtype, activation_format(w.format)),
-            contiguous_rows(rows, n, dtype),
-        )
-        options = _SORTED_COUNTS, problem.batch_invariant, weighs_rows
-        return Problem(
-            problem.device, dtype, problem.experts, rows, n, k, x, w, out, bias, *options
-        )
-
-    gemms = problem.derived["gemms"] = (
-        gemm(problem.projected, problem.hidden, problem.w13, problem.w13_bias, False),
-        gemm(
-            problem.hidden,
-            problem.intermediate,
-            problem.w2,
-            problem.w2_bias,
-            problem.weighs_products,
-        ),
-    )
+    rows = chunk_of(problem).rows
+    if known and min(rows, known[0].rows) > 1:
+        gemms = known[0].resized(rows), known[1].resized(rows)
+    else:
+        gemms = _gemms(problem, rows)
+    problem.derived["gemms"] = problem.tokens, gemms
     return gemms
+
+
+def _gemms(problem: LayerProblem, rows: int) -> tuple[Problem, Problem]:
+    def gemm(n: int, k: int, w: Operand, bias: Operand | None, weighs_rows: bool) -> Problem:
+        x = contiguous_rows(rows, k, problem.dtype, activation_format(w.format))
+        out = contiguous_rows(rows, n, problem.dtype)
+        options = Counts(), problem.batch_invariant, weighs_rows
+        sizes = problem.experts, rows, n, k
+        return Problem(problem.device, problem.dtype, *sizes, x, w, out, bias, *options)
+
+    hidden, inner, weighs = problem.hidden, problem.intermediate, problem.weighs_products
+    return (
+        gemm(problem.projected, hidden, problem.w13, problem.w13_bias, False),
+        gemm(hidden, inner, problem.w2, problem.w2_bias, weighs),
+    )
 
 
 def streaming_us(problem: LayerProblem, launches: int, elements: int) -> float:
