@@ -14,6 +14,7 @@ from gemm_dispatch.ops.layer import fused_moe
 from gemm_dispatch.ops.layer_weights import join_experts, shard_experts
 from gemm_dispatch.ops.linear import linear
 from gemm_dispatch.ops.masked import masked_group_gemm
+from gemm_dispatch.ops.masked_layer import masked_moe
 from gemm_dispatch.ops.prenorm import tf32_hc_prenorm_gemm
 from gemm_dispatch.ops.quantize import quantize_activations
 from gemm_dispatch.ops.route import route
@@ -38,6 +39,7 @@ __all__ = [
     "join_experts",
     "linear",
     "masked_group_gemm",
+    "masked_moe",
     "permute102_baddbmm_permute102",
     "quantize",
     "quantize_activations",

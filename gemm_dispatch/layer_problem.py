@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.formats import activation_format
-from gemm_dispatch.problem import Allocation, Changeable, Device, Operand, Problem, dtype_name
+from gemm_dispatch.problem import (
+    Allocation,
+    Changeable,
+    Device,
+    Operand,
+    Problem,
+    Scaled,
+    dtype_name,
+)
 
 
 @dataclass(frozen=True)
@@ -49,9 +57,9 @@ ACTIVATIONS = {
 
 
 class LayerTensors(NamedTuple):
-    """A call's tensors. The weights are a caller's, or else `Array`s for a kernel."""
+    """A call's tensors. `hidden` and the weights are a caller's, or else `Array`s for a kernel."""
 
-    hidden: Tensor
+    hidden: Any
     w13: Any
     w2: Any
     topk_weights: Tensor
@@ -63,8 +71,9 @@ class LayerTensors(NamedTuple):
     """None until the op has allocated it."""
 
     def of_tokens(self, some: slice) -> LayerTensors:
-        by_token = "hidden", "topk_weights", "topk_ids", "out"
-        return self._replace(**{name: getattr(self, name)[some] for name in by_token})
+        hidden = self.hidden.rows(some) if isinstance(self.hidden, Scaled) else self.hidden[some]
+        others = {name: getattr(self, name)[some] for name in ("topk_weights", "topk_ids", "out")}
+        return self._replace(hidden=hidden, **others)
 
 
 class Choices(NamedTuple):

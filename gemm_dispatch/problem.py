@@ -71,6 +71,14 @@ class Scaled(NamedTuple):
     scales: torch.Tensor | None
     extras: tuple[torch.Tensor, ...] = ()
 
+    def rows(self, some: slice | torch.Tensor) -> Scaled:
+        """Of activations. By way of bytes, since not every torch can index FP8."""
+        assert self.scales is not None
+        values, scales = self.values.view(torch.uint8)[some], self.scales[some]
+        if isinstance(some, torch.Tensor):  # indexing keeps the order of the strides
+            values, scales = values.contiguous(), scales.contiguous()
+        return Scaled(values.view(self.values.dtype), scales)
+
 
 Array = torch.Tensor | Scaled
 

@@ -198,6 +198,7 @@ def test_a_known_layer_is_right_at_new_sizes_without_being_checked_again(device,
 @pytest.mark.parametrize("name", ["hidden", "w13", "w2"])
 def test_out_may_not_overlap_an_input(name):
     arguments = good_arguments()
-    arguments["out"] = arguments[name].view(-1)[:24].view(3, 8)
+    arguments["hidden"] = ones(4, 8)[1:]  # `hidden` itself would do, but not one row further up
+    arguments["out"] = arguments[name].as_strided((3, 8), (8, 1), 0)
     with pytest.raises(ValueError, match=f"shares memory with {name}$"):
         fused_moe(**arguments)

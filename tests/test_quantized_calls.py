@@ -109,7 +109,7 @@ WRONG_TYPES = [
     (gemm, {"b": INT8[0]}, "b must be a plain tensor, got a QuantizedTensor: * linear"),
     (gemm, {"a": INT8_X}, "a must be a plain tensor"),
     (batched_gemm, {"b": INT8}, "b must be a plain tensor"),
-    (fused_moe, {"hidden": INT8_X}, "hidden must be a plain tensor"),
+    (fused_moe, {"hidden": INT8_X, "w13": ones(2, 4, 64)}, "w13 must have hidden's format int8"),
     (fused_moe, {"w13": quantize_activations(ones(2, 4, 64), "fp8_block")}, "w13 must come from"),
     (fused_moe, {"w2": ones(2, 64, 2).half()}, "w2 must have hidden's dtype"),
     (route, {"logits": INT8_X}, "logits must be a plain tensor"),

@@ -19,4 +19,16 @@ struct TokenLayout {
   bool is_aligned;  // whether 16 bytes divide its address and its outer stride
 };
 
+// With `counts`, rows lie in buffers of `capacity`, and a step skips those past a buffer's count.
+struct Mask {
+  const int* counts;
+  Divisor capacity;
+
+  GD_HOST_DEVICE bool skips(int row) const {
+    if (!counts) return false;
+    const int buffer = row / capacity;
+    return row - buffer * capacity >= counts[buffer];
+  }
+};
+
 }  // namespace gemm_dispatch

@@ -57,17 +57,15 @@ struct ActivateParams {
   Grid grid;
   Activation activation;
   Gate gate;
+  Mask mask;
+  Divisor lanes;  // the grid's rows for each buffer, which take its valid rows in turn
   const void* projected;
   void* activated;
 };
 
 template <class P>
-__global__ void __launch_bounds__(kThreads) activate_kernel(ActivateParams p) {
+__device__ __forceinline__ void activate_pack(const ActivateParams& p, int64_t start, int col) {
   using T = typename P::Element;
-  await_previous_kernel();
-  const int64_t start = int64_t(p.grid.row()) * p.grid.cols, col = p.grid.col();
-  if (col >= p.grid.cols) return;
-
   const auto gated = [&](float gate, float up) {  // 16 bits hide a Gate's error
     return std::is_same_v<T, float> ? exact_gate(p.activation, gate, up) : p.gate(gate, up);
   };
@@ -86,6 +84,17 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(ActivateParams p) {
     result = P::of([&](int i) { return gated(gates[i], ups[i]); });
   }
   result.store(p.activated, start + col);
+}
+
+template <class P>
+__global__ void __launch_bounds__(kThreads) activate_kernel(ActivateParams p) {
+  const int buffer = p.grid.row() / p.lanes, col = p.grid.col();
+  await_previous_kernel();
+  if (col >= p.grid.cols) return;
+  const int count = p.mask.counts ? min(p.mask.counts[buffer], p.mask.capacity) : 1;
+  GD_KEEP_LOOP
+  for (int row = p.grid.row() - buffer * p.lanes; row < count; row += p.lanes)
+    activate_pack<P>(p, (int64_t(buffer) * p.mask.capacity + row) * p.grid.cols, col);
 }
 
 struct CombineParams {
@@ -147,13 +156,17 @@ Gather plan_gather(DType dtype, int rows, int cols, TokenLayout layout) {
   });
 }
 
-Activate plan_activate(DType dtype, int rows, int cols, Activation activation) {
+Activate plan_activate(DType dtype, int rows, int capacity, int cols, Activation activation) {
+  constexpr int kMostLanes = 64;  // a block for every row would mostly start only to leave
+  const Divisor lanes(lesser(capacity, kMostLanes)), buffer_rows(capacity);
   return with_pack(dtype, cols, {cols, 1, true}, [&](auto pack) -> Activate {
-    const Grid grid(rows, cols, pack.kSize);
+    const Grid grid(rows / capacity * lanes, cols, pack.kSize);
     const Gate gate(activation);
     const Launch launch = launch_of(activate_kernel<decltype(pack)>);
-    return [=](cudaStream_t stream, const void* projected, void* activated) {
-      launch(grid.blocks(), stream, ActivateParams{grid, activation, gate, projected, activated});
+    return [=](cudaStream_t stream, const void* projected, const int* counts, void* activated) {
+      launch(grid.blocks(), stream,
+             ActivateParams{
+                 grid, activation, gate, {counts, buffer_rows}, lanes, projected, activated});
     };
   });
 }

@@ -22,8 +22,9 @@ using Gather = Step<const void* /*hidden*/, const int* /*row_tokens*/, void* /*r
 Gather plan_gather(DType dtype, int rows, int cols, TokenLayout hidden);
 
 // Writes [rows, cols], from an array that is twice as wide if the activation is gated.
-using Activate = Step<const void* /*projected*/, void* /*activated*/>;
-Activate plan_activate(DType dtype, int rows, int cols, Activation activation);
+// `capacity` and the counts are a Mask's; without counts `capacity` is 1.
+using Activate = Step<const void* /*projected*/, const int* /*counts*/, void* /*activated*/>;
+Activate plan_activate(DType dtype, int rows, int capacity, int cols, Activation activation);
 
 // out[t] = the sum of weight * rows[pair_rows[pair]] over t's valid pairs, in order, in fp32.
 // Null weights are ones.

@@ -14,7 +14,7 @@ constexpr int kWarp = 32, kThreads = 256, kLargestTeam = 1024;
 
 struct Spans {
   int count, length;  // a row's last may be shorter
-  Divisor per_row;
+  Divisor per_row, capacity;
 };
 
 struct Params {
@@ -23,6 +23,7 @@ struct Params {
   int teams_per_block, cols;
   TokenLayout layout;
   const void* x;
+  const int* counts;
   uint8_t* values;
   float* scales;
 };
@@ -121,6 +122,7 @@ __global__ void __launch_bounds__(kLargestTeam) quantize_kernel(const Params p) 
   // The branch also keeps the arithmetic above from being scheduled after the wait.
   if (__all_sync(~0u, left <= 0) && p.team_size <= kWarp) return;
   await_previous_kernel();
+  if (span < p.spans.count && Mask{p.counts, p.spans.capacity}.skips(row)) return;  // as a team
 
   P held[kHeld] = {};
   GD_UNROLL
@@ -160,19 +162,21 @@ Quantize plan_holding(Spans spans, int cols, TokenLayout layout) {
   const int blocks = ceil_div(spans.count, teams);
   const Launch launch(reinterpret_cast<const void*>(quantize_kernel<kFormat, P, kHeld, kFits>),
                       teams * team_size);
-  return [=](cudaStream_t stream, const void* x, uint8_t* values, float* scales) {
-    launch(blocks, stream, Params{spans, team_size, teams, cols, layout, x, values, scales});
-  };
+  return
+      [=](cudaStream_t stream, const void* x, const int* counts, uint8_t* values, float* scales) {
+        launch(blocks, stream,
+               Params{spans, team_size, teams, cols, layout, x, counts, values, scales});
+      };
 }
 
 template <Format kFormat>
-Quantize plan_format(DType dtype, int rows, int cols, TokenLayout layout) {
+Quantize plan_format(DType dtype, int rows, int capacity, int cols, TokenLayout layout) {
   const int length = kFormat == Format::kInt8 ? cols : lesser(cols, kFp8Block);
   const int per_row = ceil_div(cols, length);
   if (int64_t(rows) * per_row > INT32_MAX - kThreads) {
     throw std::length_error("the activations would have more than 2^31 scales");
   }
-  const Spans spans{rows * per_row, length, Divisor(per_row)};
+  const Spans spans{rows * per_row, length, Divisor(per_row), Divisor(capacity)};
 
   return with_pack(dtype, cols, layout, [&](auto pack) {
     using P = decltype(pack);
@@ -196,9 +200,11 @@ Quantize plan_format(DType dtype, int rows, int cols, TokenLayout layout) {
 
 }  // namespace
 
-Quantize plan_quantize(Format format, DType dtype, int rows, int cols, TokenLayout x) {
-  if (format == Format::kFp8Block) return plan_format<Format::kFp8Block>(dtype, rows, cols, x);
-  if (format == Format::kInt8) return plan_format<Format::kInt8>(dtype, rows, cols, x);
+Quantize plan_quantize(Format format, DType dtype, int rows, int capacity, int cols,
+                       TokenLayout x) {
+  if (format == Format::kFp8Block)
+    return plan_format<Format::kFp8Block>(dtype, rows, capacity, cols, x);
+  if (format == Format::kInt8) return plan_format<Format::kInt8>(dtype, rows, capacity, cols, x);
   throw std::invalid_argument("activations are quantised only to fp8_block or int8");
 }
 

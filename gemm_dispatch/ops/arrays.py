@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gemm_dispatch.backends.steps.quantize import quantize_rows
+from gemm_dispatch.backends.steps.quantize import device_counts, quantize_rows
 from gemm_dispatch.formats import FORMATS, activation_format, quantized_rows
 from gemm_dispatch.ops.checks import AnyTensor, require_quantizable
 from gemm_dispatch.ops.operands import operand
@@ -13,18 +13,23 @@ from gemm_dispatch.problem import Array, Operand, Scaled
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
 
-def any_quantized(first: object, second: object) -> bool:
-    return isinstance(first, QuantizedTensor) or isinstance(second, QuantizedTensor)
+def any_quantized(*arrays: object) -> bool:
+    return any(isinstance(array, QuantizedTensor) for array in arrays)
 
 
-def require_pair(x_name: str, x: AnyTensor, w_name: str, w: AnyTensor) -> None:
-    """`x` is activations and `w` weights, in formats that multiply."""
+def require_weights(x_name: str, x: AnyTensor, w_name: str, w: AnyTensor) -> None:
+    """`w` is weights that multiply plain activations of the dtype of `x`."""
     if isinstance(w, QuantizedTensor):
         require_quantizable(x_name, x)
         if w.block_rows != FORMATS[w.format].block_rows:
             raise TypeError(
                 f"{w_name} must come from quantize or from_checkpoint, got {w.format} activations"
             )
+
+
+def require_pair(x_name: str, x: AnyTensor, w_name: str, w: AnyTensor) -> None:
+    """`x` is activations and `w` weights, in formats that multiply."""
+    require_weights(x_name, x, w_name, w)
     if not isinstance(x, QuantizedTensor):
         return
     if x.block_rows != 1 or FORMATS[x.format].input_format != x.format:
@@ -44,10 +49,14 @@ def x_operand(x: AnyTensor, w: AnyTensor) -> Operand:
     return operand(x, "grc"[-len(x.shape) :])
 
 
-def kernel_operands(x: AnyTensor, w: AnyTensor) -> tuple[Array, Array]:
+def kernel_operands(
+    x: AnyTensor, w: AnyTensor, counts: Tensor | None = None
+) -> tuple[Array, Array]:
     """Those activations and their weights, the first quantised if the second needs that."""
     if (format := _format_to_quantize_to(x, w)) and isinstance(x, Tensor):
-        return quantize_rows(x.flatten(0, -2), format), as_array(w)
+        if counts is None or x.dim() == 2:
+            return quantize_rows(x, format), as_array(w)
+        return quantize_rows(x.flatten(0, 1), format, device_counts(counts, x)), as_array(w)
     return as_array(x), as_array(w)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -20,9 +21,9 @@ MAX_SIZE = 2**31 - 2**16
 
 
 def require_tensors(
-    required: dict[str, object], optional: dict[str, object], quantizable: Sequence[str] = ()
+    required: Mapping[str, object], optional: Mapping[str, object], quantizable: Sequence[str] = ()
 ) -> None:
-    for name, value in (required | optional).items():
+    for name, value in {**required, **optional}.items():
         if value is None and name in optional:
             continue
         if isinstance(value, QuantizedTensor):
@@ -30,13 +31,19 @@ def require_tensors(
                 continue
             raise TypeError(
                 f"{name} must be a plain tensor, got a QuantizedTensor: only the weights of "
-                "the grouped GEMMs, linear and fused_moe, and the x of all but the last, "
+                "the grouped GEMMs, linear and the layers, and the rows that they multiply, "
                 "may be quantised"
             )
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
         if value.layout != torch.strided or value.is_nested:
             raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+
+
+def require_size_types(**sizes: object) -> None:
+    for name, size in sizes.items():
+        if size is not None and not isinstance(size, (int, torch.SymInt, Integral)):
+            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
 
 
 def require_backend_name(backend: object) -> None:
@@ -100,9 +107,11 @@ def _side_parts(name: str, tensor: QuantizedTensor) -> dict[str, Tensor]:
     return named
 
 
-def require_well_formed(x: AnyTensor | None = None, **weights: AnyTensor) -> None:
+def require_well_formed(
+    x: AnyTensor | None = None, hidden: AnyTensor | None = None, **weights: AnyTensor
+) -> None:
     """A `QuantizedTensor`'s parts can be replaced, and kernels would read past the wrong ones."""
-    for name, tensor in {"x": x, **weights}.items():
+    for name, tensor in {"x": x, "hidden": hidden, **weights}.items():
         if not isinstance(tensor, QuantizedTensor):
             continue
         format = FORMATS[tensor.format]
@@ -145,7 +154,10 @@ def require_distinct_elements(out: Tensor, out_name: str = "out") -> None:
         reach += stride * (size - 1)
 
 
-def require_no_overlap(out: Tensor, out_name: str = "out", /, **inputs: AnyTensor | None) -> None:
+def require_no_overlap(
+    out: Tensor, out_name: str = "out", in_place: str = "", /, **inputs: AnyTensor | None
+) -> None:
+    """But it may be the very input that `in_place` names."""
     storage = out.untyped_storage()
     start, size = storage.data_ptr(), storage.nbytes()
     for name, tensor in inputs.items():
@@ -156,6 +168,8 @@ def require_no_overlap(out: Tensor, out_name: str = "out", /, **inputs: AnyTenso
             continue
         other = tensor.untyped_storage()  # nearly always elsewhere, which is quick to see
         if -other.nbytes() < other.data_ptr() - start < size and _may_overlap(out, tensor):
+            if name == in_place and tensor.is_set_to(out):
+                continue
             raise ValueError(
                 f"{out_name} must not overlap an input, but it shares memory with {name}"
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -50,9 +49,7 @@ def require_types(
 ) -> None:
     required = {"x": x, "weights": weights, counts_name(cumulative): counts}
     checks.require_tensors(required, {"bias": bias, "out": out}, ("x", "weights"))
-    for name, size in sizes.items():
-        if size is not None and not isinstance(size, (int, torch.SymInt, Integral)):
-            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+    checks.require_size_types(**sizes)
 
 
 def result_shape(
@@ -130,7 +127,7 @@ def launch(
     elif settings.checks_device_counts() and not torch.cuda.is_current_stream_capturing():
         require_counts_fit(counts, cumulative, x.shape)
     if type(weights) is QuantizedTensor:
-        plan.kernel(*arrays.kernel_operands(x, weights), bias, counts, out)
+        plan.kernel(*arrays.kernel_operands(x, weights, counts), bias, counts, out)
     else:
         plan.kernel(x, weights, bias, counts, out)
     return out

@@ -34,7 +34,7 @@ _OPTIONAL = tuple(LayerTensors._field_defaults)
 
 
 def fused_moe(
-    hidden: Tensor,
+    hidden: Tensor | QuantizedTensor,
     w13: Tensor | QuantizedTensor,
     w2: Tensor | QuantizedTensor,
     topk_weights: Tensor,
@@ -50,7 +50,7 @@ def fused_moe(
     """Sums `weight * (activation(x @ w13[e].T + w13_bias[e]) @ w2[e].T + w2_bias[e])` per token.
 
     Args:
-        hidden: `[T, H]`.
+        hidden: `[T, H]`. It may come from `quantize_activations`, in `w13`'s format.
         w13: `[E, 2I, H]`, with any strides: gate rows, then up rows. `swiglu_oai` interleaves
             them, and `relu2` has no gate, so it takes `[E, I, H]`.
         w2: `[E, H, I]`, with any strides. It and `w13` may each be quantised, in any format.
@@ -60,7 +60,7 @@ def fused_moe(
         w13_bias: one value for each row of `w13`.
         w2_bias: `[E, H]`.
         expert_map: int32 or int64: for each id, its index in `w13` and `w2`, or -1.
-        out: `[T, H]`, to write and return.
+        out: `[T, H]`, to write and return. It may be `hidden`.
         backend: the backend to force.
 
     Returns:
@@ -72,7 +72,7 @@ def fused_moe(
     _require_types(call)
     activation_named(activation)
     checks.require_backend_name(backend)
-    op = _QUANTIZED_OP if arrays.any_quantized(w13, w2) else _PLAIN_OP
+    op = _QUANTIZED_OP if arrays.any_quantized(hidden, w13, w2) else _PLAIN_OP
     return op(*call[:-1], activation, backend, out=out)
 
 
@@ -103,7 +103,7 @@ def layer_problem(call: LayerTensors, activation: str) -> LayerProblem:
         x=operand(hidden, "rc"),
         w13=operand(call.w13, "grc"),
         w2=operand(call.w2, "grc"),
-        out=result_operand(call.out, (1, tokens, size), hidden.element_size()),
+        out=result_operand(call.out, (1, tokens, size), hidden.dtype.itemsize),
         w13_bias=w13_bias,
         w2_bias=w2_bias,
         batch_invariant=settings.is_batch_invariant(),
@@ -114,12 +114,14 @@ def checked_layer_shape(call: LayerTensors, activation: str) -> tuple[int, int]:
     """The result's, once the arguments are found to fit. Sizes may be symbolic."""
     _require_types(call)
     shape = _result_shape(call, activation)
-    checks.require_well_formed(w13=call.w13, w2=call.w2)
+    checks.require_well_formed(hidden=call.hidden, w13=call.w13, w2=call.w2)
     return shape
 
 
-def require_separate_out(call: LayerTensors) -> None:
-    checks.require_no_overlap(call.out, **dict(zip(call._fields[:-1], call, strict=False)))
+def require_separate_out(call: LayerTensors, in_place: str = "") -> None:
+    checks.require_no_overlap(
+        call.out, "out", in_place, **dict(zip(call._fields[:-1], call, strict=False))
+    )
 
 
 def _strides(matrix: Tensor) -> tuple[int, int]:
@@ -139,7 +141,7 @@ def _require_types(call: LayerTensors) -> None:
     # Not `_asdict`, which torch.compile cannot trace.
     named = {name: call[at] for at, name in enumerate(LayerTensors._fields)}
     optional = {name: named.pop(name) for name in _OPTIONAL}
-    checks.require_tensors(named, optional, ("w13", "w2"))
+    checks.require_tensors(named, optional, ("hidden", "w13", "w2"))
 
 
 def _require_routing(
@@ -152,26 +154,40 @@ def _require_routing(
         raise ValueError(f"{name} must be on hidden's device {device}, got {tensor.device}")
 
 
-def _result_shape(call: LayerTensors, activation: str) -> tuple[int, int]:
-    hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map, out = call
+def require_experts(
+    hidden: AnyTensor,
+    w13: AnyTensor,
+    w2: AnyTensor,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    activation: str,
+    out: Tensor | None,
+) -> None:
+    """The weights fit each other and `hidden[..., H]`, and all are alike."""
     width = activation_named(activation).width
     rows_name = "I" if width == 1 else f"{width}I"
     arrays.require_pair("hidden", hidden, "w13", w13)
-    arrays.require_pair("hidden", hidden, "w2", w2)
-    checks.require_rank("hidden", hidden, "TH")
+    arrays.require_weights("hidden", hidden, "w2", w2)
     checks.require_rank("w2", w2, "EHI")
-    checks.require_rank("topk_ids", topk_ids, "Tk")
-    (tokens, size), (experts, _, intermediate), top_k = hidden.shape, w2.shape, topk_ids.shape[1]
+    size, (experts, _, intermediate) = hidden.shape[-1], w2.shape
     checks.require_shape("w2", w2, "EHI", (experts, size, intermediate))
     checks.require_shape("w13", w13, ("E", rows_name, "H"), (experts, width * intermediate, size))
-    checks.require_shape("topk_ids", topk_ids, "Tk", (tokens, top_k))
-    checks.require_shape("topk_weights", topk_weights, "Tk", (tokens, top_k))
     checks.require_shape("w13_bias", w13_bias, ("E", rows_name), (experts, width * intermediate))
     checks.require_shape("w2_bias", w2_bias, "EH", (experts, size))
-    checks.require_shape("out", out, "TH", (tokens, size))
     checks.require_alike(
         "hidden", hidden, w13=w13, w2=w2, w13_bias=w13_bias, w2_bias=w2_bias, out=out
     )
+
+
+def _result_shape(call: LayerTensors, activation: str) -> tuple[int, int]:
+    hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map, out = call
+    checks.require_rank("hidden", hidden, "TH")
+    require_experts(hidden, w13, w2, w13_bias, w2_bias, activation, out)
+    checks.require_rank("topk_ids", topk_ids, "Tk")
+    (tokens, size), top_k = hidden.shape, topk_ids.shape[1]
+    checks.require_shape("topk_ids", topk_ids, "Tk", (tokens, top_k))
+    checks.require_shape("topk_weights", topk_weights, "Tk", (tokens, top_k))
+    checks.require_shape("out", out, "TH", (tokens, size))
     _require_routing("topk_weights", topk_weights, (torch.float32, hidden.dtype), hidden.device)
     _require_routing("topk_ids", topk_ids, (torch.int32, torch.int64), hidden.device)
     if expert_map is not None:
@@ -200,15 +216,15 @@ def _run(call: LayerTensors, activation: str, backend: str | None) -> Tensor:
     if (plan := cached_plan(key) or resized_plan(key, out, backend)) is None:
         checks.require_backend_name(backend)
         problem = layer_problem(call, activation)
-        if hidden.is_meta:
-            return hidden.new_empty(hidden.shape) if out is None else out
+        if hidden.device.type == "meta":
+            return arrays.new_result(hidden, hidden.shape) if out is None else out
         plan = first_plan(key, problem, (problem.tokens, problem.hidden), backend)
 
     result: Tensor = plan.new_result() if out is None else out
     if out is not None:
-        require_separate_out(call)
+        require_separate_out(call, "hidden")
         torch.autograd.graph.increment_version(out)
-    w13, w2 = arrays.as_array(w13), arrays.as_array(w2)
+    hidden, w13, w2 = arrays.as_array(hidden), arrays.as_array(w13), arrays.as_array(w2)
     plan.kernel(LayerTensors(hidden, w13, w2, weights, ids, w13_bias, w2_bias, expert_map, result))
     return result
 
@@ -220,8 +236,9 @@ def _in_schema_order(*arguments: Any) -> tuple[LayerTensors, str, str | None]:
 
 _PLAIN_OP, _QUANTIZED_OP = plain_and_quantized_ops(
     "fused_moe",
-    "Tensor hidden, Array w13, Array w2, Tensor topk_weights, Tensor topk_ids, Tensor? w13_bias, "
+    "Array hidden, Array w13, Array w2, Tensor topk_weights, Tensor topk_ids, Tensor? w13_bias, "
     "Tensor? w2_bias, Tensor? expert_map, str activation, str? backend",
     lambda *arguments: _run(*_in_schema_order(*arguments)),
     lambda *arguments: _result_shape(*_in_schema_order(*arguments)[:2]),
+    in_place="hidden",
 )

@@ -40,7 +40,7 @@ def masked_group_gemm(
     Returns:
         `[E, M, N]`. The rows past an expert's count may hold anything.
     """
-    counts = _as_tensor(expert_counts)
+    counts = counts_tensor(expert_counts)
     if x is not None and weights is not None and is_plain_call(x, weights, counts, bias, out):
         return _run(x, weights, counts, expected_rows, bias, backend, out)
     experts.require_types(x, weights, counts, False, bias, out, expected_rows=expected_rows)
@@ -57,7 +57,7 @@ def masked_group_gemm_problem(
     bias: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Problem:
-    counts = _as_tensor(expert_counts)
+    counts = counts_tensor(expert_counts)
     experts.require_types(x, weights, counts, False, bias, out, expected_rows=expected_rows)
     buffers, capacity, _ = _result_shape(x, weights, counts, None, bias, None, out)
     if expected_rows is None:
@@ -68,7 +68,7 @@ def masked_group_gemm_problem(
     return experts.problem(x, weights, counts, False, bias, out, rows)
 
 
-def _as_tensor(expert_counts: CountsLike) -> Tensor:
+def counts_tensor(expert_counts: CountsLike) -> Tensor:
     if expert_counts is None:
         raise TypeError("expert_counts must be a tensor or a list of ints, got None")
     return as_counts(expert_counts, None)[0]

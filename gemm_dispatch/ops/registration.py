@@ -138,7 +138,8 @@ class RegisteredOp:
     """Registers `name`, which returns its result, and `name_out`, which writes it.
 
     `body` and `result_shape` take the schema's arguments and then `out`; `result_shape` also
-    checks them. The result has the dtype and device of the first argument.
+    checks them. The result has the dtype and device of the first argument. `out` may be the
+    argument that `in_place` names.
     """
 
     def __init__(
@@ -149,6 +150,7 @@ class RegisteredOp:
         result_shape: Callable[..., tuple[int, ...]],
         *,
         reads_host: bool = False,
+        in_place: str = "",
     ) -> None:
         def write(*args: Any) -> None:
             body(*args)
@@ -156,7 +158,7 @@ class RegisteredOp:
         def check(*args: Any) -> None:
             result_shape(*args)
 
-        self._result_shape = result_shape
+        self._result_shape, self._in_place = result_shape, in_place
         self._returning = ReturningOp(
             name,
             arguments,
@@ -183,7 +185,8 @@ class RegisteredOp:
             if not _is_compiling() and not _dispatch_modes():
                 require_distinct_elements(out)
                 inputs = zip(self._schema.names, args, strict=True)
-                require_no_overlap(out, **{n: a for n, a in inputs if isinstance(a, AnyTensor)})
+                tensors = {name: a for name, a in inputs if isinstance(a, AnyTensor)}
+                require_no_overlap(out, "out", self._in_place, **tensors)
             out.copy_(self._returning(*args))
         else:
             self._writing(*flat, out)
@@ -191,17 +194,10 @@ class RegisteredOp:
 
 
 def plain_and_quantized_ops(
-    name: str,
-    arguments: str,
-    body: Callable[..., Tensor],
-    result_shape: Callable[..., tuple[int, ...]],
-    *,
-    reads_host: bool = False,
+    name: str, arguments: str, *functions: Callable[..., Any], **options: Any
 ) -> tuple[RegisteredOp, RegisteredOp]:
     """`name`, whose `Array`s are just tensors, and `name_quantized`."""
     return (
-        RegisteredOp(
-            name, arguments.replace("Array ", "Tensor "), body, result_shape, reads_host=reads_host
-        ),
-        RegisteredOp(f"{name}_quantized", arguments, body, result_shape, reads_host=reads_host),
+        RegisteredOp(name, arguments.replace("Array ", "Tensor "), *functions, **options),
+        RegisteredOp(f"{name}_quantized", arguments, *functions, **options),
     )

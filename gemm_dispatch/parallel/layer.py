@@ -63,6 +63,7 @@ def expert_parallel_moe(
     Returns:
         `[T, H]`.
     """
+    checks.require_tensors({"hidden": hidden}, {})
     tensors = LayerTensors(hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, out=out)
     shape, inputs = checked_layer_shape(tensors, activation), tensors[:-1]
     checks.require_backend_name(backend)

@@ -150,7 +150,12 @@ def _gathering_gemm(problem: LayerProblem, variant: Variant) -> FirstHalf:
     first, second = chunks.layer_gemms(problem)
     x_format, out_format, size = first.x.format, second.x.format, (second.rows, second.k)
     tokens = chunks.chunk_of(problem).tokens
-    x = contiguous_rows(tokens, problem.hidden, problem.dtype, x_format) if x_format else problem.x
+    to_quantize = None if problem.x.format else x_format
+    x = (
+        contiguous_rows(tokens, problem.hidden, problem.dtype, x_format)
+        if to_quantize
+        else problem.x
+    )
     out = contiguous_rows(*size, problem.dtype)
     # In memory a token's choices share one row of x, and out has only the activations.
     in_memory = first.but(k=first.k // problem.top_k, n=second.k)
@@ -164,12 +169,11 @@ def _gathering_gemm(problem: LayerProblem, variant: Variant) -> FirstHalf:
     written_format = x_format if _quantizes(first, variant) else None
 
     def run(call: LayerTensors, order: Order) -> Array:
-        hidden = call.hidden
-        rows = quantize_rows(hidden, x_format) if x_format else hidden
+        rows = quantize_rows(call.hidden, to_quantize) if to_quantize else call.hidden
         activated = (
-            Scaled(*empty_rows(hidden, written_format, size))
+            Scaled(*empty_rows(call.out, written_format, size))
             if written_format
-            else hidden.new_empty(size=size)
+            else call.out.new_empty(size=size)
         )
         arrays = *addresses(rows), *addresses(call.w13), *addresses(activated)
         launch(

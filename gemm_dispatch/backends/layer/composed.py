@@ -14,7 +14,7 @@ from gemm_dispatch.backends.steps.compiled import CompiledSteps
 from gemm_dispatch.backends.steps.in_torch import TorchSteps
 from gemm_dispatch.backends.steps.protocol import Order, Steps
 from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
-from gemm_dispatch.problem import Array
+from gemm_dispatch.problem import Array, Scaled
 
 
 def fastest_steps(chunk: LayerProblem) -> Steps:
@@ -52,10 +52,13 @@ class Composed(SortingFamily):
         projected_size, activated_size = (up.rows, up.n), (up.rows, down.k)
 
         def first_half(call: LayerTensors, order: Order) -> Array:
-            activated = call.hidden.new_empty(size=activated_size)
+            activated = call.out.new_empty(size=activated_size)
             if project:
-                projected = call.hidden.new_empty(size=projected_size)
-                x = steps.quantize(steps.gather(call.hidden, order.row_tokens), up.x.format)
+                projected = call.out.new_empty(size=projected_size)
+                if isinstance(call.hidden, Scaled):
+                    x: Array = call.hidden.rows(order.row_tokens)
+                else:
+                    x = steps.quantize(steps.gather(call.hidden, order.row_tokens), up.x.format)
                 project(x, call.w13, call.w13_bias, order.counts, projected)
                 steps.activate(projected, activated)
             return steps.quantize(activated, down.x.format)

@@ -36,6 +36,8 @@ class DirectFamily(PairedFamily):
         most_tiles = problem.rows * max(problem.projected, problem.hidden) // _NARROWEST_TILE
         if not problem.multiplies or problem.rows > MAX_PAIRS or most_tiles >= 2**30:
             return ["is only for a decode step"]
+        if problem.x.format:
+            return ["takes only plain tokens"]
         if problem.batch_invariant:
             return ["does not round as a large batch does"]
         return [

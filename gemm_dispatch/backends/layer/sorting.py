@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+from torch import Tensor
+
 from gemm_dispatch.backends.contract import Kernel
 from gemm_dispatch.backends.layer.chunks import chunk_count, chunk_of, layer_gemms
 from gemm_dispatch.backends.layer.paired import Estimates, PairedFamily
@@ -31,14 +33,20 @@ class SortingFamily(PairedFamily):
 
         def run_chunk(call: LayerTensors) -> None:
             order = sort(call.topk_ids, call.topk_weights, call.expert_map)
-            activated, products = first(call, order), call.hidden.new_empty(size=products_size)
+            activated, products = first(call, order), call.out.new_empty(size=products_size)
             multiply(activated, call.w2, call.w2_bias, order.counts, products, order.row_weights)
             weights = call.topk_weights if order.row_weights is None else None
             combine(products, weights, order.pair_rows, call.out)
 
         def run_chunks(call: LayerTensors) -> None:
             last = problem.tokens - chunk.tokens
-            for start in (*range(0, last, chunk.tokens), last):
+            tail = call.of_tokens(slice(last, None))
+            if isinstance(tail.hidden, Tensor) and tail.hidden.data_ptr() == tail.out.data_ptr():
+                # It redoes a few tokens, which by then are overwritten.
+                copy = tail.hidden.new_empty_strided(tail.hidden.shape, tail.hidden.stride())
+                tail = tail._replace(hidden=copy.copy_(tail.hidden))
+            for start in range(0, last, chunk.tokens):
                 run_chunk(call.of_tokens(slice(start, start + chunk.tokens)))
+            run_chunk(tail)
 
         return run_chunk if chunk is problem else run_chunks

@@ -45,7 +45,7 @@ class CompiledSteps:
             activation = native_activation(problem.activation)
             self._gather = module.plan_gather(card, dtype, rows, hidden, native_layout(problem.x))
             self._activate = module.plan_activate(
-                card, dtype, rows, problem.intermediate, activation
+                card, dtype, rows, 1, problem.intermediate, activation
             )
 
     def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Order:
@@ -72,7 +72,7 @@ class CompiledSteps:
         return gathered
 
     def activate(self, projected: Tensor, activated: Tensor) -> None:
-        self._activate(self._stream(), projected.data_ptr(), activated.data_ptr())
+        self._activate(self._stream(), projected.data_ptr(), 0, activated.data_ptr())
 
     def quantize(self, rows: Tensor, format: str | None) -> Array:
         return quantize_rows(rows, format) if format else rows

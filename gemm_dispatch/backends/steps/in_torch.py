@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
@@ -35,10 +34,18 @@ def activate(activation: Activation, projected: Tensor) -> Tensor:
     return up * gate * torch.sigmoid(activation.alpha * gate)
 
 
+def activate_widely(activation: Activation, projected: Tensor, is_invariant: bool) -> Tensor:
+    """In at least fp32."""
+    wide = projected.to(torch.promote_types(projected.dtype, torch.float32))
+    if is_invariant:  # a processor's vector and scalar exponentials differ
+        return row_by_row(lambda row: activate(activation, row[None])[0], wide)
+    return activate(activation, wide)
+
+
 class TorchSteps:
     def __init__(self, problem: LayerProblem) -> None:
         self._experts, self._top_k = problem.experts, problem.top_k
-        self._activation = functools.partial(activate, problem.activation)
+        self._activation = problem.activation
         self._weighs = problem.weighs_products
         self._is_invariant = problem.batch_invariant
         self._wide = torch.promote_types(problem.dtype, torch.float32)
@@ -60,11 +67,7 @@ class TorchSteps:
         return hidden.index_select(0, row_tokens).contiguous()
 
     def activate(self, projected: Tensor, activated: Tensor) -> None:
-        wide = projected.to(self._wide)
-        if self._is_invariant:  # a processor's vector and scalar exponentials differ
-            activated.copy_(row_by_row(lambda row: self._activation(row[None])[0], wide))
-        else:
-            activated.copy_(self._activation(wide))
+        activated.copy_(activate_widely(self._activation, projected, self._is_invariant))
 
     def quantize(self, rows: Tensor, format: str | None) -> Array:
         return quantize_in_torch(rows, format) if format else rows

@@ -9,19 +9,32 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.backends.native.extension import kernels, why_no_steps
-from gemm_dispatch.backends.native.launch import on_card
+from gemm_dispatch.backends.native.launch import address, on_card
 from gemm_dispatch.backends.native.shapes import native_dtype, native_layout
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Scaled
 
-Quantizer = Callable[[Tensor], Scaled]
+Quantizer = Callable[[Tensor, Tensor | None], Scaled]
 _COMPILED_FORMATS = "fp8_block", "int8"
 
 
-def quantize_rows(x: Tensor, format: str) -> Scaled:
-    """`x` is 2-D, with any strides. The values and the scales are contiguous."""
-    misalignment = x.data_ptr() % VECTOR_BYTES
-    return plan_quantizer(format, x.device, x.dtype, x.shape, x.stride(), misalignment)(x)
+def quantize_rows(x: Tensor, format: str, counts: Tensor | None = None) -> Scaled:
+    """`x` is 2-D, with any strides. The values and the scales are contiguous.
+
+    With `device_counts`, its rows are as many equal buffers, and only the valid ones matter.
+    """
+    layout = x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES
+    buffers = 1 if counts is None else len(counts)
+    return plan_quantizer(format, x.device, x.dtype, *layout, buffers)(x, counts)
+
+
+def device_counts(counts: Tensor, x: Tensor) -> Tensor | None:
+    """The valid rows of `x[E, M, K]` as the steps read them; None if they would have to be sent."""
+    if not counts.is_cuda:
+        return None
+    return (
+        counts if counts.dtype == torch.int32 else counts.clamp(0, x.shape[1]).int()
+    ).contiguous()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -31,15 +44,15 @@ def plan_quantizer(
     dtype: torch.dtype,
     shape: tuple[int, int],
     strides: tuple[int, int],
-    misalignment: int = 0,
+    misalignment: int,
+    buffers: int,
 ) -> Quantizer:
-    """`quantize_rows` for callers that know their `x` in advance, and so can skip the look-up."""
     described = Device.of(device)
     has_kernel = format in _COMPILED_FORMATS and dtype in (*HALF_DTYPES, torch.float32)
     if not has_kernel or 0 in shape or why_no_steps(described):
-        return functools.partial(quantize_in_torch, format=format)
+        return lambda x, counts: quantize_in_torch(x, format)
     layout = Operand.of((1, *shape), (0, *strides), misalignment, dtype.itemsize)
-    return _kernel_quantizer(format, described, dtype, *shape, layout)
+    return _kernel_quantizer(format, described, dtype, shape, buffers, layout)
 
 
 def empty_rows(beside: Tensor, format: str, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -58,17 +71,29 @@ def quantize_in_torch(x: Tensor, format: str) -> Scaled:
 
 
 def _kernel_quantizer(
-    format: str, device: Device, dtype: torch.dtype, rows: int, cols: int, layout: Operand
+    format: str,
+    device: Device,
+    dtype: torch.dtype,
+    shape: tuple[int, int],
+    buffers: int,
+    layout: Operand,
 ) -> Quantizer:
+    rows, cols = shape
     card, current_stream = device.handle.index, torch._C._cuda_getCurrentRawStream
     native_format = getattr(kernels().Format, format)
     launch = on_card(device, kernels().plan_quantize)(
-        card, native_format, native_dtype(dtype), rows, cols, native_layout(layout)
+        card, native_format, native_dtype(dtype), rows, rows // buffers, cols, native_layout(layout)
     )
 
-    def quantize(x: Tensor) -> Scaled:
-        values, scales = empty_rows(x, format, (rows, cols))
-        launch(current_stream(card), x.data_ptr(), values.data_ptr(), scales.data_ptr())
+    def quantize(x: Tensor, counts: Tensor | None) -> Scaled:
+        values, scales = empty_rows(x, format, shape)
+        launch(
+            current_stream(card),
+            x.data_ptr(),
+            address(counts),
+            values.data_ptr(),
+            scales.data_ptr(),
+        )
         return Scaled(values, scales)
 
     return on_card(device, quantize)

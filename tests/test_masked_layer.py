@@ -1,0 +1,122 @@
+"""`masked_moe` against float64."""
+
+import re
+
+import pytest
+import torch
+from harness import FORMATS, make_layer, poison, quantized_layer
+from harness.compiling import compiled, fresh_compiler  # noqa: F401
+from harness.memory import poisoned_allocations
+from harness.quantized import BYTE_FORMATS
+from harness.reference import assert_equal
+from torch import ones
+
+from gemm_dispatch import masked_moe, quantize_activations
+from gemm_dispatch.layer_problem import ACTIVATIONS
+
+COUNTS, CAPACITY = [0, 150, 1, 67], 150
+
+
+class Buffers:
+    """The tokens of a layer in which each has one expert, at a weight of 1."""
+
+    def __init__(self, device, format=None, dtype=torch.bfloat16, inner=160, **options):
+        self.counts = torch.tensor(COUNTS, dtype=torch.int32, device=device)
+        ids = torch.arange(len(COUNTS)).repeat_interleave(torch.tensor(COUNTS))[:, None]
+        case = make_layer(device, ids, len(COUNTS), 272, inner, dtype, bias="row", **options)
+        case.weights.fill_(1)
+        self.case = case = quantized_layer(case, format) if format else case
+        self.valid = torch.arange(CAPACITY, device=device) < self.counts[:, None]
+        self.hidden = poison(case.hidden.new_empty(len(COUNTS), CAPACITY, 272))
+        self.hidden[self.valid] = case.hidden
+
+    def __call__(self, hidden=None, counts=None, op=masked_moe, **options):
+        case, options = self.case, self.case.kwargs | options
+        del options["expert_map"]
+        counts = self.counts if counts is None else counts
+        return op(self.hidden if hidden is None else hidden, case.w13, case.w2, counts, **options)
+
+    def check(self, result):
+        self.case.check(result[self.valid])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("dtype, inner", [(torch.float16, 1160), (torch.float32, 35)])
+def test_activations(device, activation, dtype, inner):
+    buffers = Buffers(device, dtype=dtype, inner=inner, activation=activation)
+    with poisoned_allocations():
+        buffers.check(buffers())
+
+
+@pytest.mark.parametrize("format", [None, *FORMATS, ("int4", "int8")], ids=str)
+def test_formats_and_every_form_of_counts(device, format):
+    buffers = Buffers(device, format)
+    too_many = buffers.counts.where(buffers.counts < CAPACITY, 2**31 - 1).where(
+        buffers.counts > 0, -3
+    )
+    forms = [
+        COUNTS,
+        buffers.counts,
+        buffers.counts.long(),
+        buffers.counts.repeat_interleave(2)[::2],
+    ]
+    for counts in forms + [too_many, too_many.long() << 3 * (too_many > CAPACITY)] * (
+        device.type == "cuda"
+    ):
+        with poisoned_allocations():
+            buffers.check(buffers(counts=counts, expected_rows=200))
+
+
+@pytest.mark.parametrize("format", BYTE_FORMATS)
+def test_quantised_rows_and_in_place_give_the_same_bits(device, format):
+    buffers = Buffers(device, format)
+    expected, ready = buffers()[buffers.valid], quantize_activations(buffers.hidden, format)
+    ready.scales = ready.scales.mT.contiguous().mT  # as DeepEP lays them out
+    assert_equal(buffers(ready)[buffers.valid], expected)
+    assert buffers(out=buffers.hidden) is buffers.hidden
+    assert_equal(buffers.hidden[buffers.valid], expected)
+
+
+def test_it_compiles(device):
+    buffers = Buffers(device, "fp8_block")
+    buffers.case = buffers.case.map(lambda tensor: tensor.clone())
+    buffers.check(buffers(op=compiled(masked_moe)[0]))
+
+
+def test_a_graph_follows_the_counts(cuda):
+    buffers, graph = Buffers(cuda, "fp8_block"), torch.cuda.CUDAGraph()
+    counts = torch.zeros_like(buffers.counts)
+    buffers(counts=counts)
+    with torch.cuda.graph(graph):
+        result = buffers(counts=counts)
+    counts.copy_(buffers.counts)
+    graph.replay()
+    buffers.check(result)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 8, 4), (2, 0, 8, 4), (2, 3, 0, 4), (2, 3, 8, 0)])
+def test_empty_sizes(device, shape):
+    e, m, h, i = shape
+    operands = (ones(sizes, device=device) for sizes in ((e, m, h), (e, 2 * i, h), (e, h, i)))
+    result = masked_moe(*operands, torch.full((e,), m, device=device))
+    assert result.shape == (e, m, h) and not result.any()
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"hidden": ones(3, 8)}, "hidden must have shape [E, M, H], got [3, 8]"),
+        ({"hidden": ones(1, 3, 8)}, "hidden must have shape [E, M, H] = [2, 3, 8]"),
+        ({"w13": ones(2, 5, 8)}, "w13 must have shape [E, 2I, H] = [2, 10, 8]"),
+        ({"w2": None}, "w2 must be a tensor"),
+        ({"expert_counts": [1]}, "expert_counts must have shape [E] = [2]"),
+        ({"expert_counts": [1, 4]}, "expert_counts"),
+        ({"expected_rows": "3"}, "expected_rows must be an int"),
+        ({"activation": "tanh"}, "activation must be one of"),
+        ({"out": ones(2, 3, 9)}, "out must have shape [E, M, H]"),
+    ],
+)
+def test_a_bad_argument_is_named(changes, message):
+    good = {"hidden": ones(2, 3, 8), "w13": ones(2, 10, 8), "w2": ones(2, 8, 5)}
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        masked_moe(**good | {"expert_counts": [1, 2]} | changes)
