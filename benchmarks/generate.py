@@ -19,20 +19,10 @@ import transformers
 from torch import Tensor
 
 import gemm_dispatch.integrations.transformers  # noqa: F401
+from benchmarks.random_qwen import SIZES as QWEN3_30B_A3B
 from gemm_dispatch.problem import Device
 
 STOCK, OURS = "grouped_mm", "gemm_dispatch"
-QWEN3_30B_A3B = {
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-}
 TINY = QWEN3_30B_A3B | {
     "vocab_size": 512,
     "hidden_size": 64,

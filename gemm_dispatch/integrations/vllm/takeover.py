@@ -1,0 +1,58 @@
+"""Decides for each layer as vLLM builds it, and says what was decided."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from typing import Any
+
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+from gemm_dispatch.integrations.vllm.eligibility import require_supported
+from gemm_dispatch.integrations.vllm.method import take_over
+from gemm_dispatch.integrations.vllm.schemes import Unsupported, scheme_of
+
+_OURS = ""
+_vllms_method = RoutedExperts._get_quant_method
+_unreported: collections.Counter[str] = collections.Counter()
+logger = init_logger("vllm.gemm_dispatch")
+
+
+def install() -> None:
+    # Not `register_oot`, which misses the layers of a model that has its own subclass.
+    RoutedExperts._get_quant_method = _choose_method
+    # A compiled graph holds a layer's padding, so vLLM's cache must tell ours from its own.
+    envs.environment_variables["GEMM_DISPATCH_VLLM"] = lambda: True
+
+
+@functools.wraps(_vllms_method)
+def _choose_method(layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+    method = _vllms_method(layer, prefix, quant_config, moe_config)
+    try:
+        scheme = scheme_of(method)
+        require_supported(layer, scheme)
+    except Unsupported as reason:
+        _unreported[str(reason)] += 1
+    else:
+        take_over(method, layer, scheme)
+        _unreported[_OURS] += 1
+
+    process = method.process_weights_after_loading
+
+    def report_and_process(layer: Any) -> None:
+        _report()  # by now the whole model is built
+        process(layer)
+
+    method.process_weights_after_loading = report_and_process
+    return method
+
+
+def _report() -> None:
+    if total := _unreported.total():
+        ours = _unreported.pop(_OURS, 0)
+        reasons = "".join(f"; {count} stay vLLM's: {why}" for why, count in _unreported.items())
+        say = logger.warning if reasons else logger.info
+        say("gemm_dispatch runs %d of %d expert layers%s", ours, total, reasons)
+        _unreported.clear()

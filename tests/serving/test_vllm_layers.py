@@ -1,0 +1,253 @@
+"""Layers that vLLM builds and loads, on our kernels."""
+
+import dataclasses
+
+import pytest
+import torch
+from harness import make_layer, vllm_layers
+from harness.published import CONFIGS, int4
+from harness.reference import assert_equal
+from harness.vllm_layers import DEVICE, EXPERTS, HIDDEN, Checkpoint, build, is_ours
+from vllm.model_executor.layers.fused_moe import (
+    RoutedExperts,
+    UnquantizedFusedMoEMethod,
+    modular_kernel,
+)
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
+    MoEPrepareAndFinalizeNoDPEPModular,
+)
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceDelegate
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.model_loader import reload
+
+from gemm_dispatch import batch_invariant, quantize_activations, settings
+from gemm_dispatch.integrations.vllm import eligibility, method, takeover
+
+pytestmark = [pytest.mark.gpu] * (DEVICE.type == "cuda")
+every_kind = pytest.mark.parametrize("kind", CONFIGS)
+
+
+@pytest.fixture(autouse=True)
+def engine():
+    with vllm_layers.engine() as config:
+        yield config
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    lines = []
+    for level in ("info", "warning"):
+        monkeypatch.setattr(takeover.logger, level, lambda text, *args: lines.append(text % args))
+    return lines
+
+
+@every_kind
+def test_a_checkpoint_loads_right_and_is_held_once(kind, logged):
+    checkpoint = Checkpoint(kind)
+    layer = checkpoint.layer()
+    checkpoint.case.check(checkpoint.run(layer))
+    assert logged == ["gemm_dispatch runs 1 of 1 expert layers"]
+
+    held = {p.untyped_storage().data_ptr(): p.nbytes for p in layer.parameters()}
+    for weights in layer.quant_method.weights.operands()[:2]:
+        for part in getattr(weights, "parts", [weights]):
+            assert part.untyped_storage().data_ptr() in held
+    assert sum(held.values()) < 1.02 * (checkpoint.case.w13.nbytes + checkpoint.case.w2.nbytes)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "swigluoai"])
+def test_gated_activations(activation):
+    checkpoint = Checkpoint("bf16", activation=activation)
+    checkpoint.case.check(checkpoint.run(checkpoint.layer()))
+
+
+def test_relu2_without_a_gate():
+    case = make_layer(DEVICE, [[0, 3]], EXPERTS, HIDDEN, 512, activation="relu2")
+    layer = build(None, activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None))
+    layer.w13_weight.copy_(case.w13), layer.w2_weight.copy_(case.w2)
+    layer.quant_method.process_weights_after_loading(layer)
+    case.check(layer.forward_modular(case.hidden, case.weights, case.ids))
+
+
+@pytest.mark.parametrize("kind", sorted(CONFIGS.keys() - {"gpt-oss"}))
+@pytest.mark.parametrize("split", ["tp", "ep"])
+def test_two_ranks_add_up_to_the_layer(kind, split):
+    checkpoint, total = Checkpoint(kind), 0
+    for rank in range(2):
+        parallel = {f"{split}_size": 2, f"{split}_rank": rank, "use_ep": split == "ep"}
+        layer = checkpoint.layer(parallel=parallel)
+        assert is_ours(layer) and layer.local_num_experts == EXPERTS // (1 + (split == "ep"))
+        total += checkpoint.run(layer).double()
+    exact = checkpoint.case.reference.exact
+    assert (total - exact).norm() / exact.norm() < (0.04 if "8" in kind else 0.008)
+
+
+def test_mxfp4_shards_are_padded_only_to_whole_groups():
+    layer = build(
+        CONFIGS["gpt-oss"],
+        inner=2880,
+        activation="swigluoai",
+        parallel={"tp_size": 4},
+        has_bias=True,
+    )
+    assert is_ours(layer) and layer.w2_weight.shape == (EXPERTS, HIDDEN, 736 // 2)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "int4"])
+def test_routing_weights_on_the_input(kind):
+    checkpoint = Checkpoint(kind, top_k=1)
+    case, layer = checkpoint.case, checkpoint.layer(apply_router_weight_on_input=True)
+    weighted = case.hidden * case.weights.to(case.hidden.dtype)
+    case.but(hidden=weighted, weights=torch.ones_like(case.weights)).check(checkpoint.run(layer))
+
+
+def travelling(rows, quant_config):
+    if quant_config.quant_dtype is None:
+        return rows, None
+    assert quant_config.block_shape == [128, 128]
+    return quantize_activations(rows, "fp8_block").parts
+
+
+class RowsCarrier(MoEPrepareAndFinalizeNoDPEPModular):
+    """Hands tokens over as a high-throughput all-to-all does."""
+
+    def prepare(self, a1, weights, ids, experts, expert_map, on_input, config, defer_input_quant):
+        assert not defer_input_quant
+        return *travelling(a1, config), None, ids.long(), weights
+
+
+class BuffersCarrier(MoEPrepareAndFinalizeNoDPEPModular):
+    """And as a low-latency one does."""
+
+    activation_format = modular_kernel.FusedMoEActivationFormat.BatchedExperts
+
+    def max_num_tokens_per_rank(self):
+        return 32
+
+    def prepare(self, a1, weights, ids, experts, expert_map, on_input, config, defer_input_quant):
+        assert not defer_input_quant
+        chosen = torch.nn.functional.one_hot(ids.long().flatten(), experts)
+        self.places = ((chosen.cumsum(0) - 1) * chosen).sum(1).view(ids.shape)
+        buffers = a1.new_full((experts, 32, a1.shape[1]), torch.nan)
+        buffers[ids, self.places] = a1[:, None]
+        counts = modular_kernel.ExpertTokensMetadata(chosen.sum(0).int(), None)
+        return *travelling(buffers, config), counts, None, None
+
+    def finalize(self, output, buffers, weights, ids, on_input, reducer):
+        assert isinstance(reducer, TopKWeightAndReduceDelegate)
+        output.copy_((buffers[ids, self.places] * weights[..., None]).sum(1))
+
+
+@every_kind
+@pytest.mark.parametrize("carrier", [RowsCarrier, BuffersCarrier])
+def test_an_all_to_all_carries_the_tokens(kind, carrier, monkeypatch):
+    monkeypatch.setattr(method, "maybe_make_prepare_finalize", lambda *_, **__: carrier())
+    checkpoint = Checkpoint(kind)
+    checkpoint.case.check(checkpoint.run(checkpoint.layer()))
+
+
+@every_kind
+def test_rebalancing_moves_whole_experts(kind):
+    checkpoint = Checkpoint(kind)
+    layer, case = checkpoint.layer(), checkpoint.case
+    before = checkpoint.run(layer)
+    assert layer.quant_method.supports_eplb
+    for by_expert in layer.get_expert_weights():
+        as_bytes = by_expert.view(torch.uint8)
+        as_bytes.copy_(as_bytes.roll(1, 0))
+    assert_equal(layer.forward_modular(case.hidden, case.weights, (case.ids + 1) % EXPERTS), before)
+
+
+@every_kind
+def test_a_reload_writes_where_a_graph_reads(kind):
+    first, second = Checkpoint(kind), Checkpoint(kind, seed=1)
+    layer = first.build()
+    with DEVICE:
+        reload.record_metadata_for_reloading(layer)
+    first.load_into(layer)
+    layer.quant_method.process_weights_after_loading(layer)
+    first.run(layer)
+    addresses = [parameter.data_ptr() for parameter in layer.parameters()]
+
+    reload.initialize_layerwise_reload(layer)
+    second.load_into(layer)
+    reload.finalize_layerwise_reload(layer, None)
+    second.case.check(second.run(layer))
+    assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
+
+
+def test_vllms_batch_invariant_mode_is_ours(monkeypatch):
+    checkpoint, modes = Checkpoint("bf16"), []
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    layer, is_invariant = checkpoint.layer(), settings.is_batch_invariant
+    layer.quant_method.moe_kernel.fused_experts.run(
+        lambda *_, **__: modes.append(is_invariant()), None
+    )
+    with batch_invariant():
+        expected = checkpoint.case()
+    assert_equal(checkpoint.run(layer), expected)
+    assert modes == [True]
+
+
+class OwnMethod(UnquantizedFusedMoEMethod):
+    pass
+
+
+class OwnConfig(Fp8Config):
+    def get_quant_method(self, layer, prefix):
+        return OwnMethod(layer.moe_config)
+
+
+class OwnRoutedExperts(RoutedExperts):
+    pass
+
+
+FP8_BY_TENSOR = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+
+
+@pytest.mark.parametrize(
+    "quantization, options, reason",
+    [
+        (FP8_BY_TENSOR, {}, "FP8 only in blocks of 128"),
+        (None, {"quant_config": OwnConfig(True)}, "no format for OwnMethod"),
+        (int4(symmetric=False), {}, "no zero points"),
+        (int4(num_bits=8), {}, "no 8-bit weights"),
+        (int4(group_size=256), {}, "only in groups of"),
+        (None, {"swiglu_limit": 10.0}, "no silu with swiglu_limit 10.0"),
+        (None, {"activation": "swigluoai", "swiglu_alpha": 1.5}, "swiglu_alpha 1.5"),
+        (None, {"activation": "swiglustep"}, "no activation swiglustep"),
+        (None, {"params_dtype": torch.float32}, "in bfloat16 or float16"),
+        (None, {"inner": 100}, "no intermediate size of 100"),
+        (None, {"intermediate_pad": 64}, "intermediate_pad is 64"),
+        (None, {"routed_experts_cls": OwnRoutedExperts}, "a layer of its own, OwnRoutedExperts"),
+    ],
+)
+def test_a_layer_that_we_cannot_run_stays_vllms(quantization, options, reason, logged):
+    ours, theirs = build(None), build(quantization, **options)
+    assert is_ours(ours) and not is_ours(theirs)
+    ours.quant_method.process_weights_after_loading(ours)
+    (line,) = logged
+    assert line.startswith("gemm_dispatch runs 1 of 2 expert layers; 1 stay vLLM's: ")
+    assert reason in line
+
+
+def test_so_does_one_in_an_engine_that_we_cannot_serve(engine, monkeypatch):
+    layer = build(None)
+
+    def reason(**changes):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in changes.items():
+                patch.setattr(layer.moe_config, name, value)
+            with pytest.raises(eligibility.Unsupported) as raised:
+                eligibility.require_supported(layer, layer.quant_method.scheme)
+        return str(raised.value)
+
+    parallel = {"use_ep": True, "dp_size": 2, "all2all_backend": "deepep_v2"}
+    parallel = dataclasses.replace(layer.moe_config.moe_parallel_config, **parallel)
+    assert "all-to-all deepep_v2" in reason(moe_parallel_config=parallel)
+    assert "LoRA" in reason(is_lora_enabled=True)
+    assert reason(moe_backend="triton") == "moe_backend is triton"
+    monkeypatch.setattr(eligibility, "has_tuned_kernels", lambda: False)
+    assert "no tuned kernels" in reason()
+    monkeypatch.setattr(engine.offload_config.uva, "cpu_offload_gb", 1)
+    assert "offloaded" in reason()
