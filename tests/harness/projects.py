@@ -36,6 +36,11 @@ def run(*command, cwd, succeeds=True, **variables):
     return result.stdout
 
 
+def make_environment(folder, python=sys.executable):
+    run(python, "-m", "venv", "environment", cwd=folder)
+    return folder / "environment/bin/python"
+
+
 def copy_project(folder):
     ignored = (".*", "build", "dist", "*.egg-info", "__pycache__", "*.so", "_build.json")
     return shutil.copytree(ROOT, folder / "project", ignore=shutil.ignore_patterns(*ignored))

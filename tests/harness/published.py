@@ -20,7 +20,7 @@ def int4(**changes):
 
 _FLOAT8, _INT8 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}
 _OTHERS = [f"self_attn.{name}_proj" for name in "qkvo"] + ["mlp.gate", "mlp.shared_expert_gate"]
-_OTHERS += [f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")]
+_OTHERS += [f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "gate_up", "down")]
 CONFIGS = {
     "bf16": None,
     "fp8": {

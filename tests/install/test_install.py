@@ -18,6 +18,7 @@ from harness.projects import (
     build_in_place,
     copy_project,
     make_driver,
+    make_environment,
     make_repository,
     make_sdist,
     record_of,
@@ -67,11 +68,6 @@ def python_for_oldest_torch():
     pytest.skip(f"torch {OLDEST_TORCH} needs Python 3.10 or 3.11")
 
 
-def make_environment(folder, python=sys.executable):
-    run(python, "-m", "venv", "environment", cwd=folder)
-    return folder / "environment/bin/python"
-
-
 def compiled_in(log):
     return sorted(re.findall(r"\[\d+/\d+\] .* -c \S+/csrc/(\S+?)'? -o ", log))
 
@@ -90,7 +86,7 @@ def check_installed(python, architectures, folder):
     assert record_of(packages)["architectures"] == architectures
 
     script = """
-        import torch, gemm_dispatch, gemm_dispatch._kernels
+        import torch, gemm_dispatch, gemm_dispatch._kernels, gemm_dispatch_plugins
         x, weights = torch.ones(8, 64).bfloat16(), torch.ones(2, 64, 64).bfloat16()
         weights[1] = 2
         out = gemm_dispatch.group_gemm(x, weights, torch.tensor([3, 5]))

@@ -32,7 +32,9 @@ LIMIT_S = 300
 
 def variables(is_ours, folder):
     own = {"GEMM_DISPATCH_VLLM": str(int(is_ours)), "VLLM_CACHE_ROOT": str(folder / "cache")}
-    return os.environ | own | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    # vLLM would round its FP8 scales to powers of two, and so round every activation otherwise.
+    own |= {"VLLM_USE_DEEP_GEMM_E8M0": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    return os.environ | own | {"PYTHONSAFEPATH": "1"}
 
 
 def runs_of(model, *sides):
@@ -43,7 +45,7 @@ def runs_of(model, *sides):
         text = json.dumps(SMALL | {"model": str(model)} | arguments)
         with log.open("w") as file:
             options = {"env": variables(is_ours, model), "stdout": file, "stderr": file}
-            process = subprocess.Popen([sys.executable, "-P", SCRIPT, text, result], **options)
+            process = subprocess.Popen([sys.executable, SCRIPT, text, result], **options)
         started.append((is_ours, process, result, log))
     try:
         for is_ours, process, _, log in started:
@@ -75,7 +77,7 @@ def test_compiled_with_full_and_piecewise_graphs(tmp_path):
         "cudagraph_mode": "FULL_AND_PIECEWISE",
         "cudagraph_capture_sizes": [1, 4, 128],
     }
-    sides = (True, {"compilation_config": both}), (False, {"enforce_eager": True})
+    sides = [(is_ours, {"compilation_config": both}) for is_ours in (True, False)]
     assert_alike(*runs_of(save_model("fp8", tmp_path), *sides), "fp8")
 
 

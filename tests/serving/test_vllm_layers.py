@@ -44,15 +44,16 @@ def logged(monkeypatch):
 @every_kind
 def test_a_checkpoint_loads_right_and_is_held_once(kind, logged):
     checkpoint = Checkpoint(kind)
-    layer = checkpoint.layer()
+    layer = checkpoint.build()
+    allocated = {parameter.data_ptr() for parameter in layer.parameters()}
+    checkpoint.load_into(layer)
+    layer.quant_method.process_weights_after_loading(layer)
     checkpoint.case.check(checkpoint.run(layer))
     assert logged == ["gemm_dispatch runs 1 of 1 expert layers"]
 
-    held = {p.untyped_storage().data_ptr(): p.nbytes for p in layer.parameters()}
+    assert {parameter.data_ptr() for parameter in layer.parameters()} <= allocated
     for weights in layer.quant_method.weights.operands()[:2]:
-        for part in getattr(weights, "parts", [weights]):
-            assert part.untyped_storage().data_ptr() in held
-    assert sum(held.values()) < 1.02 * (checkpoint.case.w13.nbytes + checkpoint.case.w2.nbytes)
+        assert {part.data_ptr() for part in getattr(weights, "parts", [weights])} <= allocated
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "swigluoai"])
@@ -159,19 +160,28 @@ def test_rebalancing_moves_whole_experts(kind):
 
 
 @every_kind
-def test_a_reload_writes_where_a_graph_reads(kind):
+@pytest.mark.parametrize("way", ["by layer", "direct"])
+def test_a_reload_writes_where_a_graph_reads(kind, way, engine):
     first, second = Checkpoint(kind), Checkpoint(kind, seed=1)
-    layer = first.build()
+    model = torch.nn.Sequential(layer := first.build())
+    if way == "direct":
+        direct = pytest.importorskip(f"{reload.__name__}.direct")
+        direct.record_checkpoint_layout(model)
     with DEVICE:
-        reload.record_metadata_for_reloading(layer)
+        reload.record_metadata_for_reloading(model)
     first.load_into(layer)
     layer.quant_method.process_weights_after_loading(layer)
     first.run(layer)
     addresses = [parameter.data_ptr() for parameter in layer.parameters()]
 
-    reload.initialize_layerwise_reload(layer)
-    second.load_into(layer)
-    reload.finalize_layerwise_reload(layer, None)
+    if way == "direct":
+        direct.begin_direct_reload(model)
+        second.load_into(layer)
+        direct.finish_direct_reload(model, engine.model_config, DEVICE)
+    else:
+        reload.initialize_layerwise_reload(model)
+        second.load_into(layer)
+        reload.finalize_layerwise_reload(model, engine.model_config)
     second.case.check(second.run(layer))
     assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from gemm_dispatch import QuantizedTensor
@@ -22,42 +21,35 @@ class Operands(NamedTuple):
 
 
 class Weights:
-    """All stay parameters of the layer, contiguous and by expert, for vLLM to move and reload."""
+    """Each parameter keeps its name and memory, by expert, for vLLM to move and reload."""
 
     def __init__(self, layer: Any, scheme: Scheme) -> None:
         self._layer, self._scheme = layer, scheme
-        self._is_packed = scheme.format is not None and FORMATS[scheme.format].is_packed
-        # Repacked ones get new names, so that code which expects vLLM's layout cannot misread them.
-        parts = ("repacked", "repacked_scale") if self._is_packed else scheme[1:3]
-        self._names = {
-            w: [f"{w}_{part}" for part in parts[: 1 + bool(scheme.format)]] for w in _PROJECTIONS
-        }
         self._layouts: dict[str, storage.Layout] = {}
         self._biases: list[str] = []
         self._addresses: list[int] = []
 
     def prepare(self) -> None:
         """After each load."""
-        layer = self._layer
-        for projection in _PROJECTIONS * self._is_packed:
-            self._repack(projection)
+        layer, format = self._layer, self._scheme.format
+        if format and FORMATS[format].is_packed:
+            self._layouts = {name: self._repack(name, format) for name in _PROJECTIONS}
+        for name in [name for name in layer._parameters if "g_idx" in name]:
+            delattr(layer, name)  # act-order's, which is off
         # GPTQ's method has biases whether or not the model does.
-        biases = {f"{w}_bias": getattr(layer, f"{w}_bias", None) for w in _PROJECTIONS}
+        biases = {f"{name}_bias": getattr(layer, f"{name}_bias", None) for name in _PROJECTIONS}
         self._biases = [
             name
             for name, bias in biases.items()
             if bias is not None and (layer.moe_config.has_bias or bias.any())
         ]
-        for name in self._biases:
-            bias = getattr(layer, name)
-            bias.data = bias.data.to(layer.params_dtype)
         self._addresses = []
 
     def values(self) -> list[Tensor]:
-        return [getattr(self._layer, names[0]) for names in self._names.values()]
+        return [self._parts(name)[0] for name in _PROJECTIONS]
 
     def operands(self) -> Operands:
-        """A reload prepares new parameters and then copies them to the old, so look again."""
+        """A reload may prepare new parameters and then copy them to the old, so look again."""
         parameters = self._layer._parameters
         addresses = [each.data_ptr() for each in parameters.values() if each is not None]
         if addresses != self._addresses:
@@ -66,29 +58,29 @@ class Weights:
             self._addresses = addresses
         return self._operands
 
+    def _parts(self, projection: str) -> list[Tensor]:
+        format, values, scales, _ = self._scheme
+        names = (values, scales) if format else (values,)
+        return [getattr(self._layer, f"{projection}_{name}") for name in names]
+
     def _view(self, projection: str) -> Tensor | QuantizedTensor:
         format, dtype = self._scheme.format, self._layer.params_dtype
-        parts: list[Tensor] = [getattr(self._layer, name).data for name in self._names[projection]]
+        parts = [part.data for part in self._parts(projection)]
         if format is None:
             return parts[0]
-        if self._is_packed:
+        if self._layouts:
             return storage.viewed(parts, self._layouts[projection], dtype)
         return QuantizedTensor.from_checkpoint(format, *parts, dtype=dtype)
 
-    def _repack(self, projection: str) -> None:
-        layer, (format, *names, group_size) = self._layer, self._scheme
-        assert format is not None
-        loaded = [getattr(layer, f"{projection}_{name}") for name in names]
+    def _repack(self, projection: str, format: str) -> storage.Layout:
+        parts = self._parts(projection)
         values, scales = (
-            p.data.mT if getattr(p, "is_transposed", False) else p.data for p in loaded
+            p.data.mT if getattr(p, "is_transposed", False) else p.data for p in parts
         )
+        group_size, dtype = self._scheme.group_size, self._layer.params_dtype
         packed = QuantizedTensor.from_checkpoint(
-            format, values.contiguous(), scales, group_size=group_size, dtype=layer.params_dtype
+            format, values.contiguous(), scales, group_size=group_size, dtype=dtype
         )
-        self._layouts[projection] = storage.Layout(format, packed.group_size, *packed.shape[1:])
-        for name in list(layer._parameters):
-            if name.startswith(f"{projection}_") and name != f"{projection}_bias":
-                delattr(layer, name)
-        stored = storage.as_stored(format, packed.parts)
-        for name, tensor in zip(self._names[projection], stored, strict=True):
-            layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+        for part, stored in zip(parts, storage.as_stored(format, packed.parts), strict=True):
+            part.data = part.data.view(-1).view(stored.dtype).view(stored.shape).copy_(stored)
+        return storage.Layout(format, packed.group_size, *packed.shape[1:])
