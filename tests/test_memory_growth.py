@@ -14,7 +14,8 @@ import pytest
 import torch
 from harness import choose
 
-from gemm_dispatch import fused_moe, group_gemm, linear, quantize, route
+from gemm_dispatch import formats, fused_moe, group_gemm, linear, quantize, route
+from gemm_dispatch.backends.native.shapes import native_layout
 from gemm_dispatch.backends.steps.quantize import plan_quantizer
 from gemm_dispatch.dispatch import plans
 from gemm_dispatch.ops import route as routing
@@ -52,10 +53,11 @@ def new_shapes(device):
 def empty_bounded_caches():
     """What they hold at the moment is noise."""
     assert len(plans._plans) <= plans.CAPACITY and len(routing._routers) <= routing.CAPACITY
-    assert plan_quantizer.cache_info().maxsize
     plans.forget_plans()
     routing._routers.clear()
-    plan_quantizer.cache_clear()
+    for cached in (plan_quantizer, native_layout, formats._few_rows):
+        assert cached.cache_info().maxsize
+        cached.cache_clear()
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 

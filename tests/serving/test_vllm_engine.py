@@ -57,16 +57,14 @@ def runs_of(model, *sides):
     return [torch.tensor(json.loads(result.read_text())) for *_, result, _ in started]
 
 
-def assert_alike(ours, stock, kind):
-    error = (ours - stock).abs().mean() / stock.std()
-    print(f"{kind}: {error:.4f}")
-    assert stock.std() > 1 and error < (0.04 if "8" in kind else 0.015)
+def assert_alike(ours, stock):
+    assert stock.std() > 1 and (ours - stock).abs().mean() < 0.015 * stock.std()
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_log_probabilities_match_the_stock_engines(kind, tmp_path):
     sides = (True, {"compilation_config": GRAPHS}), (False, {"enforce_eager": True})
-    assert_alike(*runs_of(save_model(kind, tmp_path), *sides), kind)
+    assert_alike(*runs_of(save_model(kind, tmp_path), *sides))
 
 
 def test_compiled_with_full_and_piecewise_graphs(tmp_path):
@@ -78,7 +76,7 @@ def test_compiled_with_full_and_piecewise_graphs(tmp_path):
         "cudagraph_capture_sizes": [1, 4, 128],
     }
     sides = [(is_ours, {"compilation_config": both}) for is_ours in (True, False)]
-    assert_alike(*runs_of(save_model("fp8", tmp_path), *sides), "fp8")
+    assert_alike(*runs_of(save_model("fp8", tmp_path), *sides))
 
 
 def test_it_sleeps_wakes_and_reloads(tmp_path):
