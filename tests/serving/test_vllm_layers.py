@@ -1,13 +1,14 @@
 """Layers that vLLM builds and loads, on our kernels."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
 from harness import make_layer, vllm_layers
-from harness.published import CONFIGS, int4
+from harness.published import CONFIGS, compressed, expert_tensors, int4
 from harness.reference import assert_equal
-from harness.vllm_layers import DEVICE, EXPERTS, HIDDEN, Checkpoint, build, is_ours
+from harness.vllm_layers import DEVICE, EXPERTS, HIDDEN, INNER, Checkpoint, build, is_ours
 from vllm.model_executor.layers.fused_moe import (
     RoutedExperts,
     UnquantizedFusedMoEMethod,
@@ -56,6 +57,36 @@ def test_a_checkpoint_loads_right_and_is_held_once(kind, logged):
         assert {part.data_ptr() for part in getattr(weights, "parts", [weights])} <= allocated
 
 
+MXFP4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}
+
+
+@pytest.mark.parametrize(
+    "quantization, values",
+    [
+        ({"quant_method": "mxfp4"}, "weight"),
+        (
+            compressed("mxfp4-pack-quantized", MXFP4 | {"scale_dtype": "torch.uint8"}),
+            "weight_packed",
+        ),
+    ],
+)
+def test_mxfp4_with_gate_and_up_apart(quantization, values):
+    layer = build(quantization)
+    if type(layer.quant_method).__name__ not in ("Mxfp4MoEMethod", "PackedMxfp4MoEMethod"):
+        pytest.skip(
+            "this vLLM takes the checkpoint for gpt-oss's, or for one with 4-bit activations"
+        )
+    case = make_layer(torch.device("cpu"), [[0, 3], [2, 1]], EXPERTS, HIDDEN, INNER).map(
+        torch.clone
+    )
+    tensors, w13, w2 = expert_tensors("gpt-oss", case.w13, case.w2)
+    list(layer.load_weights((re.sub("weight$", values, name), t) for name, t in tensors.items()))
+    layer.quant_method.process_weights_after_loading(layer)
+    case = case.but(w13=w13, w2=w2).map(lambda tensor: tensor.to(DEVICE))
+    assert is_ours(layer)
+    case.check(layer.forward_modular(case.hidden, case.weights, case.ids))
+
+
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "swigluoai"])
 def test_gated_activations(activation):
     checkpoint = Checkpoint("bf16", activation=activation)
@@ -63,7 +94,7 @@ def test_gated_activations(activation):
 
 
 def test_relu2_without_a_gate():
-    case = make_layer(DEVICE, [[0, 3]], EXPERTS, HIDDEN, 512, activation="relu2")
+    case = make_layer(DEVICE, [[0, 3]], EXPERTS, HIDDEN, INNER, activation="relu2")
     layer = build(None, activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None))
     layer.w13_weight.copy_(case.w13), layer.w2_weight.copy_(case.w2)
     layer.quant_method.process_weights_after_loading(layer)
