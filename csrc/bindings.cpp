@@ -46,8 +46,11 @@ Pointer from_address(uintptr_t address) {
 
 Strides strides(Triple t) { return {t[0], t[1], t[2]}; }
 
-Quantization make_quantization(Format format, int group_size, Triple scales, DType scales_dtype) {
-  return {format, group_size, strides(scales), scales_dtype};
+// A `group_size` of 0 is a whole row.
+Quantization make_quantization(Format format, int group_size, Triple scales, Triple extra,
+                               DType scales_dtype, bool has_power_scales) {
+  if (group_size == 0) group_size = kWholeRow, scales[2] = extra[2] = 0;
+  return {format, group_size, strides(scales), strides(extra), scales_dtype, has_power_scales};
 }
 
 GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k, Triple x,
@@ -91,6 +94,7 @@ size_t offset_of_operand(const std::string& name) {
       {"out", offsetof(GemmOperands, out)},
       {"x_scales", offsetof(GemmOperands, x_scales)},
       {"w_scales", offsetof(GemmOperands, w_scales)},
+      {"w_extra", offsetof(GemmOperands, w_extra)},
       {"out_scales", offsetof(GemmOperands, out_scales)},
       {"squares", offsetof(GemmOperands, squares)},
       {"row_tokens", offsetof(GemmOperands, routing.row_tokens)},
@@ -205,9 +209,12 @@ void bind_common(py::module_& module) {
       .value("uint8", DType::kE8m0);
   py::enum_<Format>(module, "Format")
       .value("fp8_block", Format::kFp8Block)
+      .value("fp8", Format::kFp8)
       .value("int8", Format::kInt8)
       .value("int4", Format::kInt4)
-      .value("mxfp4", Format::kMxfp4);
+      .value("int4_zp", Format::kInt4Zp)
+      .value("mxfp4", Format::kMxfp4)
+      .value("nvfp4", Format::kNvfp4);
   py::class_<Quantization>(module, "Quantization")
       .def(py::init<>())
       .def(py::init(&make_quantization));
@@ -253,6 +260,8 @@ void bind_step(py::module_& module, const char* name, Step<Arrays...> (*plan)(Op
 void bind_layer(py::module_& module) {
   py::enum_<moe::Function>(module, "Function")
       .value("silu", moe::Function::kSilu)
+      .value("silu_then_clamp", moe::Function::kSiluThenClamp)
+      .value("situ", moe::Function::kSitu)
       .value("gelu", moe::Function::kGelu)
       .value("gelu_tanh", moe::Function::kGeluTanh)
       .value("relu2", moe::Function::kRelu2);
@@ -261,7 +270,11 @@ void bind_layer(py::module_& module) {
       .value("interleaved", moe::Gating::kInterleaved)
       .value("none", moe::Gating::kNone);
   py::class_<moe::Activation>(module, "Activation")
-      .def(py::init<moe::Function, moe::Gating, double, float, float>());
+      .def(py::init<moe::Function, moe::Gating, double, float, float, float>());
+  py::enum_<moe::Scoring>(module, "Scoring")
+      .value("softmax", moe::Scoring::kSoftmax)
+      .value("sigmoid", moe::Scoring::kSigmoid)
+      .value("sqrtsoftplus", moe::Scoring::kSqrtSoftplus);
   py::class_<moe::ChoicesShape>(module, "ChoicesShape").def(py::init(&make_choices));
   py::class_<TokenLayout>(module, "TokenLayout").def(py::init<int64_t, int64_t, bool>());
 
@@ -304,11 +317,14 @@ PYBIND11_MODULE(_kernels, module) {
       .value("kWgmma", hopper::MainloopKind::kWgmma)
       .value("kFp8", hopper::MainloopKind::kFp8)
       .value("kInt8", hopper::MainloopKind::kInt8)
-      .value("kNibble", hopper::MainloopKind::kNibble);
+      .value("kNibble", hopper::MainloopKind::kNibble)
+      .value("kZeroPoint", hopper::MainloopKind::kZeroPoint)
+      .value("kWideFp8", hopper::MainloopKind::kWideFp8)
+      .value("kRowFp8", hopper::MainloopKind::kRowFp8);
   py::class_<hopper::Variant>(module, "HopperVariant")
       .def(py::init([](hopper::MainloopKind mainloop, int rows, int cols, int multicast,
-                       int k_split, bool on_demand) {
-        return hopper::Variant{mainloop, rows, cols, {multicast, k_split}, on_demand};
+                       int k_split, bool on_demand, bool is_copied) {
+        return hopper::Variant{mainloop, rows, cols, {multicast, k_split}, on_demand, is_copied};
       }));
   module.def("why_no_hopper", why_not_loaded(&hopper::load));
   module.def("plan_hopper", on_shape_device(&hopper::plan));

@@ -1,5 +1,6 @@
 """GEMMs for mixture-of-experts inference, each on the fastest correct kernel for its shape."""
 
+from gemm_dispatch.activations import Activation
 from gemm_dispatch.dispatch.steering import (
     available_backends,
     batch_invariant,
@@ -25,6 +26,7 @@ from gemm_dispatch.torch_versions import hide_from_old_compilers as _hide_from_o
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
     "QuantizedTensor",
     "available_backends",
     "batch_invariant",

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gemm_dispatch.activations import Activation
 from gemm_dispatch.formats import activation_format
 from gemm_dispatch.problem import (
     Allocation,
@@ -19,41 +19,6 @@ from gemm_dispatch.problem import (
     Scaled,
     dtype_name,
 )
-
-
-@dataclass(frozen=True)
-class Activation:
-    """`function(gate) * (up + offset)`, with `gate` at most `limit` and `up` within it."""
-
-    name: str
-    function: Literal["silu", "gelu", "gelu_tanh", "relu2"]
-    gating: Literal["halves", "interleaved", "none"] = "halves"
-    """Where `w13` keeps gate and up. `relu2` alone has none, and is just `function(up)`."""
-    alpha: float = 1
-    """`silu` is `gate * sigmoid(alpha * gate)`."""
-    limit: float = math.inf
-    offset: float = 0
-
-    def __post_init__(self) -> None:
-        if (self.function == "relu2") != (self.gating == "none"):
-            raise ValueError(f"no kernel computes {self.function} with gating {self.gating}")
-
-    @property
-    def width(self) -> int:
-        """Rows of `w13` for each intermediate value."""
-        return 1 if self.gating == "none" else 2
-
-
-ACTIVATIONS = {
-    activation.name: activation
-    for activation in (
-        Activation("silu", "silu"),
-        Activation("gelu", "gelu"),
-        Activation("gelu_tanh", "gelu_tanh"),
-        Activation("relu2", "relu2", "none"),
-        Activation("swiglu_oai", "silu", "interleaved", alpha=1.702, limit=7, offset=1),
-    )
-}
 
 
 class LayerTensors(NamedTuple):
@@ -109,6 +74,8 @@ class LayerProblem(Changeable):
     w13_bias: Operand | None = None
     w2_bias: Operand | None = None
     batch_invariant: bool = False
+    weighs_inputs: bool = False
+    """Whether the routing weights multiply the experts' inputs, and not their outputs."""
     derived: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
     """What backends have worked out from it, or from the one that it was `resized` from."""
 
@@ -143,7 +110,7 @@ class LayerProblem(Changeable):
 
         In float16 an expert's output may overflow where its weighted term does not.
         """
-        return self.dtype == torch.float16
+        return self.dtype == torch.float16 and not self.weighs_inputs
 
     @property
     def formats(self) -> set[str | None]:

@@ -4,14 +4,14 @@ import itertools
 
 import pytest
 import torch
-from harness import DTYPES, check_every_kernel, choose, every_kernel, layer_reference, make_layer
+from harness import DTYPES, check_every_kernel, choose, every_kernel, make_layer
 from harness.layer_reference import FORMULAS, local_experts
 from harness.reference import assert_equal
 
+from gemm_dispatch.activations import ACTIVATIONS
 from gemm_dispatch.backends.layer import chunks
 from gemm_dispatch.backends.layer.composed import fastest_steps
 from gemm_dispatch.backends.steps.compiled import CompiledSteps
-from gemm_dispatch.layer_problem import ACTIVATIONS, Activation
 
 CPU = torch.device("cpu")
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -207,20 +207,6 @@ def test_the_sort_is_stable(device, pairs, experts):
     assert_equal(row_tokens.cpu(), (order // top_k).int())
     assert_equal(pair_rows.cpu(), order.argsort().where(local >= 0, -1).int())
     assert_equal(row_weights.cpu(), case.weights.cpu().flatten()[order])
-
-
-@pytest.mark.parametrize("ids", BATCHES)
-@pytest.mark.parametrize("gating", ["halves", "interleaved"])
-def test_another_clamp_needs_only_a_record(device, monkeypatch, gating, ids):
-    def formula(gate, up):
-        return gate.clamp(max=2) * torch.sigmoid(1.5 * gate.clamp(max=2)) * (up.clamp(-2, 2) - 0.5)
-
-    clamped = Activation("clamped", "silu", gating, alpha=1.5, limit=2, offset=-0.5)
-    monkeypatch.setitem(ACTIVATIONS, "clamped", clamped)
-    monkeypatch.setitem(layer_reference.FORMULAS, "clamped", formula)
-    monkeypatch.setattr(layer_reference, "INTERLEAVED", ["clamped"] * (gating == "interleaved"))
-    for dtype in (torch.bfloat16, torch.float32):
-        check_every_kernel(make_layer(device, ids, 6, 72, 40, dtype, activation="clamped"))
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,10 @@ WRONG_VALUES = [
     ({"expert_map": ints(2, 2)}, "expert_map must have shape [global experts], got [2, 2]"),
     ({"out": ones(8, 3)}, "out must have shape [T, H] = [3, 8], got [8, 3]"),
     ({"out": ones(8).expand(3, 8)}, "out must not overlap itself"),
-    ({"activation": "tanh"}, "one of silu, gelu, gelu_tanh, relu2, swiglu_oai, got 'tanh'"),
+    (
+        {"activation": "tanh"},
+        "one of silu, gelu, gelu_tanh, relu2, swiglu_oai, or an Activation, got 'tanh'",
+    ),
     ({"backend": "fast"}, "unknown backend 'fast'"),
 ]
 WRONG_TYPES = [
@@ -157,8 +160,8 @@ WRONG_TYPES = [
     ({"topk_ids": ones(3, 2)}, "topk_ids must have dtype int32 or int64, got torch.float32"),
     ({"topk_weights": ones(3, 2).half()}, "topk_weights must have dtype float32, got"),
     ({"expert_map": ones(4)}, "expert_map must have dtype int32 or int64, got torch.float32"),
-    ({"activation": torch.nn.SiLU()}, "activation must be a name, got SiLU"),
-    ({"activation": ["silu"]}, "activation must be a name, got list"),
+    ({"activation": torch.nn.SiLU()}, "activation must be a name or an Activation, got SiLU"),
+    ({"activation": ["silu"]}, "activation must be a name or an Activation, got list"),
     ({"backend": 1}, "backend must be a name, got int"),
 ]
 

@@ -12,7 +12,7 @@ from harness.reference import assert_equal
 from torch import ones
 
 from gemm_dispatch import masked_moe, quantize_activations
-from gemm_dispatch.layer_problem import ACTIVATIONS
+from gemm_dispatch.activations import ACTIVATIONS
 
 COUNTS, CAPACITY = [0, 150, 1, 67], 150
 

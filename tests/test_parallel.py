@@ -20,12 +20,12 @@ from harness.shards import Shards, make_shards
 from harness.versions import require_full_graphs
 
 from gemm_dispatch import batch_invariant, explain, fused_moe, use_backend
+from gemm_dispatch.activations import ACTIVATIONS, Activation
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.plans import forget_plans
 from gemm_dispatch.dispatch.resolver import Refusal
 from gemm_dispatch.dispatch.table import forget_tables
 from gemm_dispatch.dispatch.table_file import Entry, Timing
-from gemm_dispatch.layer_problem import ACTIVATIONS
 from gemm_dispatch.parallel import expert_parallel_moe
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune.jobs.models import model_jobs
@@ -474,8 +474,10 @@ def test_a_lost_rank_gives_the_others_an_error_within_the_timeout(count, exchang
 def on_rank_compiled(device, dtype):
     torch.compiler.reset()
 
+    clamped = Activation("silu", limit=2)
+
     def fixed(*args):
-        return expert_parallel_moe(*args, max_tokens=32)
+        return expert_parallel_moe(*args, max_tokens=32, activation=clamped)
 
     compiled = {
         fixed: torch.compile(fixed, fullgraph=True, dynamic=True, backend="aot_eager"),

@@ -18,11 +18,12 @@ from harness import (
     quantized_layer,
 )
 from harness.examples import seeded
+from harness.layer_reference import RECORDS
 from harness.memory import LAYOUTS
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from gemm_dispatch.layer_problem import ACTIVATIONS
+from gemm_dispatch.activations import ACTIVATIONS
 from gemm_dispatch.ops.checks import require_no_overlap
 
 quick = settings(
@@ -135,12 +136,12 @@ def draw_layer(draw, device, layout):
         experts,
         *(draw(whole_sizes if format else sizes) for _ in range(2)),
         draw(halves),
-        activation=draw(st.sampled_from(list(ACTIVATIONS))),
+        activation=draw(st.sampled_from([*ACTIVATIONS, *RECORDS])),
         x=draw(layout),
         w=draw(layout | st.just("col_slice")),
         bias=draw(st.none() | layouts),
         routing=draw(layouts),
-    )
+    ).but(weights_on_input=draw(st.booleans()))
     return quantized_layer(case, format) if format else case.poison_unused()
 
 

@@ -71,7 +71,7 @@ def standalone(case):
 
 
 FP8, INT8, INT4 = (quantize(ones(2, 4, 64), format) for format in FORMATS[:3])
-FP8_X, INT8_X = (quantize_activations(ones(6, 64), format) for format in BYTE_FORMATS)
+FP8_X, INT8_X = (quantize_activations(ones(6, 64), format) for format in BYTE_FORMATS[:2])
 GOOD = {
     group_gemm: {"x": ones(6, 64), "weights": INT8, "expert_counts": [2, 4], "bias": ones(2, 4)},
     linear: {"x": ones(6, 64), "weight": INT8[0], "bias": ones(4)},
@@ -130,7 +130,11 @@ WRONG_VALUES = [
     (linear, {"bias": ones(5)}, "bias must have shape [N] = [4], got [5]"),
     (fused_moe, {"w13": INT8[:1]}, "w13 must have shape [E, 2I, H] = [2, 4, 64], got [1, 4, 64]"),
     (fused_moe, {"w13": INT8.to("meta")}, "w13 must be on hidden's device cpu, got meta"),
-    (quantize_activations, {"format": "int4"}, "format must be fp8_block or int8, got 'int4'"),
+    (
+        quantize_activations,
+        {"format": "int4"},
+        "format must be fp8_block, fp8_block_ue8m0, fp8 or int8, got 'int4'",
+    ),
     (quantize_activations, {"x": ones(())}, "x must have shape [..., K], got []"),
 ]
 

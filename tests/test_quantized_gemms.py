@@ -13,12 +13,15 @@ from harness import (
     quantized,
     skewed,
 )
+from harness.cards import H100, present
 from harness.formats import as_input
 from harness.memory import bits
 from harness.quantized import BYTE_FORMATS, NARROW_SCALES, QuantizedCase, with_parts
 from harness.reference import assert_equal
 
 from gemm_dispatch import linear, quantize, quantize_activations
+from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.dispatch.candidates import refusals
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 FEW, MANY = [3, 0, 9, 1], [37, 0, 1, 70]
@@ -29,10 +32,13 @@ PAIRS = {
     "plain*fp8": ("fp8_block", FEW, None),
     "fp8*fp8": ("fp8_block", MANY, "row"),
     "int8*int8": ("int8", MANY, "row"),
+    "fp8*fp8 by row": ("fp8", MANY, "row"),
     "plain*int4": ("int4", MANY, None),
+    "plain*int4_zp": ("int4_zp", MANY, None),
+    "plain*nvfp4": ("nvfp4", MANY, None),
     "plain*mxfp4": ("mxfp4", MANY, None),
 }
-BYTE_PAIRS = list(PAIRS)[:3]
+BYTE_PAIRS = list(PAIRS)[:4]
 
 
 def pair_case(device, pair, n, k, dtype=BF16, *, x="row", bias=None, tail=0, **options):
@@ -84,10 +90,11 @@ def test_few_rows_and_a_long_k(device, format, rows):
 
 @pytest.mark.parametrize("scales_dtype", [FP16, BF16, FP32], ids=["fp16s", "bf16s", "fp32s"])
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("group_size", [32, 64, 128])
-def test_int4_groups_and_scales(device, group_size, dtype, scales_dtype):
+@pytest.mark.parametrize("group_size", [32, 64, 128, 0])
+@pytest.mark.parametrize("format", ["int4", "int4_zp"])
+def test_int4_groups_and_scales(device, format, group_size, dtype, scales_dtype):
     options = {"group_size": group_size, "scales_dtype": scales_dtype}
-    case = pair_case(device, "plain*int4", 136, 608, dtype, **options)
+    case = pair_case(device, f"plain*{format}", 136, 608, dtype, **options)
     case.w.scales[..., ::2, :] *= -1.013  # signed, and with all their bits in use
     check_every_kernel(case)
 
@@ -99,7 +106,7 @@ def test_every_byte_of_weights(device, pair, dtype):
     case = pair_case(device, pair, 64, 256, dtype)
     stored = bits(case.w.values)
     stored.copy_((torch.arange(stored.numel(), device=device) * 37 % 257).view(stored.shape))
-    if case.w.format == "fp8_block":
+    if "fp8" in case.w.format:
         stored.masked_fill_(stored & 0x7F == 0x7F, 0)  # NaN
     check_every_kernel(case)
 
@@ -253,6 +260,10 @@ def test_linear_takes_leading_dimensions_and_a_broadcast_bias(device, format, le
         ("int8", 1, "int8"),
         ("int4", 100, None),
         ("mxfp4", 100, None),
+        ("fp8", 1, "fp8"),
+        ("fp8_block_ue8m0", 17, "fp8_block_ue8m0"),
+        ("int4_zp", 100, None),
+        ("nvfp4", 100, None),
     ],
 )
 def test_which_calls_quantise_their_activations(device, op, format, rows, x_format):
@@ -286,6 +297,38 @@ def test_the_least_e8m0_scale_of_a_block_is_not_zero_and_the_greatest_is_nan(dev
     check_every_kernel(case, expected=expected)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_scale_of_nvfp4(device, dtype):
+    """Zero, subnormal and negative ones too. A row has one, so that the large hide no others."""
+    case = pair_case(device, "plain*nvfp4", 256, 144, dtype)
+    codes = torch.arange(256, device=device)
+    case.w.scales.copy_(codes.masked_fill(codes & 0x7F == 0x7F, 0)[:, None])
+    check_every_kernel(case)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_zero_point(device, dtype):
+    case = pair_case(device, "plain*int4_zp", 136, 544, dtype, group_size=32)
+    (zeros,) = case.w.extras
+    zeros.copy_((torch.arange(zeros.numel(), device=device) * 7 % 19 % 17).view(zeros.shape))
+    check_every_kernel(case)
+
+
+@pytest.mark.parametrize("scales_dtype", [FP16, FP32], ids=str)
+@pytest.mark.parametrize(("k", "group_size"), [(128, 128), (32, 64), (1024, 0), (2880, 128)])
+@pytest.mark.parametrize("format", ["int4", "int4_zp"])
+def test_any_groups_and_scales_get_the_fast_kernels(format, k, group_size, scales_dtype):
+    case = make_case("group_gemm", torch.device("cpu"), MANY, 136, k, FP16)
+    problem = case.but(w=quantize(case.w, format, group_size=group_size).to(scales_dtype)).problem()
+    assert not refusals(present(BACKENDS["hopper"]), problem.but(device=H100))
+
+
+def test_fp8_sums_of_the_longest_k_are_as_good_as_fp8_blocks(device):
+    check_every_kernel(
+        quantized(make_case("group_gemm", device, [3, 130], 136, 14336, FP16), "fp8")
+    )
+
+
 @pytest.mark.parametrize(("dtype", "scale"), [(BF16, 2.0**126), (FP16, 2.0**14)], ids=str)
 @pytest.mark.parametrize("k", [160, 320, 2880])
 def test_a_short_last_group_of_int4_may_have_any_scale(device, k, dtype, scale):
@@ -306,7 +349,7 @@ def test_a_short_last_group_of_int4_may_have_any_scale(device, k, dtype, scale):
 def test_the_reference_notices_a_wrong_scale_and_a_missing_value(device, pair):
     case = pair_case(device, pair, 136, 640)
     scales, values = case.w.scales.clone(), case.w.values.clone()
-    scales[0, -1, -1] = scales[0, 0, 0] if case.w.format != "mxfp4" else scales[0, -1, -1] + 1
+    scales[0, -1, -1] = scales[0, 0, 0] if scales.is_floating_point() else scales[0, -1, -1] - 1
     bits(values)[0, :, 77] = 0
     for wrong in (with_parts(case.w, scales=scales), with_parts(case.w, values=values)):
         with pytest.raises(AssertionError, match="elements are wrong"):

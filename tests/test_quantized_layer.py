@@ -70,6 +70,20 @@ def test_activations_with_biases(device, format, activation, tokens, intermediat
     check_every_kernel(layer_case(device, format, tokens, 160, intermediate, dtype, **options))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "on_input"), [(BF16, False), (FP16, True), (FP16, False)], ids=str
+)
+@pytest.mark.parametrize("format", [None, *FORMATS, "fp8_block_ue8m0"])
+def test_large_groups(cuda, format, dtype, on_input):
+    """Groups that end on either side of each step of a tall tile, and an odd number of blocks."""
+    sizes = torch.tensor([1, 31, 63, 64, 65, 97, 128, 129, 0, 160, 193, 257, 530, 9])
+    ids = torch.arange(len(sizes)).repeat_interleave(sizes)
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0)), None]
+    case = make_layer(cuda, ids, len(sizes) - 1, 672, 384, dtype, bias="row").poison_unused()
+    case = quantized_layer(case, format) if format else case
+    check_every_kernel(case.but(weights_on_input=on_input))
+
+
 @pytest.mark.parametrize("mapped", [False, True], ids=["ids", "expert_map"])
 @pytest.mark.parametrize("tokens", [4, 50])
 @pytest.mark.parametrize("format", FORMATS)
@@ -97,6 +111,10 @@ def test_invalid_ids_contribute_nothing(device, format, tokens, mapped):
         ("mxfp4", "fp8_block"),
         ("int8", "int4"),
         ("int4", "mxfp4"),
+        ("fp8", "nvfp4"),
+        ("int4_zp", "fp8"),
+        ("fp8_block", "fp8_block_ue8m0"),
+        ("fp8_block_ue8m0", "fp8_block"),
     ],
     ids=str,
 )
@@ -114,6 +132,12 @@ def test_mixed_formats(device, formats, tokens):
         ("int8", "col", {"layout": "col_odd", "scales": "strided"}),
         ("int4", "row_slice", {"group_size": 32, "scales_dtype": FP16}),
         ("int4", "row", {"group_size": 64}),
+        ("int4", "row", {"group_size": 0}),
+        ("int4_zp", "row", {"group_size": 32, "scales_dtype": FP16}),
+        ("int4_zp", "row", {"group_size": 0}),
+        ("int4", "row", {"scales_dtype": torch.float32}),
+        ("int4_zp", "row", {"group_size": 32, "scales_dtype": torch.float32}),
+        ("fp8", "row_slice", {"layout": "row_slice", "scales": "strided"}),
         ("mxfp4", "strided", {"layout": "row_slice"}),
     ],
     ids=str,
@@ -252,7 +276,8 @@ def test_the_reference_notices_a_wrong_scale_and_a_missing_block(device, format,
     case = layer_case(device, format, 20, 384, 384)
     w = getattr(case, name)
     scales, values = w.scales.clone(), w.values.clone()
-    scales[..., -1] = scales[..., -1] + 1 if format == "mxfp4" else scales[..., -1] * 1.5
+    steps = {"mxfp4": 1, "nvfp4": 8}.get(format)  # of a byte that doubles it
+    scales[..., -1] = scales[..., -1] - steps if steps else scales[..., -1] * 1.5
     bits(values)[..., :32] = 0
     for wrong in (with_parts(w, scales=scales), with_parts(w, values=values)):
         with pytest.raises(AssertionError, match="elements are wrong"):

@@ -16,7 +16,7 @@ from gemm_dispatch.formats.groups import grouped
 from gemm_dispatch.formats.nibbles import unpack
 from gemm_dispatch.torch_versions import is_at_least
 
-FORMATS = ["fp8_block", "int8", "int4", "mxfp4"]
+FORMATS = list(formats.FORMATS)
 HALVES = [torch.float16, torch.bfloat16]
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
@@ -37,6 +37,8 @@ def random_weights(*shape, dtype=torch.bfloat16):
 def scale_of_each(q):
     """In fp64 on the CPU, with the shape of the weights."""
     scales = q.scales.cpu().double()
+    if q.format == "nvfp4":
+        scales = q.scales.view(torch.float8_e4m3fn).double() * q.extras[0]
     scales = 2 ** (scales - 127) if q.format == "mxfp4" else scales
     rows, cols = (torch.arange(size) for size in q.shape[-2:])
     return scales[..., rows // q.block_rows, :][..., cols // (q.group_size or 2**31)]
@@ -47,8 +49,9 @@ def assert_same(q, expected):
     assert [getattr(q, name) for name in names] == [getattr(expected, name) for name in names]
     assert q.values.dtype == expected.values.dtype
     assert torch.equal(q.values.view(torch.uint8).cpu(), expected.values.view(torch.uint8).cpu())
-    assert torch.equal(q.scales.cpu(), expected.scales.cpu())
-    if q.format in ("int4", "mxfp4"):
+    for part, other in zip(q.parts[1:], expected.parts[1:], strict=True):
+        assert torch.equal(part.cpu(), other.cpu())
+    if "4" in q.format:
         *leading, along_n, pitch = q.scales.stride()
         assert along_n == 1 and q.scales.data_ptr() % 16 == 0
         assert all(step * q.scales.element_size() % 16 == 0 for step in (*leading, pitch))
@@ -80,29 +83,45 @@ def test_every_nibble_has_its_value(device, dtype):
         ("int4", None, (130, 112), (130, 2), torch.bfloat16),
         ("int4", 64, (130, 112), (130, 4), torch.bfloat16),
         ("int4", 32, (130, 112), (130, 7), torch.bfloat16),
+        ("int4", 0, (130, 112), (130, 1), torch.bfloat16),
+        ("int4_zp", 64, (130, 112), (130, 4), torch.bfloat16),
         ("mxfp4", None, (130, 112), (130, 7), torch.uint8),
+        ("nvfp4", None, (130, 112), (130, 13), torch.uint8),
+        ("fp8", None, (130, 200), (130, 1), torch.float32),
+        ("fp8_block_ue8m0", None, (130, 200), (2, 2), torch.float32),
     ],
 )
 def test_storage_and_the_error_of_each_weight(format, group_size, values, scales, scales_dtype):
     weights = random_weights(3, 130, 200, dtype=torch.float32)
-    weights[0, 5, 199] = 3000
+    weights[0, 5, 199] = 3000 * weights[0, 5].std()
     q = quantize(weights, format, group_size=group_size)
     assert (q.values.shape, q.scales.shape) == ((3, *values), (3, *scales))
     assert (q.shape, q.dtype, q.scales.dtype) == (weights.shape, torch.float32, scales_dtype)
-    assert q.nbytes == 3 * (math.prod(values) + math.prod(scales) * scales_dtype.itemsize)
+    extra = {"int4_zp": math.prod(scales), "nvfp4": 4 * 130}.get(format, 0)
+    assert q.nbytes == 3 * (math.prod(values) + math.prod(scales) * scales_dtype.itemsize + extra)
 
     scale = scale_of_each(q)
     size, error = weights.abs() / scale, (q.dequantize(torch.float64) - weights).abs() / scale
-    half_step = {"fp8_block": (size / 16).clamp(min=2**-10), "mxfp4": (size / 4).clamp(0.25, 1)}
-    assert (error <= half_step.get(format, 0.5) * 1.0001).all()
+    half_step = (size / 4).clamp(0.25, 1) if "fp4" in format else 0.5
+    half_step = (size / 16).clamp(min=2**-10) if "fp8" in format else half_step
+    assert (error <= half_step * 1.0001).all()
     # No scale is larger than it need be.
     largest = grouped(size, q.group_size).amax(dim=-1)
     largest = grouped(largest.mT, q.block_rows).amax(dim=-1)
-    least = {"fp8_block": 447.99, "int8": 126.99, "int4": 7.5 * 16 / 17, "mxfp4": 3.5}[format]
-    assert largest.min() >= least
+    least = {"int8": 126.99, "int4": 7.5 * 16 / 17, "int4_zp": 7.44, "mxfp4": 3.5, "nvfp4": 5.6}
+    assert largest.min() >= (least | {"fp8_block_ue8m0": 224}).get(format, 447.99)
+    if format == "fp8_block_ue8m0":
+        assert (q.scales.log2() % 1 == 0).all()
 
 
-@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_zero_points_spend_no_nibbles_on_a_sign_that_a_group_lacks():
+    steps = torch.arange(16.0)
+    weights = torch.stack([steps, -steps, steps - 3]) / 4
+    q = quantize(weights, "int4_zp")
+    assert torch.equal(q.dequantize(), weights) and q.extras[0].flatten().tolist() == [0, 15, 3]
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
 def test_padding_decodes_to_zero(format):
     q = quantize(random_weights(4, 35), format)
     assert not raw_values(format, q.values, 64, torch.float32)[:, 35:].any()
@@ -153,7 +172,7 @@ def test_a_non_finite_weight_spoils_its_own_block_only(device, format, bad):
     weights[1, 129, 199] = bad
     q = quantize(weights, format)
     spoiled = torch.zeros(weights.shape, dtype=torch.bool)
-    first = {"fp8_block": 128, "int8": 0, "int4": 128, "mxfp4": 192}[format]
+    first = {"int8": 0, "fp8": 0, "nvfp4": 0, "mxfp4": 192}.get(format, 128)
     spoiled[1, 129 // q.block_rows * q.block_rows :, first:] = True
     assert torch.equal(~q.dequantize().isfinite().cpu(), spoiled)
 
@@ -232,7 +251,7 @@ def test_a_cast_touches_only_int4_scales(format):
     q = quantize(random_weights(3, 13, 200), format)
     for cast in (q.to(torch.float16), q.to("cpu", torch.float16), q.to(dtype=torch.float16)):
         assert cast.dtype == cast.dequantize().dtype == torch.float16 and cast.values is q.values
-        assert cast.scales.dtype == (torch.float16 if format == "int4" else q.scales.dtype)
+        assert cast.scales.dtype == (torch.float16 if "int4" in format else q.scales.dtype)
         assert_same(cast.to(torch.bfloat16), q)
     assert q.to(torch.float64).scales.dtype != torch.float64
     with pytest.raises(TypeError, match=r"dtype must be float16, .* got torch\.int8"):
@@ -301,8 +320,8 @@ def test_repr():
 @pytest.mark.parametrize(
     ("weights", "format", "group_size", "error", "message"),
     [
-        (torch.ones(2, 2), "fp4", None, ValueError, "fp8_block, int8, int4, mxfp4, got 'fp4'"),
-        (torch.ones(2, 2), "int4", 16, ValueError, "32, 64 or 128 for int4, got 16"),
+        (torch.ones(2, 2), "fp4", None, ValueError, "int4_zp, mxfp4, nvfp4, got 'fp4'"),
+        (torch.ones(2, 2), "int4", 16, ValueError, "128, 64, 32 or 0 for int4, got 16"),
         (torch.ones(2, 2), "int4", 32.0, ValueError, "got 32.0"),
         (torch.ones(2, 2), "mxfp4", 64, ValueError, "must be 32 for mxfp4"),
         (torch.ones(2, 2), "int8", 32, ValueError, "must be None"),

@@ -177,7 +177,7 @@ def test_a_forced_backend_never_falls_back(device):
         ({"top_k": -1}, ValueError, "top_k must be from 0"),
         ({"top_k": [2]}, TypeError, "top_k must be an int"),
         ({"top_k": 3, "groups": 4, "top_groups": 1}, ValueError, "the 2 experts"),
-        ({"scoring": "tanh"}, ValueError, "scoring must be 'softmax' or 'sigmoid'"),
+        ({"scoring": "tanh"}, ValueError, "scoring must be one of softmax, sigmoid"),
         ({"renormalize": "no"}, TypeError, "renormalize must be a bool"),
         ({"groups": 3}, ValueError, "groups must divide logits' E = 8"),
         ({"groups": 0}, ValueError, "groups must divide"),

@@ -57,6 +57,7 @@ FP16, FP32, INT8 = ({"dtype": dtype} for dtype in (torch.float16, torch.float32,
 W13, W2 = ones(4, 64, 128), ones(4, 128, 32)
 LAYER = "fused_moe bfloat16 E=4 top=2 H=128 I=32"
 PRENORM = "tf32_hc_prenorm_gemm"
+SCHEMES_1 = {"fp8_block", "int8", "int4", "int4-g64", "int4-g32", "mxfp4"}
 CALLS = {
     USUAL: grouped(ones(4, 64, 64)),
     "group_gemm bfloat16 E=4 N=63 K=64 align=2 aligned=x,w": grouped(ones(4, 63, 64)),
@@ -122,7 +123,8 @@ def test_format_1_has_every_kind_of_key():
     keys = [key_of(problem) for problem in (*map(problem_of, CALLS), host_counts_on_a_card())]
     made_by_no_call = "group_gemm bfloat16 E=4 N=64 K=128 w:fp8_block"
     assert {*map(str, keys), made_by_no_call} == set(read_table(FORMAT_1))
-    assert {scheme for key in keys for scheme in key.schemes.values()} == {"", *schemes()}
+    assert {scheme for key in keys for scheme in key.schemes.values()} == {"", *SCHEMES_1}
+    assert set(schemes()) >= SCHEMES_1
     for kind in (Key, LayerKey):
         for field in dataclasses.fields(kind):
             values = {getattr(key, field.name) for key in keys if isinstance(key, kind)}

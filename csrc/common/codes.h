@@ -30,7 +30,7 @@ GD_HOST_DEVICE float decode_e2m1(uint32_t code) {
   return float_with_bits(code >> 3 << 31 | (code & 7) << 22) * 0x1p126f;
 }
 
-GD_HOST_DEVICE float decode_int4(uint32_t code) { return float(int(code) - 8); }
+GD_HOST_DEVICE float decode_int4(uint32_t code, int zero = 8) { return float(int(code) - zero); }
 
 // The least, 2^-127, comes out as 0, and NaN as infinity.
 GD_HOST_DEVICE float decode_e8m0(uint32_t code) { return float_with_bits(code << 23); }

@@ -23,7 +23,8 @@
 
 namespace gemm_dispatch {
 
-// kInt32 is only ever the result of int8 operands that have no scales, and kE8m0 only a scale.
+// kInt32 is only ever the result of int8 operands that have no scales, and kE8m0 only a scale
+// of one byte.
 enum class DType { kFloat16, kBFloat16, kFloat32, kInt32, kE8m0 };
 
 GD_HOST_DEVICE constexpr int size_of(DType dtype) {
@@ -31,7 +32,7 @@ GD_HOST_DEVICE constexpr int size_of(DType dtype) {
 }
 
 // How x or w is stored: see quant/formats.h.
-enum class Format { kPlain, kFp8Block, kInt8, kInt4, kMxfp4 };
+enum class Format { kPlain, kFp8Block, kFp8, kInt8, kInt4, kInt4Zp, kMxfp4, kNvfp4 };
 
 // How rows are dealt to groups.
 enum class Grouping {
@@ -52,12 +53,17 @@ struct Strides {
   Strides times(int64_t factor) const { return {group * factor, row * factor, col * factor}; }
 };
 
-// A quantised operand's own strides count bytes. Its scales are [group, block of rows, block of k].
+// The group size of a row that has one scale. Its scales then have a column stride of 0.
+constexpr int kWholeRow = 1 << 30;
+
+// A quantised operand's own strides count bytes. Its scales are [group, block of rows, block of k],
+// and so is any third part.
 struct Quantization {
   Format format = Format::kPlain;
-  int group_size = 0;  // how many k share a scale; 0 for all
-  Strides scales = {};
+  int group_size = kWholeRow;  // how many k share a scale: a power of two
+  Strides scales = {}, extra = {};
   DType scales_dtype = DType::kFloat32;
+  bool has_power_scales = false;  // whether activations that are quantised for it get those
 };
 
 // What is known when a call is planned. `rows` and `n` are positive; `k` may be 0, and so may
@@ -86,7 +92,7 @@ struct GemmShape {
 // For the kernels of an expert layer: see moe/choices.h and moe/steps.h.
 struct RoutingOperands {
   const int* row_tokens;
-  const float* row_weights;  // multiply a float16 GEMM's ragged rows, after the bias; may be null
+  const float* row_weights;  // may be null; see hopper/row_weights.cuh
   const void* ids;
   const void* weights;
   const void* map;
@@ -102,8 +108,9 @@ struct GemmOperands {
   void* scratch;
   const float* x_scales = nullptr;  // int8 may leave either out, which stands for ones
   const void* w_scales = nullptr;
-  float* out_scales = nullptr;  // of a first GEMM's fp8 activations
-  float* squares = nullptr;     // the pre-norm GEMM's
+  const void* w_extra = nullptr;  // zero points or global scales
+  float* out_scales = nullptr;    // of a first GEMM's fp8 activations
+  float* squares = nullptr;       // the pre-norm GEMM's
   RoutingOperands routing = {};
 };
 

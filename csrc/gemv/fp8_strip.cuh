@@ -1,5 +1,5 @@
-// The strips for fp8_block weights. They widen both operands to fp16, which is exact, and scale
-// each block's fp32 sums.
+// The strips for fp8 and fp8_block weights. They widen both operands to fp16, which is exact, and
+// scale each block's fp32 sums: a scale for a whole row just has a stride of 0.
 #pragma once
 
 #include "gemv/strips.cuh"
@@ -11,23 +11,7 @@ namespace gemm_dispatch::gemv {
 
 enum class E4m3 : uint8_t {};
 
-// Bytes 2 * j and 2 * j + 1 of a word of e4m3, as two halves.
-__device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int j) {
-  using quant::bit_cast;
-  uint32_t halves;
-#if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(word >> 16 * j)));
-#else
-  // With its exponent at the foot of a half's, an e4m3 is right but for the bias, subnormals and
-  // all. Only its NaN carries out of that exponent when 1 is added, and that makes a half's NaN.
-  constexpr uint32_t kBoth = 0x10001;
-  const uint32_t on_top = __byte_perm(word, 0, j == 0 ? 0x1404 : 0x3424);
-  halves = quant::masked_into(on_top >> 1, 0x3f80 * kBoth, on_top & 0x8000 * kBoth);
-  halves = quant::masked_into(halves + 0x0080 * kBoth, 0x4000 * kBoth, halves);
-  halves = bit_cast<uint32_t>(__hmul2_rn(bit_cast<__half2>(halves), quant::pair_of<__half>(256)));
-#endif
-  return halves;
-}
+using quant::widen_fp8;
 
 // What the two strips share. A step is one block of K.
 template <class X>
@@ -46,7 +30,9 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
                                         Rows rows, Column low, Column high)
       : Base(shape, operands, rows, low, high) {
     const Column column = lane_in_quad() % 2 ? high : low;
-    const int64_t at = shape.w_quantization.scales.at(column.group, block_of(column.index), 0);
+    const bool is_blocked = shape.w_quantization.format == Format::kFp8Block;
+    const int row = is_blocked ? block_of(column.index) : column.index;
+    const int64_t at = shape.w_quantization.scales.at(column.group, row, 0);
     scales_ = kept(static_cast<const uint8_t*>(operands.w_scales) + at * scale_bytes());
   }
 
@@ -92,7 +78,7 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
   const uint8_t* scales_;
 };
 
-// For an x that is in fp8_block already.
+// For an x that is quantised already.
 class Fp8Strip : public Fp8Weights<E4m3> {
  public:
 #if __CUDA_ARCH__ >= 900
@@ -131,19 +117,25 @@ class Fp8Strip : public Fp8Weights<E4m3> {
 //   quad 0, 4  | x | . | . | . |     quads 0 to 3 are row 0, and 4 to 7 row 1
 //   quad 1, 5  | . | x | . | . |
 //   ...
-template <class T>
+template <class T, Format kFormat>
 class QuantizingStrip : public Fp8Weights<T> {
   static constexpr int kRowLanes = 16;
 
  public:
   using typename Fp8Weights<T>::Weights;
   static constexpr int kResidentWarps = 24;
+  static constexpr bool kNeedsRowScales = kFormat == Format::kFp8;
 
   __device__ __forceinline__ QuantizingStrip(const GemmShape& shape, const GemmOperands& operands,
                                              Rows rows, Column low, Column high)
       : Fp8Weights<T>(shape, operands, rows, low, high),
         x_(kept(static_cast<const T*>(operands.x) + offset() +
                 shape.x.at(rows.group, rows.first + lesser(quad() / 4, rows.count - 1), 0))) {}
+
+  // Those of its first row and its last.
+  __device__ __forceinline__ void use_row_scales(float first, float last) {
+    row_scale_ = quad() < 4 ? first : last;
+  }
 
   __device__ __forceinline__ Vector fetch_plain(int first_k) const {
     return load(x_ + first_k, offset() < this->shape_.k - first_k);
@@ -154,14 +146,17 @@ class QuantizingStrip : public Fp8Weights<T> {
   }
 
   __device__ __forceinline__ void accumulate(const Weights& weights, const Vector& plain) {
-    const quant::Fp8Share<T, kRowLanes> share(plain.word);
+    using Share = quant::Fp8Share<T, kRowLanes>;
+    const bool is_power = this->shape_.w_quantization.has_power_scales;
+    const float own_scale = kNeedsRowScales ? row_scale_ : Share::block_scale(plain.word, is_power);
+    const Share share(plain.word, own_scale);
     uint32_t pairs[4];
     GD_UNROLL
     for (int i = 0; i < 4; ++i) pairs[i] = widen_fp8(share.words[i / 2], i % 2);
     const auto input = [&](int word, int j) {
       return quad() % 4 == word / 2 ? pairs[word % 2 * 2 + j] : 0;
     };
-    const float scale = __shfl_sync(~0u, share.scale, lane_in_quad() / 2 * kRowLanes);
+    const float scale = __shfl_sync(~0u, own_scale, lane_in_quad() / 2 * kRowLanes);
     this->add(weights, input, {scale, scale});
   }
 
@@ -181,11 +176,12 @@ class QuantizingStrip : public Fp8Weights<T> {
   }
 
   const T* x_;
+  float row_scale_ = 0;
 };
 
 // Loads come back in order, so x goes first, and is quantised while the weights are on their way.
-template <class T>
-__device__ __forceinline__ void take_step(QuantizingStrip<T>& strip, int k, int next_k) {
+template <class T, Format kFormat>
+__device__ __forceinline__ void take_step(QuantizingStrip<T, kFormat>& strip, int k, int next_k) {
   const Vector plain = strip.fetch_plain(k);
   strip.accumulate(strip.fetch(k, next_k), plain);
 }

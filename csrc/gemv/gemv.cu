@@ -57,6 +57,7 @@ __global__ void __launch_bounds__(kThreads, Strip::kResidentWarps / kWarps)
     for (int k = turn * Strip::kStep; k < depth; k += stride) {
       take_step(strip, k, k + stride);
     }
+    strip.finish();
 
     // Add the warps' sums in a fixed order.
     __syncthreads();

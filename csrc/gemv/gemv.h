@@ -14,10 +14,10 @@ void load();
 // may have 32.
 std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split, int tile_rows);
 
-// A decode step's two GEMMs, with no sort, for a plain x and weights stored [N, K]. With fp8_block
-// weights they quantise x themselves. Their x and out are [token, choice, column], with a choice
-// stride of 0 for the layer's input and output. Up to 16 warps split K. The second must be launched
-// straight after the first: see pairs.cu.
+// A decode step's two GEMMs, with no sort, for a plain x and weights stored [N, K]. With fp8
+// weights they quantise x themselves. Whichever is given the routing weights applies them. Their x
+// and out are [token, choice, column], with a choice stride of 0 for the layer's input and output.
+// Up to 16 warps split K. The second must be launched straight after the first: see pairs.cu.
 std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
                                  moe::ChoicesShape choices, int k_split, bool admits_late);
 std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,

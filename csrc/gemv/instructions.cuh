@@ -38,6 +38,10 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address, bool in_boun
   if (in_bounds) asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
+__device__ __forceinline__ void prefetch_to_l1(const void* address, bool in_bounds) {
+  if (in_bounds) asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
+}
+
 template <class Scalar>
 __device__ __forceinline__ uint32_t load_bits(const Scalar* address, bool in_bounds) {
   uint32_t bits = 0;

@@ -1,4 +1,4 @@
-// The strip for int4 and mxfp4 weights. A lane's load is one pack, and so has one scale.
+// The strip for 4-bit weights. A lane's load is one pack, and so has one Widener.
 #pragma once
 
 #include "common/codes.h"
@@ -12,12 +12,15 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
   using Base = RowMajorStrip<T, 4, 2>;
   static_assert(Base::kLaneDepth == quant::kPack);
 
-  static constexpr bool kIsInt4 = kFormat == Format::kInt4;
+  static constexpr bool kIsInt4 = quant::is_int4(kFormat), kIsNvfp4 = kFormat == Format::kNvfp4;
+  static constexpr bool kHasZeros = kFormat == Format::kInt4Zp;
+  using Widener = quant::Widener<T, kFormat>;
   using Part = std::conditional_t<kIsInt4, uint16_t, uint8_t>;
 
-  // As it was loaded: converting it there would wait for it. Only fp32 has a second part.
+  // As it was loaded: converting it there would wait for it. The second is the rest of an fp32, or
+  // nvfp4's next scale.
   struct Scale {
-    uint32_t first, second;
+    uint32_t first, second, zero;
   };
 
  public:
@@ -36,20 +39,37 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
       const Column column = side == 0 ? low : high;
       const int64_t at = shape.w_quantization.scales.at(column.group, column.index, 0);
       scales_[side] = kept(static_cast<const Part*>(operands.w_scales) + (at << has_two_parts()));
+      const int64_t extra = shape.w_quantization.extra.at(column.group, column.index, 0);
+      if constexpr (kHasZeros)
+        zeros_[side] = kept(static_cast<const uint8_t*>(operands.w_extra) + extra);
+      if constexpr (kIsNvfp4) {
+        const bool exists =
+            this->exists_[side] && column.group < shape.groups;  // the tail has none
+        global_scales_[side] =
+            load_bits(static_cast<const float*>(operands.w_extra) + extra, exists);
+      }
     }
   }
 
   __device__ __forceinline__ Weights fetch(int first_k, int next_k) const {
+    const Quantization& quantization = this->shape_.w_quantization;
     Weights weights{this->fetch_values(first_k, next_k)};
     GD_UNROLL
     for (int i = 0; i < Base::kLoads; ++i) {
       const int ahead = i * Base::kLoadDepth;
-      const int64_t at = offset_of(first_k + ahead + lane_in_quad() * quant::kPack);
+      const unsigned group = group_of(first_k + ahead + lane_in_quad() * quant::kPack);
+      const int64_t at = (group << has_two_parts()) * quantization.scales.col;
+      const int64_t next = kIsNvfp4 ? quantization.scales.col : 1;
+      const bool has_second =
+          kIsNvfp4 ? this->in_k(first_k, ahead + quant::kPack / 2) : has_two_parts();
       GD_UNROLL
       for (int side = 0; side < 2; ++side) {
         const bool exists = this->exists_[side] && this->in_k(first_k, ahead);
-        weights.scales[i][side] = {load_bits(scales_[side] + at, exists),
-                                   load_bits(scales_[side] + at + 1, exists && has_two_parts())};
+        Scale& scale = weights.scales[i][side];
+        scale.first = load_bits(scales_[side] + at, exists);
+        scale.second = load_bits(scales_[side] + at + next, exists && has_second);
+        if constexpr (kHasZeros)
+          scale.zero = load_bits(zeros_[side] + group * quantization.extra.col, exists);
       }
     }
     return weights;
@@ -59,18 +79,27 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
     const auto x = this->fetch_inputs(first_k);
     GD_UNROLL
     for (int i = 0; i < Base::kLoads; ++i) {
-      const quant::Pair<T> scales[] = {quant::pair_of<T>(value_of(weights.scales[i][0])),
-                                       quant::pair_of<T>(value_of(weights.scales[i][1]))};
+      const Widener wideners[] = {widener(weights.scales[i][0]), widener(weights.scales[i][1])};
       GD_UNROLL
       for (int t = 0; t < 4; t += 2) {
         GD_UNROLL
         for (int j = 0; j < 4; ++j) {
           const auto weight = [&](int side, int word) {
-            return quant::widen<T, kFormat>(weights.values.at[i][side].word[word], j, scales[side]);
+            return quant::bit_cast<uint32_t>(
+                wideners[side](weights.values.at[i][side].word[word], j));
           };
           mma<T>(this->sum_[0], {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
                  x.at[i][j].word + t);
         }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish() {
+    if constexpr (kIsNvfp4) {
+      GD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        this->sum_[0][i] *= __uint_as_float(global_scales_[i / 2]) * quant::kNvfp4Rest;
       }
     }
   }
@@ -80,11 +109,19 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
     return kIsInt4 && this->shape_.w_quantization.scales_dtype == DType::kFloat32;
   }
 
-  // How many parts into its column's scales that of k lies.
-  __device__ __forceinline__ int64_t offset_of(unsigned k) const {
-    const Quantization& quantization = this->shape_.w_quantization;
-    const int shift = 31 - __clz(kIsInt4 ? quantization.group_size : quant::kPack);
-    return (k >> shift << has_two_parts()) * quantization.scales.col;
+  __device__ __forceinline__ unsigned group_of(unsigned k) const {
+    constexpr int kFixed = kIsNvfp4 ? quant::kPack / 2 : quant::kPack;
+    return k >> (31 - __clz(kIsInt4 ? this->shape_.w_quantization.group_size : kFixed));
+  }
+
+  __device__ __forceinline__ Widener widener(Scale scale) const {
+    if constexpr (kIsNvfp4) {
+      return Widener::of(int8_t(scale.first), int8_t(scale.second));
+    } else if constexpr (kHasZeros) {
+      return {round_to<T>(value_of(scale)), scale.zero};
+    } else {
+      return {round_to<T>(value_of(scale))};
+    }
   }
 
   __device__ __forceinline__ float value_of(Scale scale) const {
@@ -97,6 +134,8 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
   }
 
   const Part* scales_[2];
+  const uint8_t* zeros_[2];
+  uint32_t global_scales_[2];
 };
 
 }  // namespace gemm_dispatch::gemv

@@ -6,12 +6,14 @@
 // while the first drains.
 #include "common/launch.cuh"
 #include "gemv/gemv.h"
+#include "gemv/row_scales.cuh"
 #include "gemv/strip_for.cuh"
+#include "moe/gate.h"
 
 namespace gemm_dispatch::gemv {
 namespace {
 
-constexpr int kMostWarps = 16;
+constexpr int kMostWarps = 16, kMostChoices = 64;
 constexpr int kQuads = 8;
 
 struct Params {
@@ -50,6 +52,7 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
     activation_kernel(const __grid_constant__ ActivationParams params) {
   using T = typename Strip::X;
   __shared__ float2 partial[kMostWarps][kQuads];
+  __shared__ RowScales<T, 1> row_scales;
 
   const GemmShape& shape = params.shape;
   const int warp = warp_index(), stride = params.k_split * Strip::kStep;
@@ -57,12 +60,21 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
   const int token = pair / params.top_k, slot = pair - token * params.top_k;
   const int output = tile * (params.is_gated ? kQuads : 2 * kQuads) + quad();
 
+  if constexpr (Strip::kNeedsRowScales) row_scales.clear();
   wait_for_previous_kernel();
+  const T* x = static_cast<const T*>(params.operands.x) + shape.x.at(token, 0, 0);
+  if constexpr (Strip::kNeedsRowScales)
+    prefetch_to_l1(x + threadIdx.x * 64, threadIdx.x * 64 < shape.k);
   const int expert = params.choices.expert(token, slot);
   const Column low{expert, output * params.low_step}, high{expert, low.index + params.high_offset};
   const T low_bias = fetch_bias<T>(params, low), high_bias = fetch_bias<T>(params, high);
 
   Strip strip(shape, params.operands, {token, slot, 1}, low, high);
+  if constexpr (Strip::kNeedsRowScales) {
+    strip.prefetch(warp * Strip::kStep);
+    row_scales.find(x, 0, 1, shape.k);
+    strip.use_row_scales(row_scales[0], row_scales[0]);
+  }
   const int depth = expert < 0 ? 0 : shape.k;
   GD_KEEP_LOOP
   for (int k = warp * Strip::kStep; k < depth; k += stride) {
@@ -71,14 +83,16 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
   }
   admit_next_kernel();
 
+  strip.finish();
   const float2 sums{strip.low_sum(0), strip.high_sum(0)};
   if (lane_in_quad() == 0) partial[warp][quad()] = sums;
   __syncthreads();
   if (warp != 0 || lane_in_quad() != 0) return;
+  const float weight = expert < 0 ? 0 : params.choices.weight(token, slot);
   float low_total = to_float(low_bias), high_total = to_float(high_bias);
   for (int i = 0; i < params.k_split; ++i) {
-    low_total += partial[i][quad()].x;
-    high_total += partial[i][quad()].y;
+    low_total += weight * partial[i][quad()].x;
+    high_total += weight * partial[i][quad()].y;
   }
   T* out = static_cast<T*>(params.operands.out) + shape.out.at(token, slot, output);
   if (params.is_gated) {
@@ -102,6 +116,7 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
     weighted_sum_kernel(const __grid_constant__ SumParams params) {
   using T = typename Strip::X;
   __shared__ float partial[kMostWarps][kQuads];
+  __shared__ RowScales<T, kMostChoices> row_scales;
 
   const GemmShape& shape = params.shape;
   const int top_k = params.choices.shape.top_k;
@@ -111,6 +126,7 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
   const int col = (blockIdx.x - token * params.col_tiles) * kQuads + quad();
   const int side = threadIdx.x % 2;  // which of the two choices this lane weighs
 
+  if constexpr (Strip::kNeedsRowScales) row_scales.clear();
   float total = 0;
   GD_KEEP_LOOP
   for (int slot = 2 * team; slot < top_k; slot += params.slots_at_once) {
@@ -123,6 +139,11 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
     const float weight = expert < 0 ? 0 : params.choices.weight(token, slot + side);
 
     await_previous_kernel();
+    if constexpr (Strip::kNeedsRowScales) {
+      const T* x = static_cast<const T*>(params.operands.x) + shape.x.at(token, 0, 0);
+      if (slot == 2 * team) row_scales.find(x, shape.x.row, top_k, shape.k);
+      strip.use_row_scales(row_scales[slot], row_scales[lesser(slot + 1, top_k - 1)]);
+    }
     if (low.group < 0 && high.group < 0) continue;
     GD_KEEP_LOOP
     for (;;) {
@@ -131,6 +152,7 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
       if (k >= shape.k) break;
       weights = strip.fetch(k, k + stride);
     }
+    strip.finish();
     const float low_sum = strip.low_sum(0), high_sum = __shfl_sync(~0u, strip.high_sum(1), 0, 4);
     if (expert >= 0) total += weight * ((side ? high_sum : low_sum) + to_float(bias));
   }
@@ -204,6 +226,7 @@ std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activat
 std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,
                                         int k_split) {
   const Params common = params_of(shape, choices, k_split, kQuads);
+  if (choices.top_k > kMostChoices) throw std::invalid_argument("too many choices for gemv");
   // Every team has choices, and so every warp waits.
   const int strips = ceil_div(choices.top_k, 2), rounds = ceil_div(strips, kMostWarps / k_split);
   const int teams = ceil_div(strips, rounds);

@@ -30,6 +30,10 @@ std::unique_ptr<Plan> with_row_major_strip(const GemmShape& shape, Use use) {
         return use(Kind<PlainStrip<T>>{});
       case Format::kInt4:
         return use(Kind<NibbleStrip<T, Format::kInt4>>{});
+      case Format::kInt4Zp:
+        return use(Kind<NibbleStrip<T, Format::kInt4Zp>>{});
+      case Format::kNvfp4:
+        return use(Kind<NibbleStrip<T, Format::kNvfp4>>{});
       case Format::kMxfp4:
         return use(Kind<NibbleStrip<T, Format::kMxfp4>>{});
       default:
@@ -41,9 +45,12 @@ std::unique_ptr<Plan> with_row_major_strip(const GemmShape& shape, Use use) {
 // For one or two rows of a plain x, which the strip quantises if the weights need that.
 template <class Use>
 std::unique_ptr<Plan> with_decode_strip(const GemmShape& shape, Use use) {
-  if (shape.w_quantization.format != Format::kFp8Block) return with_row_major_strip(shape, use);
+  const Format format = shape.w_quantization.format;
+  if (!quant::is_fp8(format)) return with_row_major_strip(shape, use);
   return with_16_bit_type(shape.dtype, [&](auto element) {
-    return use(Kind<QuantizingStrip<typename decltype(element)::Type>>{});
+    using T = typename decltype(element)::Type;
+    return format == Format::kFp8 ? use(Kind<QuantizingStrip<T, Format::kFp8>>{})
+                                  : use(Kind<QuantizingStrip<T, Format::kFp8Block>>{});
   });
 }
 
@@ -56,7 +63,7 @@ std::unique_ptr<Plan> with_strip(const GemmShape& shape, int rows, Use use) {
     throw std::invalid_argument("gemv has no tile of " + std::to_string(rows) + " rows for this x");
   }
   if (x == Format::kInt8) return use(Kind<PlainStrip<int8_t>>{});
-  if (x == Format::kFp8Block) return use(Kind<Fp8Strip>{});
+  if (quant::is_fp8(x)) return use(Kind<Fp8Strip>{});
   if (shape.w.col == 1) return with_row_major_strip(shape, use);
   return with_16_bit_type(shape.dtype, [&](auto element) {
     return use(Kind<ColumnMajorStrip<typename decltype(element)::Type>>{});

@@ -37,6 +37,7 @@ class RowMajorStrip {
   using X = XElement;
   using Sum = std::conditional_t<std::is_same_v<X, int8_t>, int, float>;
   static constexpr int kRows = kHeight, kCols = 16, kStep = kLoads * kLoadDepth;
+  static constexpr bool kNeedsRowScales = false;  // see row_scales.cuh
 
   __device__ __forceinline__ RowMajorStrip(const GemmShape& shape, const GemmOperands& operands,
                                            Rows rows, Column low, Column high)
@@ -57,6 +58,18 @@ class RowMajorStrip {
   // The first lane of a quad has its low and high columns' sums for rows 0 and 1.
   __device__ __forceinline__ Sum low_sum(int row) const { return sum_[0][row]; }
   __device__ __forceinline__ Sum high_sum(int row) const { return sum_[0][2 + row]; }
+
+  // Has L2 start on a step of two loads: a lane takes one 32-byte sector of each column.
+  __device__ __forceinline__ void prefetch(int first_k) const {
+    GD_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      prefetch_to_l2(w_[side] + unsigned(first_k) / kLaneDepth + lane_in_quad(),
+                     exists_[side] && in_k(first_k, lane_in_quad() * kLaneDepth));
+    }
+  }
+
+  // Before its sums are read.
+  __device__ __forceinline__ void finish() {}
 
   __device__ __forceinline__ void write(Sum (&strip)[kRows][kCols]) const {
     GD_UNROLL
@@ -95,15 +108,7 @@ class RowMajorStrip {
                                        exists_[side] && in_k(first_k, i * kLoadDepth));
       }
     }
-    // A step of two loads keeps too few bytes in flight, so L2 starts on the next: a lane takes
-    // one 32-byte sector of each column.
-    if constexpr (kLoads == 2) {
-      GD_UNROLL
-      for (int side = 0; side < 2; ++side) {
-        prefetch_to_l2(w_[side] + unsigned(next_k) / kLaneDepth + lane_in_quad(),
-                       exists_[side] && in_k(next_k, lane_in_quad() * kLaneDepth));
-      }
-    }
+    if constexpr (kLoads == 2) prefetch(next_k);  // so short a step keeps too few bytes in flight
     return values;
   }
 
@@ -211,6 +216,8 @@ class ColumnMajorStrip {
     GD_UNROLL
     for (int patch = 0; patch < kPatches; ++patch) multiply(weights.at[patch], x[patch]);
   }
+
+  __device__ __forceinline__ void finish() {}
 
   __device__ __forceinline__ void write(float (&strip)[kRows][kCols]) const {
     GD_UNROLL

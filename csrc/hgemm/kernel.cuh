@@ -9,7 +9,7 @@
 
 namespace gemm_dispatch::hgemm {
 
-// How an operand reaches shared memory. kDecoded serves fp8 and both 4-bit formats.
+// How an operand reaches shared memory. kDecoded serves the fp8 and the 4-bit formats.
 enum class Loading { kPlain, kDecoded, kInt8 };
 
 template <Loading kLoading, class T, class Side, class Tile>
@@ -73,9 +73,10 @@ __global__ void __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile, kW>)
   const int col_tiles = ceil_div(shape.n, Cols::kSize);
   const int tiles = row_tiles.size(groups) * col_tiles;
   const int row_thread = threadIdx.x / Cols::kThreads, col_thread = threadIdx.x % Cols::kThreads;
-  const Source x{operands.x, shape.x, operands.x_scales, shape.x_quantization, 1};
-  const int block_rows = shape.w_quantization.format == Format::kFp8Block ? quant::kFp8Block : 1;
-  const Source w{operands.w, shape.w, operands.w_scales, shape.w_quantization, block_rows};
+  const Source x{operands.x, shape.x, operands.x_scales, nullptr, shape.x_quantization, 1};
+  const int block_rows = quant::block_rows(shape.w_quantization.format);
+  const Source w{operands.w,           shape.w,   operands.w_scales, operands.w_extra,
+                 shape.w_quantization, block_rows};
   XLoader x_loader(x);
   WLoader w_loader(w);
 

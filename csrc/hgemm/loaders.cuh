@@ -16,7 +16,7 @@ namespace gemm_dispatch::hgemm {
 struct Source {
   const void* values;
   Strides strides;
-  const void* scales;
+  const void *scales, *extra;
   Quantization quantization;
   int block_rows;  // how many rows share a scale: one, or a whole number of tiles
 };
@@ -136,8 +136,8 @@ class Int8Loader {
   uint32_t fetched_[Items::kSize];
 };
 
-// An item is four fp8 or 4-bit values of a row and their scale, which become four cells. They are
-// decoded only when they are published, so that a fetch waits for nothing.
+// An item is four fp8 or 4-bit values of a row, with their scale and any third part, which become
+// four cells. They are decoded only when they are published, so that a fetch waits for nothing.
 template <class T, class Side, class Tile>
 class DecodingLoader {
   using Items = Share<Side, Tile, Tile::kDepth / 4>;
@@ -145,7 +145,6 @@ class DecodingLoader {
  public:
   using Cell = float;
   static constexpr int kStep = Tile::kDepth;
-  static_assert(quant::kPack % kStep == 0, "a slice must not straddle two scales");
   static_assert(kStep % 16 == 0, "nibbles must lie alike in every slice");
 
   __device__ explicit DecodingLoader(const Source& source)
@@ -155,12 +154,13 @@ class DecodingLoader {
     const int row = first_row + items_.first_row;
     first_row_ = static_cast<const uint8_t*>(source_.values) + source_.strides.at(group, row, 0);
     first_scale_ = source_.quantization.scales.at(group, row / source_.block_rows, 0);
+    first_extra_ = source_.quantization.extra.at(group, row, 0);
     k_ = 0;
   }
 
   __device__ void fetch(int rows, int depth) {
     const Strides &strides = source_.strides, &scales = source_.quantization.scales;
-    const bool is_fp8 = format() == Format::kFp8Block;
+    const bool is_fp8 = quant::is_fp8(format());
     if (!is_fp8) depth = (depth + 3) & ~3;  // a pack's padding decodes to 0; a zero byte may not
     const int first_k = k_ + 4 * items_.first_item;
     // Nibbles are stored along K, so a thread's items differ only by row. An item's own lie in the
@@ -169,15 +169,23 @@ class DecodingLoader {
         first_row_ + (is_fp8 ? first_k * strides.col : quant::nibble_of(first_k) / 2);
     const int64_t step = strides.at(0, items_.row_step, 4 * items_.item_step);
     const int64_t byte_step = is_fp8 ? strides.col : 2;
-    const int block_of_k = k_ >> (__ffs(source_.quantization.group_size) - 1);
-    int64_t scale = first_scale_ + block_of_k * scales.col;
-    const int64_t scale_step = source_.block_rows == 1 ? items_.row_step * scales.row : 0;
+    const Strides& extra = source_.quantization.extra;
+    const int shift = __ffs(source_.quantization.group_size) - 1;
+    const bool has_zeros = format() == Format::kInt4Zp;
     GD_UNROLL
-    for (int i = 0; i < Items::kSize; ++i, at += step, scale += scale_step) {
+    for (int i = 0; i < Items::kSize; ++i, at += step) {
       const int left = items_.row(i) < rows ? depth - 4 * items_.item(i) : 0;
       GD_UNROLL
       for (int j = 0; j < 4; ++j) bytes_[i][j] = j < left ? at[j * byte_step] : 0;
-      scales_[i] = left > 0 ? quant::scale_bits(source_.scales, scales_dtype(), scale) : 0;
+      const int row = source_.block_rows == 1 ? i * items_.row_step : 0;
+      const int block = (k_ + 4 * items_.item(i)) >> shift;
+      scales_[i] = extras_[i] = 0;
+      if (left <= 0) continue;
+      scales_[i] = quant::scale_bits(source_.scales, scales_dtype(),
+                                     first_scale_ + scales.at(0, row, block));
+      if (!source_.extra) continue;
+      extras_[i] = quant::scale_bits(source_.extra, has_zeros ? DType::kE8m0 : DType::kFloat32,
+                                     first_extra_ + extra.at(0, row, has_zeros ? block : 0));
     }
     k_ += kStep;
   }
@@ -186,10 +194,10 @@ class DecodingLoader {
     GD_UNROLL
     for (int i = 0; i < Items::kSize; ++i) {
       const int k = 4 * items_.item(i), shift = 4 * (quant::nibble_of(k) % 2);
-      const float scale = decode_scale(scales_[i]);
+      const float scale = decode_scale(scales_[i], extras_[i]);
       GD_UNROLL
       for (int j = 0; j < 4; ++j) {
-        slice.write(k + j, items_.row(i), decode(bytes_[i][j], shift, scale));
+        slice.write(k + j, items_.row(i), decode(bytes_[i][j], shift, scale, extras_[i]));
       }
     }
   }
@@ -199,25 +207,29 @@ class DecodingLoader {
 
   __device__ DType scales_dtype() const { return source_.quantization.scales_dtype; }
 
-  __device__ float decode_scale(uint32_t bits) const {
+  __device__ float decode_scale(uint32_t bits, uint32_t extra) const {
+    if (format() == Format::kNvfp4) return decode_e4m3(bits) * float_with_bits(extra);
     if (format() == Format::kMxfp4) return decode_e8m0(bits);
     return quant::scale_from(bits, scales_dtype());
   }
 
-  __device__ float decode(uint32_t byte, int shift, float scale) const {
-    if (format() == Format::kFp8Block) return decode_e4m3(byte) * scale;
-    const auto rounded = [](float value) { return to_float(round_to<T>(value)); };
+  __device__ float decode(uint32_t byte, int shift, float scale, uint32_t extra) const {
+    if (quant::is_fp8(format())) return decode_e4m3(byte) * scale;
     const uint32_t nibble = byte >> shift & 0xf;
-    const bool is_int4 = format() == Format::kInt4;
-    return rounded((is_int4 ? decode_int4(nibble) : decode_e2m1(nibble)) * rounded(scale));
+    if (format() == Format::kNvfp4) return decode_e2m1(nibble) * scale;
+    const auto rounded = [](float value) { return to_float(round_to<T>(value)); };
+    const float value = format() == Format::kMxfp4  ? decode_e2m1(nibble)
+                        : format() == Format::kInt4 ? decode_int4(nibble)
+                                                    : decode_int4(nibble, extra);
+    return rounded(value * rounded(scale));
   }
 
   const Source source_;
   const Items items_;
   const uint8_t* first_row_;
-  int64_t first_scale_;
+  int64_t first_scale_, first_extra_;
   int k_;
-  uint32_t bytes_[Items::kSize][4], scales_[Items::kSize];
+  uint32_t bytes_[Items::kSize][4], scales_[Items::kSize], extras_[Items::kSize];
 };
 
 }  // namespace gemm_dispatch::hgemm

@@ -1,11 +1,22 @@
 // What a tile's columns mean. A consumer thread holds two columns of each slab, 8 apart, and a
-// policy makes one output or two of them.
+// policy makes one output or two of them, in place.
 #pragma once
 
 #include "hopper/operands.cuh"
-#include "moe/activation.h"
+#include "moe/gate.h"
+#include "quant/formats.h"
 
 namespace gemm_dispatch::hopper {
+
+// Calls `visit` with the two columns of each row of some units, which lie as in Sums.
+template <class Visit>
+__device__ __forceinline__ void for_each_row(float* sums, int units, Visit visit) {
+  GD_UNROLL
+  for (int row = 0; row < 2 * units; ++row) {
+    float* near = sums + row / 2 * kSumsPerUnit + row % 2;
+    visit(near[0], near[2]);
+  }
+}
 
 struct PlainColumns {
   static constexpr int kOutputs = 2;
@@ -14,10 +25,8 @@ struct PlainColumns {
   // The row of the weights that a column multiplies by.
   GD_HOST_DEVICE int source(int col) const { return col; }
 
-  // `unit` is as in Sums, and `row` is 0 or 1.
-  __device__ __forceinline__ float output(const float* unit, int output, int row) const {
-    return unit[2 * output + row];
-  }
+  // A few units at a time: a branch round a whole tile's sums would spill some.
+  __device__ __forceinline__ void activate(float*, int) const {}
 };
 
 // For int8 weights stored [K, N], whose transposition gives a thread two neighbouring columns.
@@ -30,51 +39,84 @@ struct Relu2Columns : PlainColumns {
 
   Relu2Columns(moe::Activation, int) {}
 
-  __device__ __forceinline__ float output(const float* unit, int output, int row) const {
-    return moe::relu_squared(unit[2 * output + row]);
+  __device__ __forceinline__ void activate(float* sums, int units) const {
+    for_each_row(sums, units, [](float& near, float& far) {
+      near = moe::relu_squared(near), far = moe::relu_squared(far);
+    });
   }
 };
 
-// For weights stored [N, K]. TMA fetches 8 gate rows, then their 8 up rows, wherever they lie, so
-// that a thread's two columns are a gate and its up, and the weights need no repacking.
-struct RegroupedGateColumns {
+// A thread's first column is a gate, and its second that gate's up.
+struct GateColumns : PlainColumns {
   static constexpr int kOutputs = 1;
-  static constexpr bool kRegrouped = true, kActivates = true;
+  static constexpr bool kActivates = true;
 
   moe::Gate gate;
+
+  GateColumns(moe::Activation activation, int) : gate(activation) {}
+
+  __device__ __forceinline__ void activate(float* sums, int units) const {
+    gate.with_formula([&](auto formula) {
+      for_each_row(sums, units, [&](float& near, float far) { near = formula(near, far); });
+    });
+  }
+};
+
+// 8 gates, then their 8 ups, wherever they lie, so that the weights need no repacking. TMA fetches
+// them so from weights stored [N, K].
+struct RegroupedGateColumns : GateColumns {
+  static constexpr bool kRegrouped = true;
+
   int gate_step, up_offset;  // in rows of the weights
 
   RegroupedGateColumns(moe::Activation activation, int n)
-      : gate(activation),
+      : GateColumns(activation, n),
         gate_step(activation.gating == moe::Gating::kInterleaved ? 2 : 1),
         up_offset(gate_step == 2 ? 1 : n / 2) {}
 
   GD_HOST_DEVICE int source(int col) const {
     return (col / 16 * 8 + col % 8) * gate_step + col / 8 % 2 * up_offset;
   }
-
-  __device__ __forceinline__ float output(const float* unit, int, int row) const {
-    return gate(unit[row], unit[2 + row]);
-  }
 };
 
 // For weights stored [K, N] with gate and up interleaved, which TMA cannot part. They land in
 // neighbouring quads, and two shuffles give quad q the warp's q-th pair.
-struct InterleavedGateColumns : PlainColumns {
-  static constexpr int kOutputs = 1;
-  static constexpr bool kActivates = true;
+struct InterleavedGateColumns : GateColumns {
+  using GateColumns::GateColumns;
 
-  moe::Gate gate;
-
-  InterleavedGateColumns(moe::Activation activation, int) : gate(activation) {}
-
-  __device__ __forceinline__ float output(const float* unit, int, int row) const {
+  __device__ __forceinline__ void activate(float* sums, int units) const {
     const int quad = threadIdx.x % 32 / 4, gate_lane = 2 * quad % 8 * 4 + threadIdx.x % 4;
     const bool holds_up = quad % 2, wants_far = quad >= 4;
-    const float near = unit[row], far = unit[2 + row];
-    const float a = __shfl_sync(~0u, holds_up ? far : near, gate_lane + 4 * wants_far);
-    const float b = __shfl_sync(~0u, holds_up ? near : far, gate_lane + 4 * !wants_far);
-    return gate(wants_far ? b : a, wants_far ? a : b);
+    gate.with_formula([&](auto formula) {
+      for_each_row(sums, units, [&](float& near, float far) {
+        const float a = __shfl_sync(~0u, holds_up ? far : near, gate_lane + 4 * wants_far);
+        const float b = __shfl_sync(~0u, holds_up ? near : far, gate_lane + 4 * !wants_far);
+        near = formula(wants_far ? b : a, wants_far ? a : b);
+      });
+    });
+  }
+};
+
+// For a wide tile, and gate and up in halves: a block of gates, and then their ups.
+struct BlockGateColumns : GateColumns {
+  static constexpr int kBlock = quant::kFp8Block;
+
+  int up_offset;
+
+  BlockGateColumns(moe::Activation activation, int n)
+      : GateColumns(activation, n), up_offset(n / 2) {}
+
+  GD_HOST_DEVICE int source(int col) const {
+    return col / (2 * kBlock) * kBlock + col % kBlock + col / kBlock % 2 * up_offset;
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void activate(float (&gates)[kCount],
+                                           const float (&ups)[kCount]) const {
+    gate.with_formula([&](auto formula) {
+      GD_UNROLL
+      for (int i = 0; i < kCount; ++i) gates[i] = formula(gates[i], ups[i]);
+    });
   }
 };
 
@@ -112,6 +154,24 @@ class Bias {
     GD_UNROLL
     for (int i = 0; i < Tiling::kSlabs * kPerSlab; ++i) {
       sums.at[i / kPerSlab][i % kPerSlab] += terms.at[i / kPerSlab][i / 2 % 2];
+    }
+  }
+
+  // In a wide tile a thread has too many columns to fetch them beforehand.
+  template <class Sums, class Columns>
+  __device__ __forceinline__ void add_wide(const Tile& tile, Seat seat, const Columns& columns,
+                                           Sums& sums) const {
+    constexpr int kHalf = Tiling::kCols / 2;
+    if (!values_ || tile.is_tail) return;
+    GD_UNROLL
+    for (int first = 0; first < Tiling::kCols; first += 32) {  // a lane loads one of these
+      const int col = columns.source(lesser(tile.first_col + first + seat.lane, n_ - 1));
+      const float own = float(values_[strides_.at(tile.group, 0, col)]);
+      int i = 0;
+      for_each_row(sums.unit(first / kHalf, first % kHalf / 8), 4, [&](float& near, float& far) {
+        const float term = __shfl_sync(~0u, own, i / 2 * 8 + seat.lane % 4 * 2 + i % 2);
+        near += term, far += term, ++i;
+      });
     }
   }
 

@@ -12,20 +12,24 @@
 
 namespace gemm_dispatch::hopper {
 
+template <class T>
+__device__ __forceinline__ uint32_t rounded_pair(const float* two) {
+  const auto rounded = cutlass::NumericArrayConverter<T, float, 2>{}({two[0], two[1]});
+  return reinterpret_cast<const uint32_t&>(rounded);
+}
+
 // Sums are (column, row) and out is (row, column): stmatrix transposes four 8 x 8 blocks on the
 // way, each a warp's 8 outputs of one unit. A lane's `to` is where row `lane % 8` of block
 // `lane / 8` goes.
 template <class T, class Columns>
-__device__ __forceinline__ void round_and_transpose(const float* sums, int units,
-                                                    const Columns& columns, void* to) {
+__device__ __forceinline__ void round_and_transpose(float* sums, int units, const Columns& columns,
+                                                    void* to) {
   constexpr int kOutputs = Columns::kOutputs;
+  columns.activate(sums, lesser(units, 4 / kOutputs));
   uint32_t blocks[4] = {};
   GD_UNROLL
   for (int i = 0; i < lesser(units * kOutputs, 4); ++i) {
-    const float* unit = sums + i / kOutputs * kSumsPerUnit;
-    const auto rounded = cutlass::NumericArrayConverter<T, float, 2>{}(
-        {columns.output(unit, i % kOutputs, 0), columns.output(unit, i % kOutputs, 1)});
-    blocks[i] = reinterpret_cast<const uint32_t&>(rounded);
+    blocks[i] = rounded_pair<T>(sums + i / kOutputs * kSumsPerUnit + i % kOutputs * 2);
   }
   cute::SM90_U16x8_STSM_T::copy(blocks[0], blocks[1], blocks[2], blocks[3],
                                 *static_cast<cute::uint128_t*>(to));
@@ -37,11 +41,41 @@ __device__ __forceinline__ void sync_consumers() {
   cutlass::arch::NamedBarrier::sync(Tiling::kConsumers * kWarpgroup, 0);
 }
 
+// Where in its tile a buffer goes.
+struct Corner {
+  int row, col;  // the second in out
+};
+
+// A storer's work: it sends a consumer's next `count` buffers, the i-th to `corner_of(i)`.
+template <class Element, int kBuffers, int kBoxRows, int kBoxCols, class CornerOf>
+__device__ __forceinline__ void send_buffers(const CUtensorMap& out, const Tile& tile,
+                                             const Element (&buffers)[kBuffers][kBoxRows][kBoxCols],
+                                             RingCursor<kBuffers>& cursor, int count,
+                                             CornerOf corner_of) {
+  static_assert(kBuffers > 1, "one copy is always queued behind the one that is awaited");
+  const cutlass::arch::ClusterBarrier* previous = nullptr;
+  GD_KEEP_LOOP
+  for (int i = 0; i < count; ++i, cursor.advance()) {
+    const Corner corner = corner_of(i);
+    const RowWindow<kBoxRows> window(tile.first_row + corner.row, tile.rows - corner.row);
+    cursor.await_filled();
+    cute::SM90_TMA_STORE_5D::copy(&out, buffers[cursor.slot()], corner.col, window.start,
+                                  window.end, window.wrap, tile.batch);
+    cute::tma_store_arrive();
+    cute::tma_store_wait<1>();
+    if (previous) previous->arrive();
+    previous = &cursor.emptied();
+  }
+  cute::tma_store_wait<0>();
+  previous->arrive();
+}
+
 template <class T, class Tiling, class Columns>
 class StoreEpilogue {
   static constexpr int kOutputs = Columns::kOutputs;
-  static constexpr int kBoxRows = Tiling::kStoreRows, kBoxCols = Tiling::kSlabCols / 2 * kOutputs;
   static constexpr int kUnitsAtOnce = 4 / kOutputs;
+  static constexpr int kBoxRows = greater(Tiling::kStoreRows, kUnitsAtOnce* kRowUnit);
+  static constexpr int kBoxCols = Tiling::kSlabCols / 2 * kOutputs;
   static_assert(kBoxRows % (kUnitsAtOnce * kRowUnit) == 0);
   using Window = RowWindow<kBoxRows>;
   using Terms = typename Bias<T, Tiling>::Terms;
@@ -76,10 +110,12 @@ class StoreEpilogue {
   __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, kUnits>& sums,
                                         const Terms& bias, Seat seat, Storage& storage,
                                         Cursor& cursor) const {
+    if constexpr (Columns::kActivates) row_weights_.apply(tile, seat, sums);
     bias_.add(bias, sums);
     GD_UNROLL
     for (int top = 0; top < kUnits * kRowUnit; top += kBoxRows) {
-      row_weights_.apply(tile, seat, sums, top / kRowUnit, kBoxRows / kRowUnit);
+      if constexpr (!Columns::kActivates)
+        row_weights_.apply(tile, seat, sums, top / kRowUnit, kBoxRows / kRowUnit);
       GD_UNROLL
       for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
         cursor.await_emptied();
@@ -100,30 +136,16 @@ class StoreEpilogue {
   // The storer's half.
   __device__ __forceinline__ void store(const Tile& tile, int consumer, Storage& storage,
                                         Cursor& cursor) const {
-    // One copy is always queued behind the one that is awaited.
-    const cutlass::arch::ClusterBarrier* previous = nullptr;
-    GD_KEEP_LOOP
-    for (int top = 0; top < tile.rows; top += kBoxRows) {
-      const Window window(tile.first_row + top, tile.rows - top);
-      GD_UNROLL
-      for (int slab = 0; slab < Tiling::kSlabs; ++slab, cursor.advance()) {
-        const int col = tile.first_col + (consumer * Tiling::kSlabs + slab) * kSlab;
-        cursor.await_filled();
-        cute::SM90_TMA_STORE_5D::copy(&out_, storage.buffers[consumer][cursor.slot()],
-                                      col / 2 * kOutputs, window.start, window.end, window.wrap,
-                                      tile.batch);
-        cute::tma_store_arrive();
-        cute::tma_store_wait<1>();
-        if (previous) previous->arrive();
-        previous = &cursor.emptied();
-      }
-    }
-    cute::tma_store_wait<0>();
-    previous->arrive();
+    constexpr int kSlabs = Tiling::kSlabs;
+    const int count = ceil_div(tile.rows, kBoxRows) * kSlabs;
+    send_buffers(out_, tile, storage.buffers[consumer], cursor, count, [&](int i) {
+      const int col = tile.first_col + (consumer * kSlabs + i % kSlabs) * kSlab;
+      return Corner{i / kSlabs * kBoxRows, col / 2 * kOutputs};
+    });
   }
 
  private:
-  __device__ __forceinline__ void write_units(const float* sums, int units, Seat seat,
+  __device__ __forceinline__ void write_units(float* sums, int units, Seat seat,
                                               T (*rows)[kBoxCols]) const {
     if (Tiling::kSlabCols < kSlab && seat.warp * 16 >= Tiling::kSlabCols) return;
     const int block = seat.lane / 8, row = block / kOutputs * kRowUnit + seat.lane % 8;

@@ -6,7 +6,7 @@
 #include "hopper/epilogue.cuh"
 #include "hopper/hopper.h"
 #include "hopper/kernel.cuh"
-#include "hopper/mainloops/wgmma_mainloop.cuh"
+#include "hopper/mainloops/halves_mainloop.cuh"
 #include "hopper/scheduler.h"
 
 namespace gemm_dispatch::hopper {
@@ -17,7 +17,7 @@ using ElementOf =
                          std::tuple<cutlass::half_t, cutlass::bfloat16_t, float, int32_t>>;
 
 template <class Stages, template <class...> class LoaderOf, class Columns,
-          class Mainloop = WgmmaMainloop<Stages>,
+          class Mainloop = PlainMainloop<Stages, Columns>,
           class Epilogue = StoreEpilogue<typename Stages::Result, typename Stages::Tiling, Columns>>
 class GroupedPlan final : public Plan {
   using Tiling = typename Stages::Tiling;

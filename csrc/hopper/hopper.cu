@@ -23,9 +23,12 @@ template <class Use>
 std::unique_ptr<Plan> with_quantized_kernels(const GemmShape& shape, Use use) {
   const Format format = shape.w_quantization.format;
   if (format == Format::kFp8Block) return with_dtype<Quantized, Format::kFp8Block>(shape, use);
+  if (format == Format::kFp8) return with_dtype<Quantized, Format::kFp8>(shape, use);
   if (format == Format::kInt8) return with_dtype<Quantized, Format::kInt8>(shape, use);
   if (format == Format::kInt4) return with_dtype<Quantized, Format::kInt4>(shape, use);
+  if (format == Format::kInt4Zp) return with_dtype<Quantized, Format::kInt4Zp>(shape, use);
   if (format == Format::kMxfp4) return with_dtype<Quantized, Format::kMxfp4>(shape, use);
+  if (format == Format::kNvfp4) return with_dtype<Quantized, Format::kNvfp4>(shape, use);
   throw std::invalid_argument("hopper has no kernels for this format");
 }
 
@@ -45,10 +48,12 @@ std::unique_ptr<Plan> with_activated_kernels(const GemmShape& shape, moe::Activa
                ? with_dtype<Activated, W13::kUngatedNK>(shape, use)
                : with_dtype<Activated, W13::kGatedNK>(shape, use);
   }
-  if (activation.gating != moe::Gating::kInterleaved) {
-    throw std::invalid_argument("a w13 stored [K, N] is fused only if it is interleaved");
+  if (activation.gating == moe::Gating::kNone) {
+    throw std::invalid_argument("a w13 stored [K, N] is fused only if it has a gate");
   }
-  return with_dtype<Activated, W13::kInterleavedKN>(shape, use);
+  return activation.gating == moe::Gating::kHalves
+             ? with_dtype<Activated, W13::kHalvesKN>(shape, use)
+             : with_dtype<Activated, W13::kInterleavedKN>(shape, use);
 }
 
 __global__ void empty_kernel() {}

@@ -14,6 +14,7 @@ struct Variant {
   int rows, cols;  // with the mainloop and the use, these name a line of tiles.def
   Cluster cluster;
   bool on_demand;  // how tiles are dealt: see dealer.cuh
+  bool is_copied;  // whether a layer's first GEMM gets its rows in order, and so gathers none
 };
 
 // Loads a kernel, to show that this backend has code for the card.
@@ -21,9 +22,9 @@ void load();
 
 std::unique_ptr<Plan> plan(const GemmShape& shape, const Variant& variant);
 
-// A layer's first GEMM on sorted pairs: it gathers their rows of x, and writes their activations.
-// `shape.n` counts the rows of w13, gates and ups alike. With fp8_block operands, a tile of 256
-// columns writes them in that format too.
+// A layer's first GEMM on sorted pairs: it gathers their rows of x, unless `is_copied`, and writes
+// their activations. `shape.n` counts the rows of w13, gates and ups alike. With fp8_block operands
+// and a gate, a tile of 256 columns writes them in that format too.
 std::unique_ptr<Plan> plan_gathered(const GemmShape& shape, moe::Activation activation,
                                     const Variant& variant);
 

@@ -17,7 +17,7 @@ struct PlainKernels {
 };
 
 // The kinds of w13 that a layer's first GEMM has kernels for.
-enum class W13 { kGatedNK, kInterleavedKN, kUngatedNK };
+enum class W13 { kGatedNK, kInterleavedKN, kUngatedNK, kHalvesKN };
 
 template <DType kType, W13 kW13>
 struct ActivatedKernels {
@@ -27,7 +27,7 @@ struct ActivatedKernels {
                                      const moe::ChoicesShape& choices, const Variant& variant);
 };
 
-// For quantised weights stored [N, K]. Only a gated first GEMM gathers.
+// For quantised weights stored [N, K].
 template <DType kType, Format kFormat>
 struct QuantizedKernels {
   static std::unique_ptr<Plan> grouped(const GemmShape& shape, const Variant& variant);

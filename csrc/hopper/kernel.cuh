@@ -197,7 +197,8 @@ struct Kernel {
 
     for_each_tile(shared, [&](const Tile& tile, auto& queue) GD_INLINE {
       const auto prefetched = epilogue.prefetch(tile, seat);
-      with_constant<1, Tiling::kRows / Tiling::kRowStep>(
+      constexpr int kWidths = Tiling::kRows / Tiling::kRowStep;
+      with_constant<Tiling::kIsWide ? kWidths : 1, kWidths>(
           ceil_div(tile.rows, Tiling::kRowStep), [&](auto width) GD_INLINE {
             Sums<Tiling, width * Tiling::kRowStep / kRowUnit> sums;
             mainloop.accumulate(tile, sums);

@@ -15,6 +15,11 @@ struct Seat {
 
   __device__ __forceinline__ int thread() const { return warp * 32 + lane; }
 
+  // In a wide tile, this thread's first or second row.
+  __device__ __forceinline__ int row(int which) const {
+    return consumer * kSlab + warp * 16 + which * 8 + lane / 4;
+  }
+
   // Where in the tile this thread's first or second column of one of its slabs is.
   template <class Tiling>
   __device__ __forceinline__ int col(int slab, int which) const {
@@ -35,6 +40,9 @@ struct Elements {
 
 template <class T>
 struct Elements<T, Format::kFp8Block> : Elements<cutlass::float_e4m3_t, Format::kPlain> {};
+
+template <class T>
+struct Elements<T, Format::kFp8> : Elements<T, Format::kFp8Block> {};
 
 template <class T>
 struct Elements<T, Format::kInt8> : Elements<int8_t, Format::kPlain> {};
@@ -80,7 +88,8 @@ struct Stages {
 constexpr int kSumsPerUnit = 4;
 
 // A consumer thread's share of a tile of `kUnits` row units. Of each unit of each slab it holds two
-// rows of one column, then the same two rows of the column 8 further on.
+// rows of one column, then the same two rows of the column 8 further on. In a wide tile rows and
+// columns change places, and a slab is half of the tile's columns.
 template <class Tiling, int kUnits, class Sum = float>
 struct Sums {
   static constexpr int kPerSlab = kUnits * kSumsPerUnit;

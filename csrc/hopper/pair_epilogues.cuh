@@ -14,14 +14,26 @@ class RowWriter {
  public:
   static constexpr bool kHasStorer = false, kHasFinish = false;
 
-  RowWriter(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
-      : bias_(shape, operands),
+  struct Prefetched {
+    typename Bias<T, Tiling>::Terms bias;
+    float weight;
+  };
+
+  RowWriter(const GemmShape& shape, const GemmOperands& operands, const Columns& columns,
+            const moe::Choices& choices)
+      : choices_(choices),
+        bias_(shape, operands),
         columns_(columns),
         out_(static_cast<T*>(operands.out)),
         strides_(shape.out),
         n_(shape.n) {}
 
   __device__ __forceinline__ void prefetch_descriptors() const {}
+
+  __device__ __forceinline__ Prefetched prefetch(const Tile& tile, Seat seat) const {
+    const float weight = tile.is_tail ? 0 : choices_.weight(tile.batch, tile.first_row);
+    return {bias_.fetch(tile, seat, columns_), weight};
+  }
 
  protected:
   // Calls `visit(place in out, place in the tile, value)` for each output that this thread holds.
@@ -31,7 +43,7 @@ class RowWriter {
     constexpr int kOutputs = Columns::kOutputs;
     GD_UNROLL
     for (int output = 0; output < kOutputs; ++output) {
-      const float value = columns_.output(unit, output, 0);
+      const float value = unit[2 * output];
       const int in_tile = (seat.warp * kOutputs + output) * 8 + seat.lane / 4;
       const int cols = lesser(n_ - tile.first_col, Tiling::kCols) / 2 * kOutputs;
       if (seat.lane % 4 != 0 || in_tile >= cols) continue;
@@ -40,6 +52,7 @@ class RowWriter {
     }
   }
 
+  moe::Choices choices_;
   Bias<T, Tiling> bias_;
   Columns columns_;
   T* out_;
@@ -47,7 +60,7 @@ class RowWriter {
   int n_;
 };
 
-// Writes each choice's activations.
+// Writes each choice's activations. Routing weights, if it is given them, multiply its input.
 template <class T, class Tiling, class Columns>
 class ActivationEpilogue : public RowWriter<T, Tiling, Columns> {
  public:
@@ -55,14 +68,13 @@ class ActivationEpilogue : public RowWriter<T, Tiling, Columns> {
 
   struct Storage {};
 
-  __device__ __forceinline__ auto prefetch(const Tile& tile, Seat seat) const {
-    return this->bias_.fetch(tile, seat, this->columns_);
-  }
-
-  template <class Terms, class Cursor>
-  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, 1>& sums, const Terms& bias,
-                                        Seat seat, Storage&, Cursor&) const {
-    this->bias_.add(bias, sums);
+  template <class Prefetched, class Cursor>
+  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, 1>& sums,
+                                        const Prefetched& prefetched, Seat seat, Storage&,
+                                        Cursor&) const {
+    for (float& sum : sums.at[0]) sum *= prefetched.weight;
+    this->bias_.add(prefetched.bias, sums);
+    this->columns_.activate(sums.unit(0, 0), 1);
     this->for_each_output(tile, seat, sums.unit(0, 0),
                           [](T& out, int, float value) { out = T(value); });
   }
@@ -77,21 +89,9 @@ class WeightedSumEpilogue : public RowWriter<T, Tiling, PlainColumns> {
     float totals[Tiling::kCols];  // each is only ever touched by one thread
   };
 
-  struct Prefetched {
-    typename Bias<T, Tiling>::Terms bias;
-    float weight;
-  };
+  using RowWriter<T, Tiling, PlainColumns>::RowWriter;
 
-  WeightedSumEpilogue(const GemmShape& shape, const GemmOperands& operands,
-                      const moe::Choices& choices)
-      : RowWriter<T, Tiling, PlainColumns>(shape, operands, {}), choices_(choices) {}
-
-  __device__ __forceinline__ Prefetched prefetch(const Tile& tile, Seat seat) const {
-    const float weight = tile.is_tail ? 0 : choices_.weight(tile.batch, tile.first_row);
-    return {this->bias_.fetch(tile, seat, this->columns_), weight};
-  }
-
-  template <class Cursor>
+  template <class Prefetched, class Cursor>
   __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, 1>& sums,
                                         const Prefetched& prefetched, Seat seat, Storage& storage,
                                         Cursor&) const {
@@ -100,12 +100,9 @@ class WeightedSumEpilogue : public RowWriter<T, Tiling, PlainColumns> {
     this->for_each_output(tile, seat, sums.unit(0, 0), [&](T& out, int col, float value) {
       float& total = storage.totals[col];
       total = (choice == 0 ? 0 : total) + prefetched.weight * value;
-      if (choice == choices_.shape.top_k - 1) out = T(total);
+      if (choice == this->choices_.shape.top_k - 1) out = T(total);
     });
   }
-
- private:
-  moe::Choices choices_;
 };
 
 }  // namespace gemm_dispatch::hopper

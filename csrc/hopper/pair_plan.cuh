@@ -17,7 +17,7 @@ class PairPlan final : public Plan {
   using Loader = TmaLoader<Buffers, Columns>;
   using Epilogue = std::conditional_t<kSums, WeightedSumEpilogue<T, Tiling>,
                                       ActivationEpilogue<T, Tiling, Columns>>;
-  using Gemm = Kernel<Buffers, Scheduler, Loader, WgmmaMainloop<Buffers>, Epilogue>;
+  using Gemm = Kernel<Buffers, Scheduler, Loader, PlainMainloop<Buffers, Columns>, Epilogue>;
 
  public:
   PairPlan(const GemmShape& shape, const moe::ChoicesShape& choices, const Columns& columns)
@@ -34,20 +34,14 @@ class PairPlan final : public Plan {
                         choices_.tokens, 1);
     const int blocks =
         kSums ? scheduler.blocks_per_choice() : launch_.clusters(stream, scheduler.size());
-    launch_(blocks, stream,
-            Gemm{loader, {}, epilogue(operands, choices), scheduler, kAlone, nullptr});
+    launch_(
+        blocks, stream,
+        Gemm{
+            loader, {}, Epilogue(shape_, operands, columns_, choices), scheduler, kAlone, nullptr});
   }
 
  private:
   static constexpr Cluster kAlone{1, 1};
-
-  Epilogue epilogue(const GemmOperands& operands, const moe::Choices& choices) const {
-    if constexpr (kSums) {
-      return {shape_, operands, choices};
-    } else {
-      return {shape_, operands, columns_};
-    }
-  }
 
   GemmShape shape_;
   moe::ChoicesShape choices_;

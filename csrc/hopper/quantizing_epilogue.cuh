@@ -22,20 +22,25 @@ class QuantizingEpilogue {
 
   QuantizingEpilogue(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
       : bias_(shape, operands),
+        row_weights_(operands),
         columns_(columns),
         values_(static_cast<uint8_t*>(operands.out)),
         scales_(operands.out_scales),
-        cols_(shape.n / 2) {}
+        cols_(shape.n / 2),
+        has_power_scales_(shape.w_quantization.has_power_scales) {}
 
   __device__ __forceinline__ void prefetch_descriptors() const {}
 
   __device__ __forceinline__ Terms prefetch(const Tile& tile, Seat seat) const {
+    row_weights_.prefetch(tile, seat);
     return bias_.fetch(tile, seat, columns_);
   }
 
   template <int kUnits, class Cursor>
-  __device__ __forceinline__ void write(const Tile&, Sums<Tiling, kUnits>& sums, const Terms& bias,
-                                        Seat seat, Storage& storage, Cursor&) const {
+  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, kUnits>& sums,
+                                        const Terms& bias, Seat seat, Storage& storage,
+                                        Cursor&) const {
+    row_weights_.apply(tile, seat, sums);
     bias_.add(bias, sums);
     sync_consumers<Tiling>();  // the last tile has been read
     GD_UNROLL
@@ -63,11 +68,14 @@ class QuantizingEpilogue {
       const int row = top + thread / 8;
       const uint4* from = storage.rows[lesser(row, tile.rows - 1)];
       const uint4 a = from[part], b = from[part + 8];
-      const quant::Fp8Share<NativeOf<T>, 8> share({a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w});
+      using Share = quant::Fp8Share<NativeOf<T>, 8>;
+      const uint32_t pairs[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+      const float scale = Share::block_scale(pairs, has_power_scales_);
+      const Share share(pairs, scale);
       if (row >= tile.rows) continue;
 
       const int64_t out_row = tile.first_row + row;
-      if (part == 0) scales_[out_row * blocks + block] = share.scale;
+      if (part == 0) scales_[out_row * blocks + block] = scale;
       GD_UNROLL
       for (int i = 0; i < 2; ++i) {
         const int col = block * kBlock + 8 * (part + 8 * i);
@@ -79,10 +87,12 @@ class QuantizingEpilogue {
 
  private:
   Bias<T, Tiling> bias_;
+  RowWeights<T, Tiling, Columns> row_weights_;
   Columns columns_;
   uint8_t* values_;  // contiguous, as are the scales
   float* scales_;
   int cols_;
+  bool has_power_scales_;
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -1,5 +1,6 @@
-// A float16 layer's second GEMM applies the routing weights before it rounds, since an expert's
-// output may overflow where its weighted term does not. No other kernel pays for that.
+// The routing weights, where the combine cannot apply them. A layer's first GEMM does if they
+// multiply its input, and so before the bias. A float16 layer's second does after the bias, since
+// an expert's output may overflow where its weighted term does not. No other kernel pays for that.
 #pragma once
 
 #include "hopper/operands.cuh"
@@ -8,7 +9,7 @@ namespace gemm_dispatch::hopper {
 
 template <class T, class Tiling, class Columns>
 class RowWeights {
-  static constexpr bool kIsCompiled = std::is_same_v<T, cutlass::half_t> && !Columns::kActivates;
+  static constexpr bool kIsCompiled = std::is_same_v<T, cutlass::half_t> || Columns::kActivates;
 
  public:
   explicit RowWeights(const GemmOperands& operands) : weights_(operands.routing.row_weights) {}
@@ -35,6 +36,19 @@ class RowWeights {
       for (int j = 0; j < 2 * Tiling::kSlabs; ++j)
         sums.unit(j / 2, i / 2)[j % 2 * 2 + i % 2] *= weight;
     }
+  }
+
+  // The same in a wide tile.
+  template <class Sums>
+  __device__ __forceinline__ void apply_wide(const Tile& tile, Seat seat, Sums& sums) const {
+    if (!kIsCompiled || !weights_ || tile.is_tail) return;
+    const auto of = [&](int which) {
+      return weights_[tile.first_row + lesser(seat.row(which), tile.rows - 1)];
+    };
+    const float first = of(0), second = of(1);
+    GD_UNROLL
+    for (int i = 0; i < 2 * Sums::kPerSlab; ++i)
+      sums.at[i % 2][i / 2] *= i / 4 % 2 ? second : first;
   }
 
  private:

@@ -9,7 +9,7 @@ constexpr int kWarpgroup = 128;  // threads
 constexpr int kSlab = 64;        // wgmma's fixed side, which takes weights
 constexpr int kRowUnit = 8;      // its free side comes in multiples of this many rows of x
 
-enum class MainloopKind { kWgmma, kFp8, kInt8, kNibble };
+enum class MainloopKind { kWgmma, kFp8, kInt8, kNibble, kZeroPoint, kWideFp8, kRowFp8 };
 
 // Whether a mainloop multiplies weights in a format.
 constexpr bool takes(MainloopKind mainloop, Format weights) {
@@ -18,10 +18,16 @@ constexpr bool takes(MainloopKind mainloop, Format weights) {
       return weights == Format::kPlain;
     case MainloopKind::kFp8:
       return weights == Format::kFp8Block;
+    case MainloopKind::kWideFp8:
+      return weights == Format::kFp8Block || weights == Format::kFp8;
+    case MainloopKind::kRowFp8:
+      return weights == Format::kFp8;
     case MainloopKind::kInt8:
       return weights == Format::kInt8;
     case MainloopKind::kNibble:
-      return weights == Format::kInt4 || weights == Format::kMxfp4;
+      return weights == Format::kInt4 || weights == Format::kMxfp4 || weights == Format::kNvfp4;
+    case MainloopKind::kZeroPoint:
+      return weights == Format::kInt4Zp;
   }
   return false;
 }
@@ -35,9 +41,11 @@ enum Use : unsigned {
   kDirectStores = 1 << 4,    // int8 with a 32-bit result
   kDirectStoresKN = 1 << 5,  // int8 with any result
   kGather = 1 << 6,          // a sorted layer's first GEMM, which has no clusters
-  kGatherKN = 1 << 7,
-  kPairs = 1 << 8,        // a decode step's first GEMM; either layout
-  kWeightedSum = 1 << 9,  // and its second
+  kGatherKN = 1 << 7,        // with gate and up interleaved
+  kGatherHalves = 1 << 11,   // [K, N] too
+  kPairs = 1 << 8,           // a decode step's first GEMM; either layout
+  kWeightedSum = 1 << 9,     // and its second
+  kCopied = 1 << 10,  // a sorted layer's first GEMM, with a gate, on rows that were gathered for it
 };
 
 template <MainloopKind Mainloop, int Rows, int Cols, int Depth, int Stages, int LoadRows,
@@ -58,6 +66,13 @@ struct Tiling {
   // A tile narrower than a slab wastes tensor cores to spread few weights over more blocks.
   static constexpr int kSlabCols = kCols < kSlab ? kCols : kSlab;
   static constexpr int kSlabs = kCols / kConsumers / kSlabCols;  // for each consumer
+
+  // Whether rows of x take wgmma's fixed side, and the consumers lie one above the other.
+  static constexpr bool kIsWide = Mainloop == MainloopKind::kWideFp8;
+
+  // For kernels that few models need. A tall tile then has half the widths, which halves its code.
+  using Coarse = Tiling<Mainloop, Rows, Cols, Depth, Stages, LoadRows, StoreRows, StoreBuffers,
+                        (Rows > 64 && Rows % (2 * RowStep) == 0 ? 2 : 1) * RowStep, Uses>;
 
   static_assert(kRows % kLoadRows == 0 && kRows % kRowStep == 0 && kStoreRows % 16 == 0);
 };

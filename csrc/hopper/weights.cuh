@@ -10,11 +10,21 @@
 
 namespace gemm_dispatch::hopper {
 
+// Whether a stage holds boxes of gates and of ups in turn, and how wide those are.
+template <class Stages, class Columns>
+constexpr bool kLiesInHalves =
+    Stages::Tiling::kIsWide ? Columns::kActivates
+                            : Columns::kRegrouped && Stages::kWeightsMajor == Major::MN;
+template <class Tiling>
+constexpr int kHalvedBoxCols =
+    Tiling::kIsWide ? Tiling::kCols / 2 : lesser(Tiling::kCols / 2, kSlab);
+
 template <class Stages, class Columns>
 class Weights {
   using Tiling = typename Stages::Tiling;
   using T = typename Stages::W;
   static constexpr bool kStoredNK = Stages::kWeightsMajor == Major::K;
+  static constexpr bool kIsHalved = kLiesInHalves<Stages, Columns>;
 
  public:
   static constexpr int kStageBytes = Tiling::kCols * Stages::kWeightDepth * sizeof(T);
@@ -47,13 +57,15 @@ class Weights {
   __device__ __forceinline__ void load(const Tile& tile, int step, typename Stages::Stage& stage,
                                        uint64_t* filled) const {
     const uint64_t policy = kIsShort ? policy_ : kEvictNormal;
+    constexpr int kSlices = Stages::kWeightDepth / kBoxDepth;
     GD_UNROLL
-    for (int box = 0; box < Tiling::kCols / kBoxCols * Stages::kWeightSlices; ++box) {
-      const int slab = box / Stages::kWeightSlices, slice = box % Stages::kWeightSlices;
-      const int n = tile.first_col + slab * kSlab;
-      const int k = step * Stages::kWeightDepth + slice * Stages::kWeightLine;
-      T* to = stage.w[slab][slice];
-      if constexpr (Columns::kRegrouped) {
+    for (int box = 0; box < Tiling::kCols / kBoxCols * kSlices; ++box) {
+      const int slab = box / kSlices, slice = box % kSlices;
+      const int n = kIsHalved ? tile.first_col / 2 + box / 2 * kBoxCols + box % 2 * (n_ / 2)
+                              : tile.first_col + slab * kSlab;
+      const int k = step * Stages::kWeightDepth + slice * kBoxDepth;
+      T* to = stage.w[0][0] + box * kBoxCols * kBoxDepth;
+      if constexpr (Columns::kRegrouped && kStoredNK) {
         cute::SM90_TMA_LOAD_5D::copy(&map_, filled, policy, to, k, 0, 0, n / 16, tile.group);
       } else {
         cute::SM90_TMA_LOAD_3D::copy(&map_, filled, policy, to, kStoredNK ? k : n,
@@ -72,8 +84,10 @@ class Weights {
   static constexpr Fetch kFetch = kIsShort ? Fetch::kLine : Fetch::kTwoLines;
 
   // Slabs of one slice lie back to back, and one copy fills them all.
-  static constexpr int kBoxCols =
-      kStoredNK && Stages::kWeightSlices == 1 ? Tiling::kCols : Tiling::kSlabCols;
+  static constexpr int kBoxCols = kIsHalved                                 ? kHalvedBoxCols<Tiling>
+                                  : kStoredNK && Stages::kWeightSlices == 1 ? Tiling::kCols
+                                                                            : Tiling::kSlabCols;
+  static constexpr int kBoxDepth = kIsHalved ? Stages::kWeightDepth : Stages::kWeightLine;
 
   // The elements in a row of K.
   static int depth_of(const GemmShape& shape) {
@@ -82,9 +96,9 @@ class Weights {
   }
 
   static CUtensorMap describe(const GemmShape& shape, const void* array, const Columns& columns) {
-    const Dimension k{depth_of(shape), shape.w.col, Stages::kWeightLine},
+    const Dimension k{depth_of(shape), shape.w.col, kBoxDepth},
         group{shape.groups, shape.w.group, 1};
-    if constexpr (Columns::kRegrouped) {
+    if constexpr (Columns::kRegrouped && kStoredNK) {
       const int64_t step = columns.gate_step * shape.w.row;
       const Dimension eight{8, step, 8}, gate_or_up{2, columns.up_offset * shape.w.row, 2};
       const Dimension sixteens{shape.n / 16, 8 * step, kBoxCols / 16};

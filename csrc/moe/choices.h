@@ -37,7 +37,9 @@ struct Choices {
   }
 
 #ifdef __CUDACC__
+  // Null weights are ones.
   __device__ __forceinline__ float weight(int token, int slot) const {
+    if (!weights) return 1;
     const int64_t at = token * shape.weights_token_stride + slot * shape.weights_slot_stride;
     return load_as_float(weights, shape.weights_dtype, at);
   }

@@ -26,7 +26,8 @@ struct Params {
   Vector logits, bias;
   int64_t token_stride;
   int experts, top_k, groups, top_groups;
-  bool sigmoid, renormalize;
+  Scoring scoring;
+  bool renormalize;
   float scale;
   float* weights;
   int32_t* ids;
@@ -73,16 +74,27 @@ __device__ int take_best(float* keys, int count) {
 }
 
 // A score is exp(exponent) / divisor. Kept apart, they give a ratio of scores that underflow.
-struct Scoring {
-  bool sigmoid;
+struct Scorer {
+  Scoring scoring;
   float peak, total;  // of a softmax
 
-  __device__ float exponent(float logit) const { return sigmoid ? fminf(logit, 0) : logit; }
-  __device__ float divisor(float logit) const { return sigmoid ? 1 + expf(-fabsf(logit)) : total; }
+  __device__ float exponent(float logit) const {
+    if (scoring == Scoring::kSoftmax) return logit;
+    return fminf(logit, 0) * (scoring == Scoring::kSigmoid ? 1 : 0.5f);
+  }
+
+  __device__ float divisor(float logit) const {
+    if (scoring == Scoring::kSoftmax) return total;
+    if (scoring == Scoring::kSigmoid) return 1 + expf(-fabsf(logit));
+    const float small = fmaxf(expf(-fabsf(logit)), 0x1p-46f);
+    return 1 / sqrtf(logit < 0 ? log1pf(small) / small : logit + log1pf(small));
+  }
+
   __device__ float score(float logit, float shift) const {
     return expf(exponent(logit) - shift) / divisor(logit);
   }
-  __device__ float own_shift() const { return sigmoid ? 0 : peak; }
+
+  __device__ float own_shift() const { return scoring == Scoring::kSoftmax ? peak : 0; }
 };
 
 __device__ float largest_of_lanes(float value) {
@@ -93,24 +105,24 @@ __device__ float sum_of_lanes(float value) {
   return across_lanes(value, [](float a, float b) { return a + b; });
 }
 
-__device__ Scoring read_logits(const Params& p, float* logits, float* keys) {
+__device__ Scorer read_logits(const Params& p, float* logits, float* keys) {
   float peak = -INFINITY, total = 0;
   for (int e = threadIdx.x; e < p.experts; e += kLanes) {
     logits[e] = p.logits.at(e, blockIdx.x * p.token_stride);
     peak = fmaxf(peak, logits[e]);
   }
-  if (!p.sigmoid) {
+  if (p.scoring == Scoring::kSoftmax) {
     peak = largest_of_lanes(peak);
     for (int e = threadIdx.x; e < p.experts; e += kLanes) total += expf(logits[e] - peak);
     total = sum_of_lanes(total);
   }
-  const Scoring scoring{p.sigmoid, peak, total};
+  const Scorer scorer{p.scoring, peak, total};
   for (int e = threadIdx.x; e < p.experts; e += kLanes) {
     // Logits order as their scores do, and still differ where those have saturated.
-    keys[e] = as_key(p.bias.data ? scoring.score(logits[e], scoring.own_shift()) + p.bias.at(e)
+    keys[e] = as_key(p.bias.data ? scorer.score(logits[e], scorer.own_shift()) + p.bias.at(e)
                                  : logits[e]);
   }
-  return scoring;
+  return scorer;
 }
 
 __device__ void drop_weak_groups(const Params& p, float* keys, float* group_keys) {
@@ -135,7 +147,7 @@ __device__ void drop_weak_groups(const Params& p, float* keys, float* group_keys
 __global__ void __launch_bounds__(kLanes) route_kernel(const Params p) {
   extern __shared__ float shared[];
   float *logits = shared, *keys = logits + p.experts, *spare = keys + p.experts;
-  const Scoring scoring = read_logits(p, logits, keys);
+  const Scorer scorer = read_logits(p, logits, keys);
   __syncthreads();
   if (p.top_groups < p.groups) drop_weak_groups(p, keys, spare);
 
@@ -143,14 +155,14 @@ __global__ void __launch_bounds__(kLanes) route_kernel(const Params p) {
   float highest = -INFINITY;
   for (int slot = 0; slot < p.top_k; ++slot) {
     const int expert = take_best(keys, p.experts);
-    highest = fmaxf(highest, scoring.exponent(logits[expert]));
+    highest = fmaxf(highest, scorer.exponent(logits[expert]));
     if (slot % kLanes == threadIdx.x) p.ids[row + slot] = expert, spare[slot] = logits[expert];
   }
 
-  const float shift = p.renormalize && highest > -INFINITY ? highest : scoring.own_shift();
+  const float shift = p.renormalize && highest > -INFINITY ? highest : scorer.own_shift();
   float total = 0;
   for (int slot = threadIdx.x; slot < p.top_k; slot += kLanes) {
-    total += spare[slot] = scoring.score(spare[slot], shift);
+    total += spare[slot] = scorer.score(spare[slot], shift);
   }
   total = sum_of_lanes(total);
   if (!p.renormalize || total == 0) total = 1;
@@ -163,7 +175,7 @@ __global__ void __launch_bounds__(kLanes) route_kernel(const Params p) {
 
 void route(uintptr_t logits, DType logits_dtype, int tokens, int experts, int64_t token_stride,
            int64_t expert_stride, uintptr_t bias, DType bias_dtype, int64_t bias_stride, int top_k,
-           bool sigmoid, bool renormalize, int groups, int top_groups, float scale,
+           Scoring scoring, bool renormalize, int groups, int top_groups, float scale,
            uintptr_t weights, uintptr_t ids, int device, uintptr_t stream) {
   bind_thread_to(device);
   load_kernel(route_kernel);
@@ -174,7 +186,7 @@ void route(uintptr_t logits, DType logits_dtype, int tokens, int experts, int64_
                       top_k,
                       groups,
                       top_groups,
-                      sigmoid,
+                      scoring,
                       renormalize,
                       scale,
                       reinterpret_cast<float*>(weights),

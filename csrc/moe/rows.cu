@@ -3,6 +3,7 @@
 
 #include "common/launch.cuh"
 #include "common/pack.cuh"
+#include "moe/gate.h"
 #include "moe/steps.h"
 
 namespace gemm_dispatch::moe {
@@ -41,6 +42,7 @@ struct GatherParams {
   TokenLayout layout;
   const void* hidden;
   const int* row_tokens;
+  const float* row_weights;
   void* rows;
 };
 
@@ -49,8 +51,9 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(GatherParams p) {
   await_previous_kernel();
   const int64_t row = p.grid.row(), col = p.grid.col();
   if (col >= p.grid.cols) return;
-  P::load(p.hidden, p.row_tokens[row] * p.layout.row + col * p.layout.col)
-      .store(p.rows, row * p.grid.cols + col);
+  const P token = P::load(p.hidden, p.row_tokens[row] * p.layout.row + col * p.layout.col);
+  const auto weighted = [&](int i) { return token[i] * p.row_weights[row]; };
+  (p.row_weights ? P::of(weighted) : token).store(p.rows, row * p.grid.cols + col);
 }
 
 struct ActivateParams {
@@ -120,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, kBatch > 4 ? 5 : 8) combine_kernel(C
     if (first > 0) __syncthreads();
     if (const int slot = first + threadIdx.x; threadIdx.x < kBatch) {
       const int row = slot < top_k ? p.pair_rows[token * top_k + slot] : -1;
-      const float weight = slot < top_k && p.choices.weights ? p.choices.weight(token, slot) : 1;
+      const float weight = slot < top_k ? p.choices.weight(token, slot) : 1;
       rows[threadIdx.x] = row;
       weights[threadIdx.x] = row < 0 ? 0 : weight;  // an invalid pair's may be NaN
     }
@@ -150,8 +153,10 @@ Gather plan_gather(DType dtype, int rows, int cols, TokenLayout layout) {
   return with_pack(dtype, cols, layout, [&](auto pack) -> Gather {
     const Grid grid(rows, cols, pack.kSize);
     const Launch launch = launch_of(gather_kernel<decltype(pack)>);
-    return [=](cudaStream_t stream, const void* hidden, const int* row_tokens, void* gathered) {
-      launch(grid.blocks(), stream, GatherParams{grid, layout, hidden, row_tokens, gathered});
+    return [=](cudaStream_t stream, const void* hidden, const int* row_tokens,
+               const float* row_weights, void* gathered) {
+      launch(grid.blocks(), stream,
+             GatherParams{grid, layout, hidden, row_tokens, row_weights, gathered});
     };
   });
 }

@@ -17,8 +17,9 @@ using Sort =
 Sort plan_sort(ChoicesShape shape);
 size_t sort_scratch_bytes(ChoicesShape shape);
 
-// rows[r] = hidden[row_tokens[r]]
-using Gather = Step<const void* /*hidden*/, const int* /*row_tokens*/, void* /*rows*/>;
+// rows[r] = hidden[row_tokens[r]], times any row_weights[r]
+using Gather = Step<const void* /*hidden*/, const int* /*row_tokens*/, const float* /*row_weights*/,
+                    void* /*rows*/>;
 Gather plan_gather(DType dtype, int rows, int cols, TokenLayout hidden);
 
 // Writes [rows, cols], from an array that is twice as wide if the activation is gated.

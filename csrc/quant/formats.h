@@ -1,20 +1,42 @@
 // What the bytes of a quantised operand mean. Plain C++, so that the host tests compile it too.
 //
-//   format      value                scale
-//   fp8_block   e4m3                 fp32, bf16 or e8m0 for 128 x 128 weights; fp32 for 1 x 128 of
-//   x int8        int8                 for a row: fp16, bf16 or fp32, and x's always fp32 int4 a
-//   nibble, less 8     fp16, bf16 or fp32, for 32, 64 or 128 of a row mxfp4       an e2m1 nibble
-//   e8m0, for 32 of a row
+// clang-format off
+//   format     value                 scale of the weights                     third part
+//   fp8_block  e4m3                  fp32, bf16 or e8m0, for 128 x 128
+//   fp8        e4m3                  fp16, bf16 or fp32, for a row
+//   int8       int8                  the same
+//   int4       a nibble, less 8      the same, or for 32, 64 or 128 of a row
+//   int4_zp    less its zero point   as int4                                  a byte for each scale
+//   mxfp4      an e2m1 nibble        e8m0, for 32 of a row
+//   nvfp4      an e2m1 nibble        e4m3, for 16 of a row                    fp32, for a row
+// clang-format on
 //
 // A 4-bit weight is its value times its scale, each of the three rounded to the activations' type.
-// The 8-bit formats scale sums instead, in fp32.
+// The 8-bit formats' scales, and nvfp4's global one, multiply sums instead, in fp32. Activations
+// have fp32 scales, and no two of their rows share one.
 #pragma once
 
-#include "common/gemm.h"
+#include "common/codes.h"
 
 namespace gemm_dispatch::quant {
 
 constexpr int kFp8Block = 128;
+
+GD_HOST_DEVICE constexpr bool is_fp8(Format format) {
+  return format == Format::kFp8Block || format == Format::kFp8;
+}
+
+GD_HOST_DEVICE constexpr bool has_nibbles(Format format) { return format >= Format::kInt4; }
+
+// Whether the scales are floats of a run-time type, for groups of a run-time size.
+GD_HOST_DEVICE constexpr bool is_int4(Format format) {
+  return format == Format::kInt4 || format == Format::kInt4Zp;
+}
+
+// How many rows of weights share a scale.
+GD_HOST_DEVICE constexpr int block_rows(Format format) {
+  return format == Format::kFp8Block ? kFp8Block : 1;
+}
 
 // Nibbles come in packs of 32, whole ones even at the end of a row. A pack is four 32-bit words in
 // the order that tensor cores deal k to the lanes of a quad: `word[t] >> 4 * j & 0x000f000f` holds
@@ -28,10 +50,13 @@ GD_HOST_DEVICE constexpr int nibble_of(int k) {
 
 // Activations become `x * (1 / scale)`, rounded to nearest even. A block of zeros gets a tiny scale
 // rather than none, and a NaN stays one.
-GD_HOST_DEVICE float activation_scale(Format format, float largest_magnitude) {
+GD_HOST_DEVICE float activation_scale(Format format, float largest_magnitude, bool is_power) {
   constexpr float kLeast = 0x1p-100f;
   const float per_step = format == Format::kInt8 ? 1 / 127.f : 1 / 448.f;
-  return (largest_magnitude < kLeast ? kLeast : largest_magnitude) * per_step;
+  const float least = (largest_magnitude < kLeast ? kLeast : largest_magnitude) * per_step;
+  constexpr uint32_t kMantissa = (1 << 23) - 1;
+  const bool rounds_up = is_power && least < INFINITY;
+  return rounds_up ? float_with_bits((bits_of(least) + kMantissa) & ~kMantissa) : least;
 }
 
 }  // namespace gemm_dispatch::quant

@@ -31,27 +31,38 @@ __device__ __forceinline__ float half_of(uint32_t word, int half) {
   return float_with_bits(half ? word & 0xffff0000 : word << 16);
 }
 
+// Two running maxima of 16-bit floats' magnitudes. As integers, a NaN is above everything.
+template <int kPairs>
+__device__ __forceinline__ uint32_t with_magnitudes(uint32_t largest,
+                                                    const uint32_t (&pairs)[kPairs]) {
+  GD_UNROLL
+  for (const uint32_t pair : pairs) largest = __vmaxu2(largest, pair & 0x7fff7fff);
+  return largest;
+}
+
+__device__ __forceinline__ uint32_t larger_half(uint32_t pair) {
+  return max(pair & 0xffff, pair >> 16);
+}
+
 // A lane's share of one fp8 block of T, which `kLanes` neighbouring lanes hold between them.
 template <class T, int kLanes>
 struct Fp8Share {
   static constexpr int kWords = kFp8Block / kLanes / 4;
 
   uint32_t words[kWords];
-  float scale;
 
   // For all of a warp's lanes.
-  __device__ __forceinline__ explicit Fp8Share(const uint32_t (&pairs)[2 * kWords]) {
-    // Magnitudes are compared as integers, which puts a NaN above everything.
-    uint32_t largest = 0;
-    GD_UNROLL
-    for (const uint32_t pair : pairs) largest = __vmaxu2(largest, pair & 0x7fff7fff);
+  __device__ __forceinline__ static float block_scale(const uint32_t (&pairs)[2 * kWords],
+                                                      bool is_power) {
+    uint32_t largest = with_magnitudes(0, pairs);
     GD_UNROLL
     for (int distance = 1; distance < kLanes; distance *= 2) {
       largest = __vmaxu2(largest, __shfl_xor_sync(~0u, largest, distance));
     }
-    scale =
-        activation_scale(Format::kFp8Block, half_of<T>(max(largest & 0xffff, largest >> 16), 0));
+    return activation_scale(Format::kFp8Block, half_of<T>(larger_half(largest), 0), is_power);
+  }
 
+  __device__ __forceinline__ Fp8Share(const uint32_t (&pairs)[2 * kWords], float scale) {
     const float factor = __frcp_rn(scale);
     const auto two = [&](uint32_t pair) {
       return encode<Format::kFp8Block>(half_of<T>(pair, 0) * factor, half_of<T>(pair, 1) * factor);

@@ -1,4 +1,4 @@
-// A span is the values that share a scale: a row in int8, up to 128 of one in fp8_block. A team of
+// A span is the values that share a scale: a row, or up to 128 of one in fp8_block. A team of
 // threads takes each, and keeps it in registers between finding its scale and applying it.
 #include "quant/quantize.h"
 
@@ -15,6 +15,7 @@ constexpr int kWarp = 32, kThreads = 256, kLargestTeam = 1024;
 struct Spans {
   int count, length;  // a row's last may be shorter
   Divisor per_row, capacity;
+  bool has_power_scales;
 };
 
 struct Params {
@@ -23,7 +24,7 @@ struct Params {
   int teams_per_block, cols;
   TokenLayout layout;
   const void* x;
-  const int* counts;
+  const int *counts, *row_tokens;
   uint8_t* values;
   float* scales;
 };
@@ -45,7 +46,7 @@ class LargestMagnitude {
 
   // Every thread of the block calls this.
   __device__ __forceinline__ float of_team(int team_size) const {
-    uint32_t bits = sizeof(T) == 2 ? max(bits_ >> 16, bits_ & 0xffff) : bits_;
+    uint32_t bits = sizeof(T) == 2 ? larger_half(bits_) : bits_;
     bits = of_lanes(bits, team_size);
     if (team_size > kWarp) {
       __shared__ uint32_t of_warps[kLargestTeam / kWarp];
@@ -123,6 +124,7 @@ __global__ void __launch_bounds__(kLargestTeam) quantize_kernel(const Params p) 
   if (__all_sync(~0u, left <= 0) && p.team_size <= kWarp) return;
   await_previous_kernel();
   if (span < p.spans.count && Mask{p.counts, p.spans.capacity}.skips(row)) return;  // as a team
+  if (p.row_tokens && left > 0) x += (p.row_tokens[row] - row) * p.layout.row;
 
   P held[kHeld] = {};
   GD_UNROLL
@@ -134,7 +136,8 @@ __global__ void __launch_bounds__(kLargestTeam) quantize_kernel(const Params p) 
   for (const P& pack : held) largest.include(pack);
   for_each_unheld([&](const P& pack, int64_t) { largest.include(pack); });
 
-  const float scale = activation_scale(kFormat, largest.of_team(p.team_size));
+  const float scale =
+      activation_scale(kFormat, largest.of_team(p.team_size), p.spans.has_power_scales);
   const float factor = __frcp_rn(scale);
   if (member == 0 && left > 0) p.scales[span] = scale;
 
@@ -162,21 +165,22 @@ Quantize plan_holding(Spans spans, int cols, TokenLayout layout) {
   const int blocks = ceil_div(spans.count, teams);
   const Launch launch(reinterpret_cast<const void*>(quantize_kernel<kFormat, P, kHeld, kFits>),
                       teams * team_size);
-  return
-      [=](cudaStream_t stream, const void* x, const int* counts, uint8_t* values, float* scales) {
-        launch(blocks, stream,
-               Params{spans, team_size, teams, cols, layout, x, counts, values, scales});
-      };
+  return [=](cudaStream_t stream, const void* x, const int* counts, const int* row_tokens,
+             uint8_t* values, float* scales) {
+    launch(blocks, stream,
+           Params{spans, team_size, teams, cols, layout, x, counts, row_tokens, values, scales});
+  };
 }
 
 template <Format kFormat>
-Quantize plan_format(DType dtype, int rows, int capacity, int cols, TokenLayout layout) {
-  const int length = kFormat == Format::kInt8 ? cols : lesser(cols, kFp8Block);
+Quantize plan_format(bool has_power_scales, DType dtype, int rows, int capacity, int cols,
+                     TokenLayout layout) {
+  const int length = kFormat == Format::kFp8Block ? lesser(cols, kFp8Block) : cols;
   const int per_row = ceil_div(cols, length);
   if (int64_t(rows) * per_row > INT32_MAX - kThreads) {
     throw std::length_error("the activations would have more than 2^31 scales");
   }
-  const Spans spans{rows * per_row, length, Divisor(per_row), Divisor(capacity)};
+  const Spans spans{rows * per_row, length, Divisor(per_row), Divisor(capacity), has_power_scales};
 
   return with_pack(dtype, cols, layout, [&](auto pack) {
     using P = decltype(pack);
@@ -190,7 +194,7 @@ Quantize plan_format(DType dtype, int rows, int capacity, int cols, TokenLayout 
     }
     // With any more, a team on 128 values would read less than a cache line at a time.
     constexpr int kHeld = kIsVector && kFormat == Format::kFp8Block ? 2 : 4;
-    if constexpr (kFormat == Format::kInt8) {
+    if constexpr (kFormat != Format::kFp8Block) {
       const bool fits = length <= kLargestTeam * kHeld * P::kSize;
       if (!fits) return plan_holding<kFormat, P, kHeld, false>(spans, cols, layout);
     }
@@ -200,12 +204,14 @@ Quantize plan_format(DType dtype, int rows, int capacity, int cols, TokenLayout 
 
 }  // namespace
 
-Quantize plan_quantize(Format format, DType dtype, int rows, int capacity, int cols,
+Quantize plan_quantize(Quantization to, DType dtype, int rows, int capacity, int cols,
                        TokenLayout x) {
-  if (format == Format::kFp8Block)
-    return plan_format<Format::kFp8Block>(dtype, rows, capacity, cols, x);
-  if (format == Format::kInt8) return plan_format<Format::kInt8>(dtype, rows, capacity, cols, x);
-  throw std::invalid_argument("activations are quantised only to fp8_block or int8");
+  const auto plan = to.format == Format::kFp8Block ? plan_format<Format::kFp8Block>
+                    : to.format == Format::kFp8    ? plan_format<Format::kFp8>
+                    : to.format == Format::kInt8   ? plan_format<Format::kInt8>
+                                                   : nullptr;
+  if (!plan) throw std::invalid_argument("activations are quantised only to 8-bit formats");
+  return plan(to.has_power_scales, dtype, rows, capacity, cols, x);
 }
 
 }  // namespace gemm_dispatch::quant

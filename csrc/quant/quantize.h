@@ -1,4 +1,4 @@
-// Quantises activations, to fp8_block or int8.
+// Quantises activations, to fp8_block, fp8 or int8.
 #pragma once
 
 #include "common/step.h"
@@ -6,9 +6,10 @@
 namespace gemm_dispatch::quant {
 
 // `rows` and `cols` are positive. The values and scales are contiguous and 16-byte aligned.
-// `capacity` and any counts are a Mask's.
-using Quantize =
-    Step<const void* /*x*/, const int* /*counts*/, uint8_t* /*values*/, float* /*scales*/>;
-Quantize plan_quantize(Format format, DType dtype, int rows, int capacity, int cols, TokenLayout x);
+// `capacity` and any counts are a Mask's. With `row_tokens`, row r is made from x[row_tokens[r]].
+using Quantize = Step<const void* /*x*/, const int* /*counts*/, const int* /*row_tokens*/,
+                      uint8_t* /*values*/, float* /*scales*/>;
+Quantize plan_quantize(Quantization to, DType dtype, int rows, int capacity, int cols,
+                       TokenLayout x);
 
 }  // namespace gemm_dispatch::quant

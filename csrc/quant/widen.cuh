@@ -1,4 +1,4 @@
-// Turns one word of a pack of nibbles into four pairs of 16-bit weights, in registers.
+// Turns narrow weights into pairs of 16-bit ones, in registers.
 #pragma once
 
 #include <cstring>
@@ -8,6 +8,8 @@
 #include "quant/formats.h"
 
 namespace gemm_dispatch::quant {
+
+constexpr uint32_t kBoth = 0x10001;  // times a half's bits, a pair's
 
 // Two of T, which is __half or __nv_bfloat16.
 template <class T>
@@ -37,34 +39,101 @@ __device__ __forceinline__ uint32_t masked_into(uint32_t bits, uint32_t mask, ui
   return result;
 }
 
-// Pair j of a word, before its scale. Exact.
-template <class T, Format kFormat>
-__device__ __forceinline__ Pair<T> unpack(uint32_t word, int j) {
-  constexpr bool kIsHalf = std::is_same_v<T, __half>;
-  constexpr uint32_t kBoth = 0x10001;
-  if constexpr (kFormat == Format::kInt4) {
-    // In the mantissa of 1024, or of 128 in bf16, a nibble counts whole numbers.
-    constexpr uint32_t kBase = kBoth * (kIsHalf ? 0x6400 : 0x4300);
-    const uint32_t raised = masked_into(word >> 4 * j, 0xf * kBoth, kBase);
-    return __hsub2(bit_cast<Pair<T>>(raised), bit_cast<Pair<T>>(kBase + 8 * kBoth));
-  } else {
-    // With its exponent at the foot of T's, an e2m1 is right but for T's bias, subnormals and all.
-    uint32_t bits;
-    if constexpr (kIsHalf) {
-      const uint32_t on_top = word << (12 - 4 * j);
-      bits = masked_into(on_top >> 3, 0x0e00 * kBoth, on_top & 0x8000 * kBoth);
-    } else {  // one multiplication puts a copy under the sign and another under the exponent
-      const int low = 4 * (j % 2);
-      bits = (word >> 8 * (j / 2) & 0xf * kBoth << low) * (0x1040 >> low) & 0x81c0 * kBoth;
-    }
-    constexpr uint32_t kBias = kBoth * (kIsHalf ? 0x7400 : 0x7e80);  // 2^14, 2^126
-    return __hmul2_rn(bit_cast<Pair<T>>(bits), bit_cast<Pair<T>>(kBias));
+// Bytes 2 * j and 2 * j + 1 of a word of e4m3, as two halves.
+__device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int j) {
+  uint32_t halves;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(word >> 16 * j)));
+#else
+  // With its exponent at the foot of a half's, an e4m3 is right but for the bias, subnormals and
+  // all. Only its NaN carries out of that exponent when 1 is added, and that makes a half's NaN.
+  const uint32_t on_top = __byte_perm(word, 0, j == 0 ? 0x1404 : 0x3424);
+  halves = masked_into(on_top >> 1, 0x3f80 * kBoth, on_top & 0x8000 * kBoth);
+  halves = masked_into(halves + 0x0080 * kBoth, 0x4000 * kBoth, halves);
+  halves = bit_cast<uint32_t>(__hmul2_rn(bit_cast<__half2>(halves), pair_of<__half>(256)));
+#endif
+  return halves;
+}
+
+template <class T>
+__device__ __forceinline__ Pair<T> product(uint32_t bits, Pair<T> factor) {
+  return __hmul2_rn(bit_cast<Pair<T>>(bits), factor);
+}
+
+// With its exponent at the foot of T's, an e2m1 is right but for T's bias, subnormals and all.
+template <class T>
+constexpr float kE2m1Bias = std::is_same_v<T, __half> ? 0x1p14f : 0x1p126f;
+
+template <class T>
+__device__ __forceinline__ uint32_t unbiased_e2m1(uint32_t word, int j) {
+  if constexpr (std::is_same_v<T, __half>) {
+    const uint32_t on_top = word << (12 - 4 * j);
+    return masked_into(on_top >> 3, 0x0e00 * kBoth, on_top & 0x8000 * kBoth);
+  } else {  // one multiplication puts a copy under the sign and another under the exponent
+    const int low = 4 * (j % 2);
+    return (word >> 8 * (j / 2) & 0xf * kBoth << low) * (0x1040 >> low) & 0x81c0 * kBoth;
   }
 }
 
+// What one pack is widened with. `widener(word, j)` is pair j of one of its words.
 template <class T, Format kFormat>
-__device__ __forceinline__ uint32_t widen(uint32_t word, int j, Pair<T> scale) {
-  return bit_cast<uint32_t>(__hmul2_rn(unpack<T, kFormat>(word, j), scale));
-}
+struct Widener;
+
+template <class T>
+struct Widener<T, Format::kInt4Zp> {
+  T scale;
+  uint32_t zero;
+
+  __device__ __forceinline__ Pair<T> operator()(uint32_t word, int j) const {
+    // In the mantissa of 1024, or of 128 in bf16, a nibble counts whole numbers.
+    constexpr uint32_t kBase = kBoth * (std::is_same_v<T, __half> ? 0x6400 : 0x4300);
+    const auto raised = bit_cast<Pair<T>>(masked_into(word >> 4 * j, 0xf * kBoth, kBase));
+    return __hmul2_rn(__hsub2(raised, bit_cast<Pair<T>>(zero * kBoth + kBase)), {scale, scale});
+  }
+};
+
+template <class T>
+struct Widener<T, Format::kInt4> {
+  T scale;
+
+  __device__ __forceinline__ Pair<T> operator()(uint32_t word, int j) const {
+    return Widener<T, Format::kInt4Zp>{scale, 8}(word, j);
+  }
+};
+
+template <class T>
+struct Widener<T, Format::kMxfp4> {
+  T scale;
+
+  __device__ __forceinline__ Pair<T> operator()(uint32_t word, int j) const {
+    return __hmul2_rn(product<T>(unbiased_e2m1<T>(word, j), pair_of<T>(kE2m1Bias<T>)),
+                      {scale, scale});
+  }
+};
+
+// An e4m3 scale leaves room in T for all but 2^7 of the e2m1's bias, so a pair takes just one
+// multiplication, which is exact. The rest goes with the global scale.
+constexpr float kNvfp4Rest = 0x1p7f;
+
+template <class T>
+struct Widener<T, Format::kNvfp4> {
+  Pair<T> scales;
+
+  // From the two scales' bytes, sign-extended.
+  __device__ __forceinline__ static Widener of(int first, int second) {
+    const Pair<T> bias = pair_of<T>(kE2m1Bias<T> / kNvfp4Rest);
+    if constexpr (std::is_same_v<T, __half>) {
+      return {product<T>(widen_fp8(__byte_perm(first, second, 0x40), 0), bias)};
+    } else {
+      const uint32_t unbiased = __byte_perm(first, second, 0x5410) << 4 & 0x87f0 * kBoth;
+      return {__hmul2_rn(product<T>(unbiased, pair_of<T>(0x1p120f)), bias)};
+    }
+  }
+
+  __device__ __forceinline__ Pair<T> operator()(uint32_t word, int j) const {
+    const T scale = j < 2 ? scales.x : scales.y;
+    return product<T>(unbiased_e2m1<T>(word, j), {scale, scale});
+  }
+};
 
 }  // namespace gemm_dispatch::quant

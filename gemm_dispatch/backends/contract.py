@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from gemm_dispatch.formats import kernels_format
 from gemm_dispatch.layer_problem import AnyProblem
 from gemm_dispatch.problem import Device, Problem
 
@@ -25,6 +26,8 @@ Kernel = Callable[..., None]
 FormatPair = tuple[str | None, str | None]
 """The formats of the weights and of the rows that they multiply; None for a plain one."""
 PLAIN: FormatPair = None, None
+FP8 = [(name, name) for name in ("fp8_block", "fp8_block_ue8m0", "fp8")]
+NIBBLES = [(name, None) for name in ("int4", "int4_zp", "mxfp4", "nvfp4")]
 
 
 class Family(ABC, Generic[P]):
@@ -38,7 +41,7 @@ class Family(ABC, Generic[P]):
     """Otherwise a kernel that won at another size is used only if it is plausible at this one."""
 
     def revision(self, formats: Collection[str | None]) -> int:
-        return 1 + sum(self.revisions.get(format, 1) - 1 for format in formats)
+        return 1 + sum(self.revisions.get(kernels_format(format), 1) - 1 for format in formats)
 
     def has(self, name: str) -> bool:
         """Whether a kernel's name is this family's, among its backend's for these problems."""

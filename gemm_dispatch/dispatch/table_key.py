@@ -14,16 +14,17 @@ from gemm_dispatch.problem import VECTOR_BYTES, Operand, Problem, dtype_name
 
 def scheme_name(format: str, group_size: int) -> str:
     """A format and its group size. Smaller groups have more scales to read, and so cost more."""
-    return format if group_size == FORMATS[format].group_sizes[0] else f"{format}-g{group_size}"
+    name, is_usual = FORMATS[format].runs_as or format, FORMATS[format].group_sizes[0] == group_size
+    return name if is_usual or not group_size else f"{name}-g{group_size}"
 
 
 def schemes() -> dict[str, tuple[Format, int]]:
-    """Each format and group size, by name."""
-    return {
-        scheme_name(format.name, group_size): (format, group_size)
-        for format in FORMATS.values()
-        for group_size in format.group_sizes
-    }
+    """By name, the first format and group size that has it."""
+    named: dict[str, tuple[Format, int]] = {}
+    for format in FORMATS.values():
+        for group_size in format.group_sizes:
+            named.setdefault(scheme_name(format.name, group_size), (format, group_size))
+    return named
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,14 @@ import functools
 import torch
 
 from gemm_dispatch.formats.format import MOST_PARTS, Format, Part
-from gemm_dispatch.formats.fp8_block import Fp8Block
+from gemm_dispatch.formats.fp8 import Fp8
+from gemm_dispatch.formats.fp8_block import Fp8Block, Fp8BlockUe8m0
 from gemm_dispatch.formats.groups import blocks
 from gemm_dispatch.formats.int4 import Int4
+from gemm_dispatch.formats.int4_zp import Int4WithZeroPoints
 from gemm_dispatch.formats.int8 import Int8
 from gemm_dispatch.formats.mxfp4 import Mxfp4
+from gemm_dispatch.formats.nvfp4 import Nvfp4
 from gemm_dispatch.problem import Operand, Quantization
 
 __all__ = [
@@ -21,6 +24,7 @@ __all__ = [
     "activation_format",
     "blocks",
     "contiguous_rows",
+    "kernels_format",
     "quantized_rows",
     "register",
 ]
@@ -36,13 +40,18 @@ def register(format: Format) -> None:
     FORMATS[format.name] = format
 
 
-for _format in (Fp8Block(), Int8(), Int4(), Mxfp4()):
-    register(_format)
+for _format in (Fp8Block, Fp8BlockUe8m0, Fp8, Int8, Int4, Int4WithZeroPoints, Mxfp4, Nvfp4):
+    register(_format())
 
 
 def activation_format(weights: str | None) -> str | None:
     """What plain activations become before they meet weights in this format; None if they stay."""
     return FORMATS[weights].input_format if weights else None
+
+
+def kernels_format(format: str | None) -> str | None:
+    """The format that kernels and tables know it as."""
+    return format and (FORMATS[format].runs_as or format)
 
 
 def quantized_rows(format: str, rows: int, cols: int, groups: int = 1) -> Operand:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gemm_dispatch.formats.format import Format, Parts
+from gemm_dispatch.formats.format import Format, Parts, Published
 from gemm_dispatch.formats.groups import for_each_row, grouped, ungrouped
+from gemm_dispatch.formats.rows import one_for_each_row
 
 _LEAST_MAGNITUDE = 2.0**-100
+_MANTISSA = 2**23 - 1
 
 
 class ByteFormat(Format):
@@ -24,6 +26,9 @@ class ByteFormat(Format):
             largest = grouped(largest.mT, block_rows).amax(dim=-1).mT
         # No division, which torch rounds differently on each device.
         scales = largest.clamp(min=_LEAST_MAGNITUDE) * (1 / limit)
+        if self.has_power_scales:
+            powers = (scales.view(torch.int32) + _MANTISSA & ~_MANTISSA).view(torch.float32)
+            scales = powers.where(scales.isfinite(), scales)
         values = groups.float() * for_each_row(scales.reciprocal(), weights, block_rows)
         values.clamp_(-limit, limit)
         if not self.values_dtype.is_floating_point:
@@ -42,3 +47,14 @@ class ByteFormat(Format):
 
     def factors(self, scales: Tensor) -> Tensor:
         return scales
+
+
+class RowScaledFormat(ByteFormat):
+    group_sizes = (0,)
+
+    def read(
+        self, parts: Parts, stated: tuple[int, ...] | None, group_size: int | None
+    ) -> Published:
+        values, scales = parts
+        scales = one_for_each_row("scales", scales, values.shape[:-1])
+        return Published((values, scales), tuple(values.shape), 0)

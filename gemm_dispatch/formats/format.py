@@ -77,6 +77,12 @@ class Format(ABC):
     """A byte of values that are all 0."""
     casts_scales = False
     """Whether the scales take the dtype that the weights are cast to."""
+    is_rounded = False
+    """Whether a GEMM rounds each weight to its activations' dtype, or else scales its sums."""
+    has_power_scales = False
+    """Whether `encode` rounds scales up to powers of two."""
+    runs_as: str | None = None
+    """Another format, whose kernels and timings serve for this one too."""
 
     @abstractmethod
     def encode(self, weights: Tensor, group_size: int, block_rows: int) -> Parts:
@@ -129,7 +135,9 @@ class Format(ABC):
         return [(*lead, self.stored_size(k)), *others]
 
     def label(self, group_size: int) -> str:
-        return f"{self.name} (groups of {group_size})" if len(self.group_sizes) > 1 else self.name
+        if len(self.group_sizes) == 1:
+            return self.name
+        return f"{self.name} (groups of {group_size or 'a whole row'})"
 
 
 def one_of(choices: Sequence[str]) -> str:

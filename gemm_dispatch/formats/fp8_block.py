@@ -22,3 +22,10 @@ class Fp8Block(ByteFormat):
 
     def factors(self, scales: Tensor) -> Tensor:
         return e8m0.exactly(scales) if scales.dtype == torch.uint8 else scales
+
+
+class Fp8BlockUe8m0(Fp8Block):
+    """For `scale_fmt: ue8m0`, which asks that activations' scales be powers of two as well."""
+
+    name = input_format = "fp8_block_ue8m0"
+    has_power_scales, runs_as = True, Fp8Block.name

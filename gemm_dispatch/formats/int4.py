@@ -1,4 +1,4 @@
-"""`int4`: -8 to 7, with a float scale for each 32, 64 or 128 of a row."""
+"""`int4`: -8 to 7, with a float scale for each 32, 64 or 128 of a row, or for all of it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gemm_dispatch.formats.nibbles import VALUES, NibbleFormat, half_dtype
 
 _ZERO = 8
 """The nibble that stands for 0."""
-_NIBBLES_PER_WORD = 8
+NIBBLES_PER_WORD = 8
 _FP32_EXPONENT = 0x7F800000
 
 
@@ -19,8 +19,8 @@ class Int4(NibbleFormat):
     """Published as compressed-tensors' `weight_packed` and `weight_scale`."""
 
     name = "int4"
-    parts = VALUES, Part("scales", FLOAT_SCALES, is_by_column=True)
-    group_sizes, zero_byte, casts_scales = (128, 64, 32), 0x11 * _ZERO, True
+    parts: tuple[Part, ...] = VALUES, Part("scales", FLOAT_SCALES, is_by_column=True)
+    group_sizes, zero_byte, casts_scales = (128, 64, 32, 0), 0x11 * _ZERO, True
 
     def scales_dtype(self, weights: torch.dtype) -> torch.dtype:
         return half_dtype(weights)
@@ -29,13 +29,9 @@ class Int4(NibbleFormat):
         return (nibbles.view(torch.int8) - _ZERO).to(dtype)
 
     def encode(self, weights: Tensor, group_size: int, block_rows: int) -> Parts:
-        groups, half = grouped(weights.float(), group_size), torch.finfo(half_dtype(weights.dtype))
-        # In fp64, so that every device rounds the quotient alike.
-        least_scales = (groups.abs().amax(dim=-1).double() * (1 / 7.5)).float()
-        # Rounded up to 5 significant bits, a scale times a value of 3 is exact even in bf16.
-        binades = (least_scales.view(torch.int32) & _FP32_EXPONENT).view(torch.float32)
-        steps = (binades / 16).clamp_(min=half.smallest_normal * half.eps)
-        scales = (least_scales / steps).ceil_() * steps
+        groups = grouped(weights.float(), group_size)
+        # With 5 significant bits, a scale times a value of 3 is exact even in bf16.
+        scales = scales_for(groups.abs().amax(dim=-1).double() * (1 / 7.5), 5, weights.dtype)
         values = (groups / scales[..., None]).nan_to_num_().round_().clamp_(-8, 7)
         return self.pack(ungrouped(values.add_(_ZERO).to(torch.uint8), weights.shape[-1])), scales
 
@@ -45,23 +41,29 @@ class Int4(NibbleFormat):
     def read(
         self, parts: Parts, stated: tuple[int, ...] | None, group_size: int | None
     ) -> Published:
-        words, scales = parts
-        *rows, k = *words.shape[:-1], _NIBBLES_PER_WORD * words.shape[-1]
-        if stated and blocks(stated[-1], _NIBBLES_PER_WORD) == words.shape[-1]:
+        words, scales = parts[:2]
+        *rows, k = *words.shape[:-1], NIBBLES_PER_WORD * words.shape[-1]
+        if stated and blocks(stated[-1], NIBBLES_PER_WORD) == words.shape[-1]:
             k = stated[-1]
-        sizes = [group_size] if group_size else self.group_sizes
+        sizes = self.group_sizes if group_size is None else [group_size]
         shapes = {size: (*rows, blocks(k, size)) for size in sizes}
-        dims = f"[..., N, ceil(K / {one_of([str(size) for size in sizes])})]"
+        dims = f"[..., N, ceil(K / {one_of([str(size or 'K') for size in sizes])})]"
         require_shape("scales", scales, dims, *shapes.values())
 
-        size, groups = (
-            next(size for size in sizes if shapes[size] == scales.shape),
-            scales.shape[-1],
-        )
+        size = next(size for size in sizes if shapes[size] == scales.shape)
+        groups = scales.shape[-1]
         if not group_size and groups > 1 and k % groups == 0 and k // groups != size:
             raise ValueError(
                 f"{groups} scales for K = {k} could be for groups of {size}, the last one short, "
-                f"or of {k // groups}, which int4 cannot take; if the former, "
+                f"or of {k // groups}, which {self.name} cannot take; if the former, "
                 f"pass group_size={size}"
             )
         return Published(self.repack(words, scales, k), (*rows, k), size)
+
+
+def scales_for(least: Tensor, bits: int, weights: torch.dtype) -> Tensor:
+    """Rounds up to so many significant bits. `least` is in fp64, where all devices agree on it."""
+    least, half = least.float(), torch.finfo(half_dtype(weights))
+    binades = (least.view(torch.int32) & _FP32_EXPONENT).view(torch.float32)
+    steps = (binades / 2 ** (bits - 1)).clamp_(min=half.smallest_normal * half.eps)
+    return least.div_(steps).ceil_().mul_(steps)

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from gemm_dispatch.formats import e8m0
+from gemm_dispatch.formats import e2m1, e8m0
 from gemm_dispatch.formats.format import Part, Parts, Published, require_shape
 from gemm_dispatch.formats.groups import blocks, grouped
 from gemm_dispatch.formats.nibbles import PACK, PACK_BYTES, VALUES, NibbleFormat, half_dtype
@@ -21,9 +21,7 @@ class Mxfp4(NibbleFormat):
     group_sizes = (PACK,)
 
     def numbers(self, nibbles: Tensor, dtype: torch.dtype) -> Tensor:
-        # With its sign on top and its exponent at the foot of an fp16's, only the bias is wrong.
-        bits = (nibbles.to(torch.int16) << 12 >> 3) & ~0x71FF
-        return bits.view(torch.float16).to(dtype) * 2**14
+        return e2m1.decode(nibbles, dtype)
 
     def factors(self, scales: Tensor) -> Tensor:
         return e8m0.as_exponent(scales)
@@ -34,11 +32,7 @@ class Mxfp4(NibbleFormat):
     def encode(self, weights: Tensor, group_size: int, block_rows: int) -> Parts:
         groups = grouped(weights.float(), group_size)
         scales = _least_scales(groups.abs().amax(dim=-1), half_dtype(weights.dtype))
-        sizes = groups.abs().div_(self.factors(scales)[..., None]).nan_to_num_()
-        # e2m1 counts in halves up to 2, in ones up to 4, and in twos up to 6.
-        codes = torch.minimum((sizes * 2).round_(), sizes.round().add_(2))
-        codes = torch.minimum(codes, sizes.mul_(0.5).round_().add_(4)).clamp_(max=7)
-        nibbles = codes.to(torch.uint8) | groups.signbit().to(torch.uint8) << 3
+        nibbles = e2m1.encode(groups, self.factors(scales)[..., None])
         return self.pack(nibbles.flatten(-2)), scales
 
     def read(

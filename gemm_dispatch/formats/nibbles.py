@@ -18,7 +18,7 @@ VALUES = Part("values", (torch.uint8,))
 class NibbleFormat(Format):
     """A weight is its value times its scale, each of the three rounded as the kernels round it."""
 
-    bits, is_packed = 4, True
+    bits, is_packed, is_rounded = 4, True, True
 
     @abstractmethod
     def numbers(self, nibbles: Tensor, dtype: torch.dtype) -> Tensor:
@@ -48,9 +48,7 @@ class NibbleFormat(Format):
         rows = values.shape[:-1]
         packs = values.new_empty((*rows, self.stored_size(k)), dtype=torch.uint8)
         for index, _ in slices((*rows, k), values.device) if k else ():
-            pairs = values[index].contiguous()[..., None].view(torch.uint8).flatten(-2)
-            nibbles = torch.stack((pairs & 0xF, pairs >> 4), dim=-1).flatten(-2)
-            packs[index] = self.pack(nibbles[..., :k])
+            packs[index] = self.pack(nibbles_of(values[index])[..., :k])
         return packs, self.parts[1].copied(scales)
 
 
@@ -58,6 +56,12 @@ def unpack(packs: Tensor, k: int) -> Tensor:
     """The first `k` nibbles of each row of packs, a byte each."""
     pairs = packs.unflatten(-1, (packs.shape[-1] // PACK_BYTES, 8, 2)).mT
     return torch.stack((pairs & 0xF, pairs >> 4), dim=-2).flatten(-4)[..., :k]
+
+
+def nibbles_of(words: Tensor) -> Tensor:
+    """`[..., n]` integers as a byte for each of their nibbles, in order from each one's lowest."""
+    pairs = words.contiguous()[..., None].view(torch.uint8).flatten(-2)
+    return torch.stack((pairs & 0xF, pairs >> 4), dim=-1).flatten(-2)
 
 
 def half_dtype(weights: torch.dtype) -> torch.dtype:

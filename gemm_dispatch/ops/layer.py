@@ -8,15 +8,10 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch import settings
+from gemm_dispatch.activations import Activation, as_activation
 from gemm_dispatch.dispatch.plans import cached_plan
 from gemm_dispatch.dispatch.steering import forced_backend
-from gemm_dispatch.layer_problem import (
-    ACTIVATIONS,
-    Activation,
-    Choices,
-    LayerProblem,
-    LayerTensors,
-)
+from gemm_dispatch.layer_problem import Choices, LayerProblem, LayerTensors
 from gemm_dispatch.ops import arrays, checks
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.new_sizes import first_plan, resized_plan
@@ -25,11 +20,6 @@ from gemm_dispatch.ops.registration import is_plain_call, plain_and_quantized_op
 from gemm_dispatch.problem import Device, dtype_name
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
-_VLLM_SPELLINGS = {
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu2_no_mul": "relu2",
-    "swigluoai": "swiglu_oai",
-}
 _OPTIONAL = tuple(LayerTensors._field_defaults)
 
 
@@ -40,7 +30,8 @@ def fused_moe(
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
-    activation: str = "silu",
+    activation: str | Activation = "silu",
+    weights_on_input: bool = False,
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
     expert_map: Tensor | None = None,
@@ -51,12 +42,13 @@ def fused_moe(
 
     Args:
         hidden: `[T, H]`. It may come from `quantize_activations`, in `w13`'s format.
-        w13: `[E, 2I, H]`, with any strides: gate rows, then up rows. `swiglu_oai` interleaves
-            them, and `relu2` has no gate, so it takes `[E, I, H]`.
+        w13: `[E, 2I, H]`, with any strides: gate rows, then up rows, unless the activation
+            interleaves them, as `swiglu_oai` does. `relu2` has no gate, so it takes `[E, I, H]`.
         w2: `[E, H, I]`, with any strides. It and `w13` may each be quantised, in any format.
         topk_weights: `[T, k]`, fp32 or `hidden`'s dtype.
         topk_ids: `[T, k]`, int32 or int64. An id outside `[0, E)` contributes nothing.
-        activation: `silu`, `gelu`, `gelu_tanh`, `relu2` or `swiglu_oai`.
+        activation: `silu`, `gelu`, `gelu_tanh`, `relu2`, `swiglu_oai`, or an `Activation`.
+        weights_on_input: whether `weight` multiplies `x` instead, as in Llama 4.
         w13_bias: one value for each row of `w13`.
         w2_bias: `[E, H]`.
         expert_map: int32 or int64: for each id, its index in `w13` and `w2`, or -1.
@@ -68,22 +60,28 @@ def fused_moe(
     """
     call = LayerTensors(hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map, out)
     if is_plain_call(*call):
-        return _run(call, activation, backend)
+        return _run(call, activation, weights_on_input, backend)
     _require_types(call)
-    activation_named(activation)
+    _require_flag(weights_on_input)
     checks.require_backend_name(backend)
     op = _QUANTIZED_OP if arrays.any_quantized(hidden, w13, w2) else _PLAIN_OP
-    return op(*call[:-1], activation, backend, out=out)
+    return op(*call[:-1], as_activation(activation).name, weights_on_input, backend, out=out)
 
 
 def fused_moe_problem(
-    *tensors: AnyTensor, activation: str = "silu", **named: AnyTensor | None
+    *tensors: AnyTensor,
+    activation: str | Activation = "silu",
+    weights_on_input: bool = False,
+    **named: AnyTensor | None,
 ) -> LayerProblem:
     """The problem that `fused_moe` solves for these arguments."""
-    return layer_problem(LayerTensors(*tensors, **named), activation)  # type: ignore[arg-type]
+    return layer_problem(LayerTensors(*tensors, **named), activation, weights_on_input)  # type: ignore[arg-type]
 
 
-def layer_problem(call: LayerTensors, activation: str) -> LayerProblem:
+def layer_problem(
+    call: LayerTensors, activation: str | Activation, weights_on_input: bool = False
+) -> LayerProblem:
+    _require_flag(weights_on_input)
     tokens, size = checked_layer_shape(call, activation)
     hidden, ids, weights, mapping = call.hidden, call.topk_ids, call.topk_weights, call.expert_map
     checks.require_small_sizes(hidden=hidden, w13=call.w13, w2=call.w2, topk_ids=ids)
@@ -98,7 +96,7 @@ def layer_problem(call: LayerTensors, activation: str) -> LayerProblem:
         experts=experts,
         hidden=size,
         intermediate=intermediate,
-        activation=activation_named(activation),
+        activation=as_activation(activation),
         choices=Choices(ids.dtype, _strides(ids), weights.dtype, _strides(weights), *mapped),
         x=operand(hidden, "rc"),
         w13=operand(call.w13, "grc"),
@@ -107,10 +105,11 @@ def layer_problem(call: LayerTensors, activation: str) -> LayerProblem:
         w13_bias=w13_bias,
         w2_bias=w2_bias,
         batch_invariant=settings.is_batch_invariant(),
+        weighs_inputs=weights_on_input,
     )
 
 
-def checked_layer_shape(call: LayerTensors, activation: str) -> tuple[int, int]:
+def checked_layer_shape(call: LayerTensors, activation: str | Activation) -> tuple[int, int]:
     """The result's, once the arguments are found to fit. Sizes may be symbolic."""
     _require_types(call)
     shape = _result_shape(call, activation)
@@ -128,13 +127,9 @@ def _strides(matrix: Tensor) -> tuple[int, int]:
     return matrix.stride(0), matrix.stride(1)
 
 
-def activation_named(name: object) -> Activation:
-    if not isinstance(name, str):
-        raise TypeError(f"activation must be a name, got {type(name).__name__}")
-    own_name = _VLLM_SPELLINGS.get(name, name)
-    if own_name not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {name!r}")
-    return ACTIVATIONS[own_name]
+def _require_flag(weights_on_input: object) -> None:
+    if not isinstance(weights_on_input, bool):
+        raise TypeError(f"weights_on_input must be a bool, got {type(weights_on_input).__name__}")
 
 
 def _require_types(call: LayerTensors) -> None:
@@ -160,26 +155,40 @@ def require_experts(
     w2: AnyTensor,
     w13_bias: Tensor | None,
     w2_bias: Tensor | None,
-    activation: str,
+    activation: str | Activation,
     out: Tensor | None,
 ) -> None:
     """The weights fit each other and `hidden[..., H]`, and all are alike."""
-    width = activation_named(activation).width
-    rows_name = "I" if width == 1 else f"{width}I"
     arrays.require_pair("hidden", hidden, "w13", w13)
     arrays.require_weights("hidden", hidden, "w2", w2)
-    checks.require_rank("w2", w2, "EHI")
-    size, (experts, _, intermediate) = hidden.shape[-1], w2.shape
-    checks.require_shape("w2", w2, "EHI", (experts, size, intermediate))
-    checks.require_shape("w13", w13, ("E", rows_name, "H"), (experts, width * intermediate, size))
-    checks.require_shape("w13_bias", w13_bias, ("E", rows_name), (experts, width * intermediate))
-    checks.require_shape("w2_bias", w2_bias, "EH", (experts, size))
+    require_expert_shapes(w13, w2, w13_bias, w2_bias, activation, hidden.shape[-1])
     checks.require_alike(
         "hidden", hidden, w13=w13, w2=w2, w13_bias=w13_bias, w2_bias=w2_bias, out=out
     )
 
 
-def _result_shape(call: LayerTensors, activation: str) -> tuple[int, int]:
+def require_expert_shapes(
+    w13: AnyTensor,
+    w2: AnyTensor,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    activation: str | Activation,
+    hidden: int | None = None,
+) -> None:
+    """They fit each other, and any given hidden size."""
+    width = as_activation(activation).width
+    checks.require_rank("w2", w2, "EHI")
+    experts, size, intermediate = w2.shape
+    checks.require_shape(
+        "w2", w2, "EHI", (experts, size if hidden is None else hidden, intermediate)
+    )
+    rows_name = "I" if width == 1 else f"{width}I"
+    checks.require_shape("w13", w13, ("E", rows_name, "H"), (experts, width * intermediate, size))
+    checks.require_shape("w13_bias", w13_bias, ("E", rows_name), (experts, width * intermediate))
+    checks.require_shape("w2_bias", w2_bias, "EH", (experts, size))
+
+
+def _result_shape(call: LayerTensors, activation: str | Activation) -> tuple[int, int]:
     hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, expert_map, out = call
     checks.require_rank("hidden", hidden, "TH")
     require_experts(hidden, w13, w2, w13_bias, w2_bias, activation, out)
@@ -196,7 +205,9 @@ def _result_shape(call: LayerTensors, activation: str) -> tuple[int, int]:
     return tokens, size
 
 
-def _run(call: LayerTensors, activation: str, backend: str | None) -> Tensor:
+def _run(
+    call: LayerTensors, activation: str | Activation, weights_on_input: bool, backend: str | None
+) -> Tensor:
     backend = forced_backend(backend)
     hidden, w13, w2, weights, ids, w13_bias, w2_bias, expert_map, out = call
     key = (
@@ -209,13 +220,14 @@ def _run(call: LayerTensors, activation: str, backend: str | None) -> Tensor:
             signature(w2_bias),
             signature(expert_map),
             activation,
+            weights_on_input,
             backend,
             settings.is_batch_invariant(),
         ),
     )
     if (plan := cached_plan(key) or resized_plan(key, out, backend)) is None:
         checks.require_backend_name(backend)
-        problem = layer_problem(call, activation)
+        problem = layer_problem(call, activation, weights_on_input)
         if hidden.device.type == "meta":
             return arrays.new_result(hidden, hidden.shape) if out is None else out
         plan = first_plan(key, problem, (problem.tokens, problem.hidden), backend)
@@ -229,15 +241,15 @@ def _run(call: LayerTensors, activation: str, backend: str | None) -> Tensor:
     return result
 
 
-def _in_schema_order(*arguments: Any) -> tuple[LayerTensors, str, str | None]:
-    *inputs, activation, backend, out = arguments
-    return LayerTensors._make([*inputs, out]), activation, backend
+def _in_schema_order(*arguments: Any) -> tuple[LayerTensors, str, bool, str | None]:
+    *inputs, activation, weights_on_input, backend, out = arguments
+    return LayerTensors._make([*inputs, out]), activation, weights_on_input, backend
 
 
 _PLAIN_OP, _QUANTIZED_OP = plain_and_quantized_ops(
     "fused_moe",
     "Array hidden, Array w13, Array w2, Tensor topk_weights, Tensor topk_ids, Tensor? w13_bias, "
-    "Tensor? w2_bias, Tensor? expert_map, str activation, str? backend",
+    "Tensor? w2_bias, Tensor? expert_map, str activation, bool weights_on_input, str? backend",
     lambda *arguments: _run(*_in_schema_order(*arguments)),
     lambda *arguments: _result_shape(*_in_schema_order(*arguments)[:2]),
     in_place="hidden",

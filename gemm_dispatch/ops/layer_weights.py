@@ -7,10 +7,11 @@ from typing import cast
 
 from torch import Tensor
 
+from gemm_dispatch.activations import Activation, as_activation
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.ops import checks
 from gemm_dispatch.ops.checks import AnyTensor
-from gemm_dispatch.ops.layer import activation_named
+from gemm_dispatch.ops.layer import require_expert_shapes
 from gemm_dispatch.problem import VECTOR_BYTES, dtype_name
 from gemm_dispatch.quant import pieces
 from gemm_dispatch.quant.pieces import Rows
@@ -24,7 +25,7 @@ def join_experts(
     up: AnyTensor | Sequence[AnyTensor],
     down: AnyTensor | Sequence[AnyTensor],
     *,
-    activation: str = "silu",
+    activation: str | Activation = "silu",
     gate_bias: Tensor | Sequence[Tensor] | None = None,
     up_bias: Tensor | Sequence[Tensor] | None = None,
     down_bias: Tensor | Sequence[Tensor] | None = None,
@@ -43,7 +44,7 @@ def join_experts(
         up_bias: `[E, I]`.
         down_bias: `[E, H]`.
     """
-    layout = activation_named(activation)
+    layout = as_activation(activation)
     if (gate is None) != (layout.width == 1):
         raise ValueError(f"gate must {'not ' if gate is None else ''}be None for {activation}")
     if gate is None and gate_bias is not None:
@@ -94,7 +95,7 @@ def shard_experts(
     rank: int,
     ranks: int,
     *,
-    activation: str = "silu",
+    activation: str | Activation = "silu",
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
 ) -> _Layer:
@@ -103,21 +104,17 @@ def shard_experts(
     The ranks' results of `fused_moe` sum to the whole layer's. The intermediate size is dealt out
     in whole blocks and groups, so shards may differ in size, or be empty. Rank 0 gets `w2_bias`.
     """
-    layout = activation_named(activation)
+    layout = as_activation(activation)
     if type(rank) is not int or type(ranks) is not int:
         raise TypeError(f"rank and ranks must be ints, got {rank!r} and {ranks!r}")
     if not 0 <= rank < ranks:
         raise ValueError(f"rank must be at least 0 and below ranks = {ranks}, got {rank}")
     biases = {"w13_bias": w13_bias, "w2_bias": w2_bias}
     checks.require_tensors({"w13": w13, "w2": w2}, {**biases}, ("w13", "w2"))
-    checks.require_rank("w2", w2, "EHI")
+    require_expert_shapes(w13, w2, w13_bias, w2_bias, layout)
     checks.require_well_formed(w13=w13, w2=w2)
-    (experts, hidden, size), dim = w2.shape, "I" if layout.width == 1 else "2I"
-    checks.require_shape("w13", w13, ("E", dim, "H"), (experts, layout.width * size, hidden))
-    checks.require_shape("w13_bias", w13_bias, ("E", dim), (experts, layout.width * size))
-    checks.require_shape("w2_bias", w2_bias, "EH", (experts, hidden))
 
-    block = pieces.block_rows(w13)
+    size, block = w2.shape[2], pieces.block_rows(w13)
     unit = max(block, _column_unit(w2))
     start, stop = (
         min(unit * blocks(blocks(size, unit) * r, ranks), size) for r in (rank, rank + 1)
@@ -143,9 +140,9 @@ def shard_experts(
 
 
 def _column_unit(w2: AnyTensor) -> int:
-    """Columns that stay together: those of a scale, or as many as keep the rows aligned."""
+    """Columns that stay together: those of a scale, and as many as keep the rows aligned."""
     if isinstance(w2, QuantizedTensor):
-        return w2.group_size or VECTOR_BYTES
+        return max(w2.group_size, 8 * VECTOR_BYTES // FORMATS[w2.format].bits)
     return VECTOR_BYTES // w2.element_size()
 
 

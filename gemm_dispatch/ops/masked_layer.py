@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from gemm_dispatch.activations import Activation, as_activation
 from gemm_dispatch.backends.steps.masked import activate_masked
 from gemm_dispatch.ops import arrays, checks
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.counts import CountsLike, require_counts_type
-from gemm_dispatch.ops.layer import activation_named, require_experts
+from gemm_dispatch.ops.layer import require_experts
 from gemm_dispatch.ops.masked import counts_tensor, masked_group_gemm
 from gemm_dispatch.ops.registration import RegisteredOp, is_plain_call
 
@@ -21,7 +22,7 @@ def masked_moe(
     w2: AnyTensor,
     expert_counts: CountsLike,
     *,
-    activation: str = "silu",
+    activation: str | Activation = "silu",
     expected_rows: int | None = None,
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
@@ -47,8 +48,8 @@ def masked_moe(
     checks.require_tensors(required, optional, ("hidden", "w13", "w2"))
     checks.require_size_types(expected_rows=expected_rows)
     checks.require_backend_name(backend)
-    activation_named(activation)
-    arguments = hidden, w13, w2, counts, w13_bias, w2_bias, activation, expected_rows, backend
+    name = as_activation(activation).name
+    arguments = hidden, w13, w2, counts, w13_bias, w2_bias, name, expected_rows, backend
     if is_plain_call(hidden, w13, w2, counts, w13_bias, w2_bias, out):
         return _run(*arguments, out)
     op = _ON_DEVICE if counts.device == hidden.device else _FROM_HOST
@@ -77,7 +78,7 @@ def _run(*arguments: Any) -> Tensor:
         checks.require_no_overlap(out, "out", "hidden", hidden=hidden, w13=w13, w13_bias=w13_bias)
     options = {"expected_rows": rows, "backend": backend}
     projected = masked_group_gemm(hidden, w13, counts, bias=w13_bias, **options)
-    activated = activate_masked(projected, counts, activation_named(activation))
+    activated = activate_masked(projected, counts, as_activation(activation))
     del projected
     return masked_group_gemm(activated, w2, counts, bias=w2_bias, out=out, **options)
 

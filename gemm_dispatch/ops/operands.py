@@ -33,19 +33,21 @@ def signature(tensor: AnyTensor | None) -> Hashable:
 def operand(tensor: AnyTensor, roles: str, quantization: Quantization | None = None) -> Operand:
     """`roles` names each of its dimensions `g`roup, `r`ow or `c`ol; the others have size 1."""
     if isinstance(tensor, QuantizedTensor):
-        format, size, scales = tensor.format, tensor.group_size, tensor.scales
-        extras, label = (
-            tuple(operand(extra, roles) for extra in tensor.extras),
-            FORMATS[format].label(size),
+        format, size = FORMATS[tensor.format], tensor.group_size
+        scales, *extras = (
+            operand(_as_columns(stored) if part.is_by_column else stored, roles)
+            for part, stored in zip(format.parts[1:], tensor.parts[1:], strict=False)
         )
-        return operand(
-            tensor.values,
-            roles,
-            Quantization(format, size, operand(scales, roles), scales.dtype, extras, label),
-        )
+        described = scales, tensor.scales.dtype, tuple(extras), format.label(size)
+        return operand(tensor.values, roles, Quantization(format.name, size, *described))
     pick = _picker(roles)
     sizes, strides = pick((*tensor.shape, 1)), pick((*tensor.stride(), 0))
     return Operand.of(sizes, strides, tensor.data_ptr(), tensor.element_size(), quantization)
+
+
+def _as_columns(part: Tensor) -> Tensor:
+    """A lone column would otherwise count as rows that are contiguous and ill aligned."""
+    return part.expand(*part.shape[:-1], 2) if part.shape[-1] == 1 else part
 
 
 @functools.cache

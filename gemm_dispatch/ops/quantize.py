@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gemm_dispatch.backends.steps.quantize import quantize_rows
 from gemm_dispatch.formats import FORMATS, blocks
+from gemm_dispatch.formats.format import one_of
 from gemm_dispatch.ops import checks
 from gemm_dispatch.ops.registration import LIBRARY, InferenceOnly, define_op, is_plain_call
 from gemm_dispatch.quant.tensor import QuantizedTensor
@@ -20,7 +21,8 @@ def quantize_activations(x: Tensor, format: str) -> QuantizedTensor:
 
     Args:
         x: fp16, bf16 or fp32, with any strides. The GEMM's result gets this dtype.
-        format: `fp8_block`, with a scale for each 128 of a row, or `int8`, with one for each row.
+        format: `fp8_block` or `fp8_block_ue8m0`, with a scale for each 128 of a row; or `fp8` or
+            `int8`, with one for each row.
     """
     checks.require_tensors({"x": x}, {})
     checks.require_quantizable("x", x)
@@ -31,7 +33,7 @@ def quantize_activations(x: Tensor, format: str) -> QuantizedTensor:
         or FORMATS[format].input_format != format
     ):
         names = [name for name, each in FORMATS.items() if each.input_format == name]
-        raise ValueError(f"format must be {' or '.join(names)}, got {format!r}")
+        raise ValueError(f"format must be {one_of(names)}, got {format!r}")
     values, scales = _run(x, format) if is_plain_call(x) and not x.is_meta else _OP(x, format)
     return QuantizedTensor(
         format, values, scales, x.shape, x.dtype, FORMATS[format].group_sizes[0], 1

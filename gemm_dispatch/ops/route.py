@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.backends.steps.route import (
+    SCORINGS,
     KernelRouter,
     Rule,
     kernel_refusals,
@@ -46,7 +47,7 @@ def route(
     Args:
         logits: `[T, E]`, with any strides.
         top_k: experts per token.
-        scoring: `softmax` or `sigmoid`, which turns logits into scores.
+        scoring: `softmax`, `sigmoid` or `sqrtsoftplus`, which turns logits into scores.
         renormalize: whether a token's chosen scores are divided by their sum.
         correction_bias: `[E]`, added to the scores for choosing, but not to the weights.
         groups: the number of equal runs of consecutive experts.
@@ -77,8 +78,8 @@ def _require_types(logits: object, bias: object, *options: object) -> None:
         raise TypeError(f"renormalize must be a bool, got {type(renormalize).__name__}")
     if not isinstance(scale, (float, int, Real)):
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-    if scoring not in ("softmax", "sigmoid"):
-        raise ValueError(f"scoring must be 'softmax' or 'sigmoid', got {scoring!r}")
+    if scoring not in SCORINGS:
+        raise ValueError(f"scoring must be one of {', '.join(SCORINGS)}, got {scoring!r}")
 
 
 def _require_fit(logits: Tensor, bias: Tensor | None, rule: Rule) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gemm_dispatch import settings
+from gemm_dispatch.activations import Activation, as_activation
 from gemm_dispatch.backends.layer.chunks import CHUNK_PAIRS
 from gemm_dispatch.dispatch.plans import CAPACITY
 from gemm_dispatch.dispatch.resolver import resolve
@@ -29,7 +29,7 @@ class Experts(NamedTuple):
     w2: AnyTensor
     w13_bias: Tensor | None
     w2_bias: Tensor | None
-    activation: str
+    activation: Activation
     backend: str | None
     ranks: int
 
@@ -43,7 +43,8 @@ class Experts(NamedTuple):
     def cleared(self, packets: Tensor, hidden: Tensor, top_k: int, max_tokens: int) -> Tensor:
         """`packets`, to send. Raises now what `parts` would raise when it is too late to retry."""
         if not is_plain_call(packets, hidden, self.w13, self.w2, self.w13_bias, self.w2_bias):
-            return _CLEARED(packets, hidden, top_k, max_tokens, *self)
+            options = self.activation.name, self.backend, self.ranks
+            return _CLEARED(packets, hidden, top_k, max_tokens, *self[:4], *options)
         self._require_a_kernel(hidden, top_k, max_tokens)
         return packets
 
@@ -60,7 +61,7 @@ class Experts(NamedTuple):
         problem = fused_moe_problem(*arguments, **self._keywords())
         # The exact exchange may bring any number of tokens, but a kernel gets at most a chunk.
         tokens = self.ranks * max_tokens or max(CHUNK_PAIRS // max(top_k, 1), 1)
-        resolve(replace(problem, tokens=tokens), backend)
+        resolve(problem.resized(tokens), backend)
         if len(_accepted) >= CAPACITY:
             _accepted.clear()
         _accepted.add(key)
@@ -77,8 +78,10 @@ class Experts(NamedTuple):
         }
 
 
-def _cleared(packets: Tensor, hidden: Tensor, top_k: int, max_tokens: int, *experts: Any) -> Tensor:
-    Experts(*experts)._require_a_kernel(hidden, top_k, max_tokens)
+def _cleared(packets: Tensor, hidden: Tensor, top_k: int, max_tokens: int, *rest: Any) -> Tensor:
+    Experts._make([*rest[:4], as_activation(rest[4]), *rest[5:]])._require_a_kernel(
+        hidden, top_k, max_tokens
+    )
     return packets.clone()
 
 

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gemm_dispatch.layer_problem import ACTIVATIONS, LayerTensors
+from gemm_dispatch.activations import Activation, as_activation
+from gemm_dispatch.layer_problem import LayerTensors
 from gemm_dispatch.ops import checks
-from gemm_dispatch.ops.layer import activation_named, checked_layer_shape, require_separate_out
+from gemm_dispatch.ops.layer import checked_layer_shape, require_separate_out
 from gemm_dispatch.ops.registration import ReturningOp, is_plain_call
 from gemm_dispatch.parallel.exchanges import exact_exchange, fixed_exchange
 from gemm_dispatch.parallel.experts import Experts
@@ -35,7 +36,7 @@ def expert_parallel_moe(
     *,
     group: dist.ProcessGroup | None = None,
     max_tokens: int | None = None,
-    activation: str = "silu",
+    activation: str | Activation = "silu",
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
     out: Tensor | None = None,
@@ -70,11 +71,8 @@ def expert_parallel_moe(
     _require_room(hidden, max_tokens)
     ranks = Ranks(group)
     sizes = w2.shape[0], *shape, topk_ids.shape[1]
-    kinds = (
-        FLOAT_DTYPES.index(hidden.dtype),
-        list(ACTIVATIONS).index(activation_named(activation).name),
-    )
-    call = Summary(*sizes, *kinds, max_tokens or 0)
+    activation = as_activation(activation)
+    call = Summary(*sizes, FLOAT_DTYPES.index(hidden.dtype), activation.checksum, max_tokens or 0)
     if out is not None and not is_compiling():
         checks.require_distinct_elements(out)
         require_separate_out(tensors)

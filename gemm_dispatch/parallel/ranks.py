@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gemm_dispatch.layer_problem import ACTIVATIONS
+from gemm_dispatch.activations import ACTIVATIONS
 from gemm_dispatch.quant.checks import FLOAT_DTYPES
 
 
@@ -58,7 +58,7 @@ class Summary(NamedTuple):
     dtype: int
     """An index into `FLOAT_DTYPES`."""
     activation: int
-    """An index into `ACTIVATIONS`."""
+    """Its checksum."""
     max_tokens: int
     """0 in the exact exchange."""
 
@@ -67,11 +67,12 @@ class Summary(NamedTuple):
         return ranks.gather(torch.tensor(self, device="cpu").to(device, non_blocking=True))
 
     def shared(self) -> dict[str, object]:
+        names = {each.checksum: name for name, each in ACTIVATIONS.items()}
         return {
             "hidden size": self.hidden_size,
             "top-k": self.top_k,
             "dtype": FLOAT_DTYPES[self.dtype],
-            "activation": list(ACTIVATIONS)[self.activation],
+            "activation": names.get(self.activation, f"one with checksum {self.activation:x}"),
             "max_tokens": self.max_tokens or None,
         }
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemm_dispatch.formats import e8m0
 from gemm_dispatch.formats.format import Published
-from gemm_dispatch.quant import checks
+from gemm_dispatch.quant import checks, transposed
 from gemm_dispatch.torch_versions import E8M0_DTYPES
 
 
@@ -18,6 +18,7 @@ def read(
     given: Mapping[str, Tensor],
     weight_shape: Tensor | Sequence[int] | None,
     group_size: int | None,
+    layout: str | None,
 ) -> Published:
     spec = checks.format_named(format)
     checks.require_group_size(spec, group_size)
@@ -37,6 +38,10 @@ def read(
     checks.require_matrices("values", values)
 
     stated = _sizes(weight_shape)
+    if layout is not None:
+        given = transposed.by_row(format, layout, given)
+        if layout == "awq" and stated is None:
+            stated = given["values"].shape[-2], values.shape[-2]
     weights = spec.read(
         [e8m0.as_bytes(given[part.name].detach()) for part in spec.parts], stated, group_size
     )

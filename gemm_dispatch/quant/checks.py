@@ -25,7 +25,7 @@ def require_group_size(format: Format, group_size: object) -> None:
         return
     if format.group_sizes == (0,):
         raise ValueError(f"group_size must be None, as {format.name} has none, got {group_size!r}")
-    expected = one_of([str(size) for size in sorted(format.group_sizes)])
+    expected = one_of([str(size) for size in format.group_sizes])
     raise ValueError(f"group_size must be {expected} for {format.name}, got {group_size!r}")
 
 

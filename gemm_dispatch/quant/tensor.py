@@ -73,20 +73,27 @@ class QuantizedTensor:
         weight_shape: Tensor | Sequence[int] | None = None,
         group_size: int | None = None,
         dtype: torch.dtype | None = None,
+        layout: str | None = None,
         **extras: Tensor,
     ) -> QuantizedTensor:
         """Weights as published. 8-bit values and scales are used in place; 4-bit ones are copied.
 
         - `"fp8_block"`: DeepSeek's and Qwen's `weight` and `weight_scale_inv`.
-        - `"int8"`: int8 `[..., N, K]`, with scales `[..., N]` or `[..., N, 1]`.
+          `"fp8_block_ue8m0"` takes the same.
+        - `"fp8"`, `"int8"`: `[..., N, K]`, with a scale for each row, for each half of a matrix,
+          for each matrix, or for all. Scales that rows share are copied.
         - `"int4"`: compressed-tensors' `weight_packed` and `weight_scale`. `weight_shape` is needed
-          if K is no multiple of 8, and `group_size` if the shapes leave it in doubt.
+          if K is no multiple of 8, and `group_size` if the shapes leave it in doubt. With a
+          `layout` of `"gptq"`, `"gptq_v2"` or `"awq"`, their `qweight` and `scales`.
+        - `"int4_zp"`: the same, and as `zero_points` the `weight_zero_point` or `qzeros`.
         - `"mxfp4"`: gpt-oss's `*_blocks`, or those flattened to `[..., N, K / 2]`, and `*_scales`.
+        - `"nvfp4"`: ModelOpt's `weight` and `weight_scale`, and as `global_scales` its
+          `weight_scale_2`, in any shape that `fp8`'s scales may have.
 
         `dtype` is by default that of `int4`'s scales, and bf16 for the other formats.
         """
         given = {"values": values, "scales": scales, **extras}
-        parts, shape, size = checkpoint.read(format, given, weight_shape, group_size)
+        parts, shape, size = checkpoint.read(format, given, weight_shape, group_size, layout)
         if dtype is None:
             dtype = scales.dtype if FORMATS[format].casts_scales else torch.bfloat16
         checks.require_float_dtype(dtype)

@@ -10,16 +10,18 @@ from gemm_dispatch.quant.tensor import QuantizedTensor
 
 
 def quantize(weights: Tensor, format: str, *, group_size: int | None = None) -> QuantizedTensor:
-    """`weights[..., N, K]` as `"fp8_block"`, `"int8"`, `"int4"` or `"mxfp4"`, on their device.
+    """`weights[..., N, K]` in a format, on their device.
 
-    `group_size` is how many of a row share an `int4` scale: 32, 64 or by default 128. A NaN or an
-    infinity makes every weight that shares its scale non-finite.
+    The formats are `fp8_block`, `fp8_block_ue8m0`, `fp8`, `int8`, `int4`, `int4_zp`, `mxfp4` and
+    `nvfp4`. `group_size` is how many of a row share a scale in `int4` and `int4_zp`: 32, 64, by
+    default 128, or 0 for all. A NaN or an infinity makes every weight that shares its scale
+    non-finite.
     """
     spec = checks.format_named(format)
     checks.require_group_size(spec, group_size)
     checks.require_tensor("weights", weights, checks.FLOAT_DTYPES)
     checks.require_matrices("weights", weights)
-    group_size = group_size or spec.group_sizes[0]
+    group_size = spec.group_sizes[0] if group_size is None else group_size
 
     weights, blocking = weights.detach(), (group_size, spec.block_rows)
     dtypes = [part.dtypes[0] for part in spec.parts]

@@ -6,29 +6,30 @@ from gemm_dispatch import QuantizedTensor
 from gemm_dispatch.formats import FORMATS
 
 BLOCK = 128
+BYTE_FORMATS = ["fp8_block", "int8", "fp8", "fp8_block_ue8m0"]
 
 
 def input_format(weights):
     """What the activations that meet `weights` are quantised to, or None."""
     format = weights.format if isinstance(weights, QuantizedTensor) else None
-    return format if format in ("fp8_block", "int8") else None
+    return format if format in BYTE_FORMATS else None
 
 
 def as_input(x, format):
     """`x` as a GEMM sees it, quantised by torch's ops and never by a kernel."""
     if format is None or isinstance(x, QuantizedTensor):
         return x
-    group_size = BLOCK if format == "fp8_block" else 0
+    group_size = BLOCK if "block" in format else 0
     return QuantizedTensor(
         format, *FORMATS[format].encode(x, group_size, 1), x.shape, x.dtype, group_size, 1
     )
 
 
 def exact(operand, dtype):
-    """4-bit weights are rounded to the activations' `dtype`; nothing else is."""
+    """4-bit weights other than nvfp4's are rounded to the activations' `dtype`; nothing else is."""
     if not isinstance(operand, QuantizedTensor):
         return operand.detach().double()
-    is_rounded = operand.format in ("int4", "mxfp4")
+    is_rounded = operand.format in ("int4", "int4_zp", "mxfp4")
     return operand.dequantize(dtype if is_rounded else torch.float64).detach().double()
 
 
@@ -39,7 +40,8 @@ def half_steps(magnitudes, format):
     largest = magnitudes.amax(1, keepdim=True)
     if format == "int8":
         return (largest / 254).expand_as(magnitudes)
-    return magnitudes / 16 + largest / 448 * 2**-10  # the second for subnormals
+    subnormal = 2**-9 if format == "fp8_block_ue8m0" else 2**-10
+    return magnitudes / 16 + largest / 448 * subnormal
 
 
 def fp8_slack(sum_of_squared_terms):

@@ -4,11 +4,12 @@ import math
 
 import torch
 
+from gemm_dispatch import Activation
 from harness import formats
 from harness.reference import describe_errors
 
 FITTED_GELU_ERROR = 1e-5
-INTERLEAVED = ["swiglu_oai"]
+HARDWARE_TANH_ERROR = 2**-11
 
 
 def _normal_cdf(x):
@@ -19,9 +20,12 @@ def _tanh_cdf(x):
     return (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
 
-def _swiglu_oai(gate, up):
-    gate = gate.clamp(max=7)
-    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+def _silu(x, alpha=1):
+    return x * torch.sigmoid(alpha * x)
+
+
+def _situ(gate, up):
+    return 4 * torch.tanh(gate / 4) * torch.sigmoid(gate) * 25 * torch.tanh(up / 25)
 
 
 FORMULAS = {
@@ -29,14 +33,26 @@ FORMULAS = {
     "gelu": lambda gate, up: gate * _normal_cdf(gate) * up,
     "gelu_tanh": lambda gate, up: gate * _tanh_cdf(gate) * up,
     "relu2": lambda gate, up: gate.clamp(min=0) ** 2,
-    "swiglu_oai": _swiglu_oai,
+    "swiglu_oai": lambda gate, up: _silu(gate.clamp(max=7), 1.702) * (up.clamp(-7, 7) + 1),
+}
+RECORDS = {
+    Activation("silu", alpha=1.5, limit=2, offset=-0.5): (
+        lambda gate, up: _silu(gate.clamp(max=2), 1.5) * (up.clamp(-2, 2) - 0.5)
+    ),
+    Activation("silu_then_clamp", "interleaved", limit=1, up_limit=3): (
+        lambda gate, up: _silu(gate).clamp(max=1) * up.clamp(-3, 3)
+    ),
+    Activation("situ", limit=4, up_limit=25): _situ,
+    Activation("situ", "interleaved", limit=2, up_limit=math.inf, offset=1): (
+        lambda gate, up: 2 * torch.tanh(gate / 2) * torch.sigmoid(gate) * (up + 1)
+    ),
 }
 
 
 def _gate_and_up(projected, activation):
     if activation == "relu2":
         return projected, torch.zeros_like(projected)
-    if activation in INTERLEAVED:
+    if activation == "swiglu_oai" or getattr(activation, "gating", "") == "interleaved":
         return projected[:, ::2], projected[:, 1::2]
     return projected.tensor_split(2, dim=1)
 
@@ -76,7 +92,11 @@ class LayerReference:
         formats_in = [formats.input_format(w) for w in (case.w13, case.w2)]
         w13, w2 = (formats.exact(w, self._dtype) for w in (case.w13, case.w2))
         x = formats.exact(formats.as_input(case.hidden, formats_in[0]), self._dtype)[token]
+        if case.weights_on_input:
+            x, weight = x * weight, torch.ones_like(weight)
         projected, error = self._linear(x, w13, case.w13_bias, formats_in[0])
+        if case.weights_on_input and not formats_in[0]:  # a composed layer rounds each product
+            error += 4 * self._multiply(self._rounding(x.abs()) ** 2, w13**2).sqrt()
         activated, squared_error = self._activate(projected, error, case.activation)
         if formats_in[1]:
             largest = activated.abs() + 2 * squared_error.sqrt()
@@ -116,13 +136,13 @@ class LayerReference:
         product = self._multiply(x, w) + bias
         magnitude = self._multiply(x.abs(), w.abs()) + bias.abs()
         slack = (2 * math.sqrt(x.shape[1]) + 4) * self._eps * magnitude
-        if x_format == "fp8_block":
+        if x_format and "fp8" in x_format:
             slack += formats.fp8_slack(self._multiply(x**2, w**2))
         return product, slack + self._rounding(product.abs())
 
     def _activate(self, projected, error, activation):
         """The activations, and the sum of the squares of their errors' bounds."""
-        formula = FORMULAS[activation]
+        formula = (FORMULAS | RECORDS)[activation]
         (gate, up), (gate_error, up_error) = (
             _gate_and_up(each, activation) for each in (projected, error)
         )
@@ -135,6 +155,8 @@ class LayerReference:
         own = self._rounding(exact.abs()) + 4 * self._eps * (exact.abs() + (gate * up).abs())
         if activation == "gelu" and self._dtype.itemsize == 2:
             own += FITTED_GELU_ERROR * up.abs()
+        if getattr(activation, "function", "") == "situ" and self._dtype.itemsize == 2:
+            own += 2 * HARDWARE_TANH_ERROR * (exact.abs() + formula(gate, 0 * up).abs())
         return exact, moved(gate_error, 0) ** 2 + moved(0, up_error) ** 2 + own**2
 
     def check(self, result):

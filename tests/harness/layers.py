@@ -22,6 +22,7 @@ class LayerCase:
     w13_bias: torch.Tensor | None = None
     w2_bias: torch.Tensor | None = None
     expert_map: torch.Tensor | None = None
+    weights_on_input: bool = False
 
     op = "fused_moe"
 
@@ -32,7 +33,8 @@ class LayerCase:
     @property
     def kwargs(self):
         names = "activation", "w13_bias", "w2_bias", "expert_map"
-        return {name: getattr(self, name) for name in names}
+        only_fused = {"weights_on_input": True} if self.weights_on_input else {}
+        return {name: getattr(self, name) for name in names} | only_fused
 
     def __call__(self, **kwargs):
         return fused_moe(*self.args, **self.kwargs | kwargs)

@@ -13,13 +13,15 @@ from harness.cases import Case
 from harness.memory import Guarded
 from harness.reference import Reference, assert_equal
 
-FORMATS = ["fp8_block", "int8", "int4", "mxfp4"]
-BYTE_FORMATS = FORMATS[:2]
+FORMATS = ["fp8_block", "int8", "int4", "mxfp4", "fp8", "int4_zp", "nvfp4"]
+"""All that have kernels of their own."""
+BYTE_FORMATS = formats.BYTE_FORMATS
 NARROW_SCALES = [
     ("fp8_block", torch.bfloat16),
     ("fp8_block", torch.uint8),
     ("int8", torch.bfloat16),
     ("int8", torch.float16),
+    ("fp8", torch.bfloat16),
 ]
 
 
@@ -43,10 +45,10 @@ class QuantizedCase(Case):
         return Reference(exact, magnitude, k, dtype, slack)
 
 
-def with_parts(tensor, values=None, scales=None):
+def with_parts(tensor, values=None, scales=None, extras=None):
     parts = tensor.values if values is None else values, tensor.scales if scales is None else scales
-    blocking = tensor.group_size, tensor.block_rows
-    return QuantizedTensor(tensor.format, *parts, tensor.shape, tensor.dtype, *blocking)
+    rest = tensor.group_size, tensor.block_rows, extras or tensor.extras
+    return QuantizedTensor(tensor.format, *parts, tensor.shape, tensor.dtype, *rest)
 
 
 def _guard(tensor, layout):
@@ -74,10 +76,14 @@ def as_scales(scales, dtype):
 def _weights(w, format, layout="row", scales=None, group_size=None, scales_dtype=None):
     if format is None:
         return w
-    w = quantize(_uneven(w, (128, 128), (1, 32)), format, group_size=group_size)
+    w = _uneven(w, (128, 128), (1, 32))
+    if format == "int4_zp":  # groups lean either way, so that a neighbour's zero point will not do
+        w = torch.where(w > 0, _uneven(w, (1, 32)), w)
+    w = quantize(w, format, group_size=group_size)
     scales = scales or ("row" if format in BYTE_FORMATS else "col_slice")
     stored_scales = _guard(as_scales(w.scales, scales_dtype or w.scales.dtype), scales)
-    return with_parts(w, _guard(w.values, layout), stored_scales)
+    extras = tuple(_guard(extra, scales) for extra in w.extras)
+    return with_parts(w, _guard(w.values, layout), stored_scales, extras)
 
 
 def quantized(case, format, *, x=None, w="row", **options):

@@ -12,12 +12,21 @@ INF, NAN = math.inf, math.nan
 DEEPSEEK = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}
 
 
+SCORES = {
+    "softmax": lambda logits: logits.softmax(dim=1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits, threshold=50).sqrt(),
+}
+
+
 RULES = {
     "mixtral": (8, 2, False, {}),
     "qwen": (60, 4, False, {"renormalize": False}),
     "sigmoid": (129, 8, False, {"scoring": "sigmoid", "renormalize": False, "scale": 0.5}),
     "deepseek_v2": (160, 6, False, {"groups": 8, "top_groups": 3, "renormalize": False}),
     "deepseek_v3": (256, 8, True, DEEPSEEK),
+    "deepseek_v4": (256, 6, True, {"scoring": "sqrtsoftplus", "scale": 1.5}),
+    "softplus": (40, 6, False, {"scoring": "sqrtsoftplus", "renormalize": False}),
     "biased_softmax": (33, 5, True, {}),
     "one_expert": (1, 1, False, {}),
     "every_expert": (70, 70, False, {}),
@@ -36,7 +45,7 @@ def reference(
     logits, top_k, bias, scoring="softmax", renormalize=True, groups=1, top_groups=1, scale=1
 ):
     logits = logits.double()
-    scores = logits.sigmoid() if scoring == "sigmoid" else logits.softmax(dim=1)
+    scores = SCORES[scoring](logits)
     size, ids = logits.shape[1] // groups, []
     members = [range(group * size, (group + 1) * size) for group in range(groups)]
     for row in (logits if bias is None else scores + bias.double()).tolist():

@@ -21,12 +21,13 @@ def _weights(shape, dtype, scheme, layout):
         *lead, n, k = shape
         return _empty(*lead, k, n, dtype=dtype).mT if layout else _empty(*shape, dtype=dtype)
     format, size = schemes()[scheme]
-    dtypes = format.values_dtype, format.scales_dtype(dtype)
+    dtypes = [part.dtypes[0] for part in format.parts]
+    dtypes[1] = format.scales_dtype(dtype)
     described = zip(
         format.parts, format.shapes(shape, size, format.block_rows), dtypes, strict=True
     )
     parts = [part.new(sizes, own, torch.device("meta")) for part, sizes, own in described]
-    return QuantizedTensor(format.name, *parts, shape, dtype, size, format.block_rows)
+    return QuantizedTensor.of_parts(format.name, parts, shape[-1], dtype, size, format.block_rows)
 
 
 def _layer(dtype, said, rows):

@@ -26,6 +26,15 @@ LAYERS = {
         CPU, choose(2, 2, 3), 3, 72, 136, FP16, activation="swiglu_oai", w="col", bias="row"
     ),
     "prefill": lambda: make_layer(CPU, choose(690, 3, 5, skew=2) - 1, 4, 72, 40, BF16),
+    "halves": lambda: make_layer(CPU, choose(9, 2, 3) - 1, 2, 72, 136, w="col", bias="row").but(
+        weights_on_input=True
+    ),
+    "wide": lambda: quantized_layer(
+        make_layer(CPU, choose(150, 2, 4, skew=2) - 1, 3, 160, 384, bias="row"), "fp8_block"
+    ),
+    "ungated": lambda: quantized_layer(
+        make_layer(CPU, choose(9, 2, 3), 3, 160, 96, activation="relu2"), ("fp8", "nvfp4")
+    ),
     "odd": lambda: make_layer(CPU, choose(9, 9, 9), 9, 63, 37, FP16, activation="relu2"),
 }
 

@@ -1,5 +1,5 @@
 // The activations against their definitions, evaluated by libm in double precision.
-#include "moe/activation.h"
+#include "moe/gate.h"
 
 #include <algorithm>
 #include <cstdio>
@@ -11,8 +11,15 @@ namespace {
 
 double definition(const Activation& activation, double gate, double up) {
   const double limit = activation.limit;
+  const double up_limit = activation.up_limit,
+               sigmoid = 1 / (1 + std::exp(-activation.alpha * gate));
+  if (activation.function == Function::kSitu) {
+    up = std::isinf(up_limit) ? up : up_limit * std::tanh(up / up_limit);
+    return limit * std::tanh(gate / limit) * sigmoid * (up + activation.offset);
+  }
+  up = std::clamp(up, -up_limit, up_limit) + activation.offset;
+  if (activation.function == Function::kSiluThenClamp) return up * std::min(gate * sigmoid, limit);
   gate = std::min(gate, limit);
-  up = std::clamp(up, -limit, limit) + activation.offset;
   switch (activation.function) {
     case Function::kGelu:
       return up * gate * std::erfc(-gate / std::sqrt(2.0)) / 2;
@@ -50,7 +57,11 @@ int main() {
                                       {Function::kGelu, kHalves},
                                       {Function::kGeluTanh, kHalves},
                                       {Function::kSilu, kHalves, 1.7, 7, 1},
-                                      {Function::kGelu, kHalves, 1, 10}}) {
+                                      {Function::kGelu, kHalves, 1, 10},
+                                      {Function::kSiluThenClamp, kHalves, 1, 7},
+                                      {Function::kSiluThenClamp, kHalves, 0.5, 0.25, 1, 3},
+                                      {Function::kSitu, kHalves, 1, 4, 0, 25},
+                                      {Function::kSitu, kHalves, 1, 1, 1, INFINITY}}) {
     for (const float up : {-30.f, -7.f, -1.f, 0.f, 0.3f, 6.5f, 9.f}) {
       for (int step = -20000; step <= 20000; ++step) check(activation, step / 1000.f, up);
       for (float far = 20; far < 1e36f; far *= 1.5f) {

@@ -86,12 +86,18 @@ void check_scales() {
   for (const Format format : {Format::kFp8Block, Format::kInt8}) {
     const float limit = format == Format::kInt8 ? 127 : 448;
     for (float largest = 1e-30f; largest < 3e38f; largest *= 1.01f) {
-      const float top = largest * (1 / activation_scale(format, largest));
+      const float top = largest * (1 / activation_scale(format, largest, false));
       require(std::abs(top - limit) < 1e-3f, "activation_scale", largest);
+      const float power = activation_scale(format, largest, true), used = largest / power;
+      const bool is_least = limit / 2 - 1e-3f < used && used < limit + 1e-3f;
+      require(is_least && bits_of(power) << 9 == 0, "a power of two", largest);
     }
-    require(std::isnormal(1 / activation_scale(format, 0)), "activation_scale", 0);
-    require(std::isnan(activation_scale(format, NAN)), "activation_scale", NAN);
-    require(std::isinf(activation_scale(format, INFINITY)), "activation_scale", INFINITY);
+    for (const bool is_power : {false, true}) {
+      require(std::isnormal(1 / activation_scale(format, 0, is_power)), "activation_scale", 0);
+      require(std::isnan(activation_scale(format, NAN, is_power)), "activation_scale", NAN);
+      require(std::isinf(activation_scale(format, INFINITY, is_power)), "activation_scale",
+              INFINITY);
+    }
   }
 }
 

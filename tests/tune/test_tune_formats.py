@@ -19,6 +19,9 @@ INT8 = {"type": "int", "num_bits": 8, "strategy": "channel"}
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
 MXFP4 = INT4 | {"type": "float"}
 NVFP4 = MXFP4 | {"strategy": "tensor_group", "group_size": 16}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "GEMM"}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+MIXED = MODELOPT | {"quant_algo": "MIXED_PRECISION"}
 
 
 def compressed(*groups, ignore=()):
@@ -47,7 +50,30 @@ def schemes(method, config=CONFIG, **fields):
         (GPTQ | {"dynamic": {"-:.*attn.*": {}}}, "int4-g64"),
         (GPTQ | {"dynamic": {"-:.*experts.*": {}}}, ""),
         (GPTQ | {"dynamic": {"+:.*experts.*": {"group_size": 128}}}, "int4"),
+        (GPTQ | {"sym": False}, "int4_zp-g64"),
+        (GPTQ | {"group_size": -1, "desc_act": True}, "int4"),
+        (GPTQ | {"desc_act": True, "static_groups": True}, "int4-g64"),
+        (
+            GPTQ | {"modules_in_block_to_quantize": [["self_attn.q_proj"], ["mlp.experts"]]},
+            "int4-g64",
+        ),
+        (GPTQ | {"modules_in_block_to_quantize": ["self_attn.q_proj"]}, ""),
+        (AWQ, "int4_zp"),
+        ({"quant_method": "awq", "w_bit": 4, "q_group_size": 32}, "int4_zp-g32"),
+        (AWQ | {"modules_to_not_convert": ["mlp.experts"]}, ""),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8"),
+        (FP8 | {"scale_fmt": "ue8m0"}, "fp8_block"),
+        (MODELOPT | {"ignore": ["*.self_attn*", "*.mlp.gate", "*.shared_expert*"]}, "nvfp4"),
+        (MODELOPT | {"exclude_modules": ["model.layers.*.mlp*"]}, ""),
+        ({"quant_method": "modelopt", "quantization": {"quant_algo": "fp8"}}, "fp8"),
+        (MIXED | {"quantized_layers": {"mixer.experts": {"quant_algo": "FP8"}}}, "fp8"),
+        (MIXED | {"quantized_layers": {"mixer.in_proj": {"quant_algo": "FP8"}}}, ""),
+        (FP8 | {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4"}, "nvfp4"),
         (OWN, "int4-g32"),
+        (compressed(INT8 | {"type": "float"}), "fp8"),
+        (compressed(INT4 | {"symmetric": "false"}), "int4_zp-g32"),
+        (compressed(INT8 | {"num_bits": 4}), "int4"),
+        (compressed(("re:.*attn.*", BLOCKS), ("re:.*experts.*", NVFP4)), "nvfp4"),
         (compressed(BLOCKS), "fp8_block"),
         (compressed(INT8), "int8"),
         (compressed(INT4 | {"actorder": "weight"}), "int4-g32"),
@@ -75,8 +101,33 @@ def test_expert_dtype():
     with pytest.raises(ValueError, match="expert_dtype='fp6'"):
         schemes(FP8, expert_dtype="fp6")
     config = QuantizationConfig({"quantization_config": FP8, "expert_dtype": "fp4"})
-    assert config.format_of("model.layers.0.mlp.experts.0.up_proj") == ("mxfp4", 32)
-    assert config.format_of("model.layers.0.mlp.shared_experts.up_proj") == ("fp8_block", 128)
+    assert config.format_of("model.layers.0.mlp.experts.0.up_proj")[:2] == ("mxfp4", 32)
+    assert config.format_of("model.layers.0.mlp.shared_experts.up_proj").name == "fp8_block"
+
+
+def read(method, name="model.layers.0.mlp.experts.0.up_proj"):
+    return QuantizationConfig({"quantization_config": method}).format_of(name)
+
+
+def test_what_modelopt_left_keeps_the_format_that_it_started_from():
+    method = FP8 | {"quant_algo": "NVFP4", "ignore": ["*.attn.*"]}
+    assert (read(method).name, read(method, "layers.0.attn.wq_a").name) == ("nvfp4", "fp8_block")
+
+
+def test_what_tuning_does_not_tell_apart():
+    assert read(FP8 | {"scale_fmt": "ue8m0"}).name == "fp8_block_ue8m0"
+    assert read(GPTQ | {"group_size": -1})[:2] == ("int4", 0)
+    assert read(compressed(INT8 | {"num_bits": 4}))[:2] == ("int4", 0)
+    methods = FP8, GPTQ, GPTQ | {"checkpoint_format": "gptq_v2"}, AWQ
+    assert [read(method).layout for method in methods] == [None, "gptq", "gptq_v2", "awq"]
+
+
+def test_activations_that_we_treat_otherwise_get_a_remark():
+    assert "dynamic scales" in read(MODELOPT | {"quant_algo": "FP8"}).remark
+    assert "stay in 16 bits" in read(MODELOPT).remark
+    assert "quantised to 8 bits" in read(compressed(INT8)).remark
+    alike = FP8, AWQ, OWN, MODELOPT | {"quant_algo": "W4A16_NVFP4"}
+    assert [read(method).remark for method in alike] == [None] * 4
 
 
 def test_each_combination_that_the_layers_have():
@@ -99,21 +150,25 @@ def test_each_combination_that_the_layers_have():
     ("method", "named"),
     [
         ("awq", "must be an object, got 'awq'"),
-        ({"quant_method": "awq"}, "quant_method='awq'"),
         ({"bits": 4}, "quant_method=None"),
-        ({"quant_method": "fp8"}, "weight_block_size=None"),
+        ({"quant_method": "bitsandbytes"}, "quant_method='bitsandbytes'"),
+        (AWQ | {"version": "gemv"}, "version='gemv'"),
+        (AWQ | {"group_size": 16}, "group_size=16"),
+        (GPTQ | {"bits": 8}, "bits=8"),
+        (GPTQ | {"sym": "no"}, "sym must be true or false, got 'no'"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
+        (MODELOPT | {"quant_algo": "W4A8_AWQ"}, "quant_algo='W4A8_AWQ'"),
+        (MODELOPT | {"group_size": 32}, "group_size=32"),
+        (MIXED, "quantized_layers=None"),
+        (compressed(INT8 | {"symmetric": False}), "strategy='channel', symmetric=False"),
+        (compressed(INT4) | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        (compressed(INT4) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (FP8 | {"weight_block_size": [1, 32]}, "weight_block_size=[1, 32]"),
-        (FP8 | {"activation_scheme": "static"}, "activation_scheme='static'"),
-        (FP8 | {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4"}, "quant_algo='NVFP4'"),
         (FP8 | {"modules_to_not_convert": "mlp"}, "must be a list of names"),
         (GPTQ | {"desc_act": "true"}, "desc_act=True"),
-        (GPTQ | {"bits": 8, "group_size": -1}, "bits=8, group_size=-1"),
         (OWN | {"formats": [*OWN["formats"], {"format": "int8", "group_size": 0}]}, "'int8'"),
         (compressed(), "config_groups={}"),
         (compressed() | {"config_groups": {"W4A16": ["Linear"]}}, "W4A16 must be an object"),
-        (compressed(("re:.*attn.*", BLOCKS), ("re:.*experts.*", NVFP4)), "group_size=16"),
-        (compressed(INT8 | {"type": "float"}), "type='float', num_bits=8, strategy='channel'"),
-        (compressed(INT4 | {"symmetric": "false"}), "symmetric=False"),
         (compressed(INT4 | {"actorder": "group"}), "actorder='group'"),
         (compressed(INT4, ignore=["re:("]), "bad pattern"),
         (compressed(INT4, ignore=["re:.*gate_proj"]), "mixes plain and int4-g32"),
@@ -131,6 +186,10 @@ def test_what_cannot_be_read_is_named_unless_a_format_is_given(tmp_path, capsys,
 def test_a_format_stated_only_beside_the_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(ValueError, match="NVFP4"):
-        find_models(str(tmp_path))
+    assert find_models(str(tmp_path))[0].scheme == "nvfp4"
     assert find_models(str(tmp_path), ["mxfp4"])[0].scheme == "mxfp4"
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": null}}')
+    assert find_models(str(tmp_path))[0].scheme == ""
+    (tmp_path / "hf_quant_config.json").write_text('{"quantisation": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json must have a quant_algo"):
+        find_models(str(tmp_path))

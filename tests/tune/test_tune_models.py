@@ -229,8 +229,7 @@ def test_hub_ids(monkeypatch, tmp_path):
     published = ""
     assert find_models("owner/model") == [Model("owner/model", 8, 2, 64, 32)]
     published = '{"quantization": {"quant_algo": "NVFP4"}}'
-    with pytest.raises(ValueError, match="NVFP4"):
-        find_models("owner/model")
+    assert find_models("owner/model")[0].scheme == "nvfp4"
     with pytest.raises(ValueError, match="the Hub gave no config: 404"):
         find_models("owner/other")
     with pytest.raises(ValueError, match="No such file"):

@@ -38,7 +38,7 @@ struct FloatScales {
   const float* x;
   const char* w;
   DType w_dtype;
-  const int* row_tokens;         // only a gathering GEMM regroups its columns
+  const int* row_tokens;         // null unless the GEMM gathers
   Strides x_strides, w_strides;  // the second in bytes
   Columns columns;
   int n;
@@ -57,7 +57,7 @@ struct FloatScales {
 
   __device__ __forceinline__ const float* of_row(const Tile& tile, int row) const {
     const int at = tile.first_row + lesser(row, tile.rows - 1);
-    return x + x_strides.at(tile.batch, Columns::kRegrouped ? row_tokens[at] : at, 0);
+    return x + x_strides.at(tile.batch, Columns::kActivates && row_tokens ? row_tokens[at] : at, 0);
   }
 
   template <int kBlockRows>
@@ -65,6 +65,69 @@ struct FloatScales {
     const unsigned source = columns.source(lesser(tile.first_col + col, n - 1));
     return w + w_strides.at(tile.group, source / kBlockRows, 0);
   }
+};
+
+static __device__ const float kMissingScale = 1;
+
+// One for each row and each column. They come with a tile's last stage.
+template <class Tiling, class Columns>
+struct RowAndColumnScales : FloatScales<Columns> {
+  using FloatScales<Columns>::FloatScales;
+
+  struct Stage {
+    RowScales<Tiling> x;
+    float w[greater(Tiling::kCols, kSlab)];
+
+    // Sum `j` of a unit, as in Sums.
+    __device__ __forceinline__ float scaled(float sum, Seat seat, int slab, int unit, int j) const {
+      const float2 rows = x.of_unit(unit, seat);
+      return sum * (j % 2 ? rows.y : rows.x) * w[seat.col<Tiling>(slab, j / 2)];
+    }
+  };
+
+  struct Feed {
+    const RowAndColumnScales& scales;
+    const Tile& tile;
+    int lane;
+
+    __device__ __forceinline__ void load(int step, Stage& stage,
+                                         cutlass::arch::ClusterTransactionBarrier& barrier) const {
+      if (step == tile.first_step + tile.steps - 1) {
+        scales.w_dtype == DType::kFloat32 ? copy_columns(stage) : widen_columns(stage);
+        GD_KEEP_LOOP
+        for (int row = lane; row < tile.rows; row += 32) {
+          copy_scale(stage.x.of_row(row), scales.x ? scales.of_row(tile, row) : &kMissingScale);
+        }
+      }
+      arrive_when_copied(barrier);
+    }
+
+    __device__ __forceinline__ void copy_columns(Stage& stage) const {
+      GD_KEEP_LOOP
+      for (int col = lane; col < Tiling::kCols; col += 32) {
+        const void* from = scales.template of_col<1>(tile, col);
+        copy_scale(stage.w[col], scales.w ? from : &kMissingScale);
+      }
+    }
+
+    // Four loads share each wait.
+    __device__ __forceinline__ void widen_columns(Stage& stage) const {
+      constexpr int kAtOnce = lesser(Tiling::kCols / 32, 4);
+      GD_KEEP_LOOP
+      for (int col = lane; col < Tiling::kCols; col += 32 * kAtOnce) {
+        uint16_t bits[kAtOnce];
+        GD_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+          bits[i] =
+              *reinterpret_cast<const uint16_t*>(scales.template of_col<1>(tile, col + 32 * i));
+        }
+        GD_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+          stage.w[col + 32 * i] = quant::scale_from(bits[i], scales.w_dtype);
+        }
+      }
+    }
+  };
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -1,5 +1,6 @@
-// fp8_block operands. The tensor cores sum one block of K at a time, and the consumer scales that
-// and adds it to its fp32 sums while the other consumer has the tensor cores.
+// e4m3 operands. The tensor cores keep only about 13 bits, so they sum one block of K at a time,
+// and the consumer adds that to its fp32 sums while the other consumer has the tensor cores.
+// fp8_block scales each block as it is added, and fp8 the finished sums.
 #pragma once
 
 #include "hopper/mainloops/float_scales.cuh"
@@ -80,9 +81,11 @@ class BlockScales : public FloatScales<Columns> {
 template <class Stages, class Columns>
 class Fp8Mainloop {
   using Tiling = typename Stages::Tiling;
+  static constexpr bool kIsByBlock = Stages::kFormat == Format::kFp8Block;
 
  public:
-  using Scales = BlockScales<Stages, Columns>;
+  using Scales = std::conditional_t<kIsByBlock, BlockScales<Stages, Columns>,
+                                    RowAndColumnScales<Tiling, Columns>>;
   static constexpr bool kHasPartialSums = true;
 
   __device__ __forceinline__ Fp8Mainloop(StageReader<Stages> reader, const Scales&,
@@ -95,7 +98,7 @@ class Fp8Mainloop {
     constexpr int kPieces = Stages::kSlices * Tiling::kSlabs, kPerPiece = kUnits * kSumsPerUnit;
     constexpr int kAtOnce = kPieces * kPerPiece <= 64 ? kPieces : 1;
     float partial[kAtOnce][kPerPiece];
-    Factors<kUnits> factors;
+    std::conditional_t<kIsByBlock, Factors<kUnits>, NoFactors> factors;
     const int steps = tile.steps;
 
     GD_KEEP_LOOP
@@ -107,14 +110,41 @@ class Fp8Mainloop {
         if (first == 0) factors.read(scales_[reader_.slot()], seat_);
         cute::warpgroup_wait<0>();
         pin(partial);
-        if (first + kAtOnce == kPieces) reader_.release();
+        if (first + kAtOnce == kPieces && (kIsByBlock || step + 1 < steps)) reader_.release();
         GD_UNROLL
         for (int i = 0; i < kAtOnce; ++i) factors.add(first + i, partial[i], sums);
       }
     }
+    if constexpr (!kIsByBlock) {
+      if (steps > 0) scale_and_release(sums);
+    }
   }
 
  private:
+  template <int kUnits>
+  __device__ __forceinline__ void scale_and_release(Sums<Tiling, kUnits>& sums) {
+    GD_UNROLL
+    for (int i = 0; i < kUnits * Tiling::kSlabs * kSumsPerUnit; ++i) {
+      const int j = i % kSumsPerUnit, slab = i / kSumsPerUnit % Tiling::kSlabs;
+      const int unit = i / kSumsPerUnit / Tiling::kSlabs;
+      float& sum = sums.unit(slab, unit)[j];
+      sum = scales_[reader_.slot()].scaled(sum, seat_, slab, unit, j);
+    }
+    pin(sums.at);  // or the scales would wait in registers for the epilogue
+    __syncwarp();
+    reader_.release();
+  }
+
+  struct NoFactors {
+    __device__ __forceinline__ void read(const typename Scales::Stage&, Seat) {}
+
+    template <class Sums>
+    __device__ __forceinline__ void add(int piece, const float* partial, Sums& sums) const {
+      GD_UNROLL
+      for (int i = 0; i < Sums::kPerSlab; ++i) sums.at[piece % Tiling::kSlabs][i] += partial[i];
+    }
+  };
+
   // A thread's scales for a whole stage, read once, while the tensor cores are at work.
   template <int kUnits>
   struct Factors {

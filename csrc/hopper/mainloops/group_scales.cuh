@@ -1,6 +1,6 @@
-// The 4-bit formats' scales. They are stored with N contiguous, so that TMA can fetch them, and a
-// tile's come as two boxes of (group, column): its gates' and its ups' if those lie apart, else its
-// left half's and its right's.
+// The 4-bit formats' scales and zero points. They are stored with N contiguous, so that TMA can
+// fetch them, and a tile's come as two boxes of (group, column): its gates' and its ups' if those
+// lie apart, else its left half's and its right's.
 #pragma once
 
 #include "common/codes.h"
@@ -12,15 +12,22 @@ namespace gemm_dispatch::hopper {
 template <class Stages, class Columns>
 class GroupScales {
   using Tiling = typename Stages::Tiling;
-  static constexpr bool kAreE8m0 = Stages::kFormat == Format::kMxfp4;
-  using Bits = std::conditional_t<kAreE8m0, uint8_t, uint16_t>;
+  using T = NativeOf<typename Stages::X>;
+  static constexpr Format kFormat = Stages::kFormat;
+  static constexpr bool kIsInt4 = quant::is_int4(kFormat), kIsNvfp4 = kFormat == Format::kNvfp4;
+  static constexpr bool kHasZeros = kFormat == Format::kInt4Zp;
+  using Bits = std::conditional_t<kIsInt4, uint16_t, uint8_t>;
 
  public:
+  using Widener = quant::Widener<T, kFormat>;
   static constexpr int kLanes = 0, kBoxCols = Tiling::kCols / 2;
   static constexpr int kPacks = Tiling::kDepth / quant::kPack;
+  static constexpr int kBoxSize = (kIsNvfp4 ? 2 : 1) * kPacks * kBoxCols;
+  static constexpr int kBytesPerGroup = sizeof(Bits) + kHasZeros;
 
+  // The scales' two boxes, and then any zero points'.
   struct alignas(128) Stage {
-    Bits boxes[2][kPacks * kBoxCols];
+    uint8_t bytes[2 * kBoxSize * kBytesPerGroup];
   };
 
   struct Feed {
@@ -30,76 +37,111 @@ class GroupScales {
 
     __device__ __forceinline__ void load(int step, Stage& stage,
                                          cutlass::arch::ClusterTransactionBarrier& barrier) const {
-      barrier.expect_transaction(scales.groups_per_step_ * Tiling::kCols * sizeof(Bits));
+      barrier.expect_transaction(scales.groups_per_step_ * Tiling::kCols * kBytesPerGroup);
       GD_UNROLL
-      for (int box = 0; box < 2; ++box) {
+      for (int i = 0; i < 2 * kMaps; ++i) {
+        const int map = i / 2, box = i % 2;
         const int col = (tile.first_col >> scales.lie_apart_) + box * scales.box_distance_;
-        cute::SM90_TMA_LOAD_3D::copy(&scales.map_, reinterpret_cast<uint64_t*>(&barrier),
-                                     kEvictNormal, stage.boxes[box], col,
-                                     step * scales.groups_per_step_, tile.group);
+        uint8_t* to =
+            stage.bytes + (map ? kZerosAt + box * kBoxSize : box * kBoxSize * sizeof(Bits));
+        cute::SM90_TMA_LOAD_3D::copy(&scales.maps_[map], reinterpret_cast<uint64_t*>(&barrier),
+                                     kEvictNormal, to, col, step * scales.group_step_, tile.group);
       }
     }
   };
 
   GroupScales(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
-      : columns_(columns), conversions_(shape.w_quantization.scales_dtype != shape.dtype) {
+      : columns_(columns),
+        conversions_(shape.w_quantization.scales_dtype != shape.dtype),
+        global_scales_(static_cast<const float*>(operands.w_extra)),
+        global_strides_(shape.w_quantization.extra),
+        n_(shape.n) {
     const int group_size = shape.w_quantization.group_size;
-    const Strides& strides = shape.w_quantization.scales;
     lie_apart_ = columns.source(8) > 8;
     box_distance_ = lie_apart_ ? columns.source(8) : kBoxCols;
-    groups_per_step_ = Tiling::kDepth / group_size;
+    slab_distance_ = place_of(kSlab), up_distance_ = place_of(8);
+    group_step_ = Tiling::kDepth / group_size, groups_per_step_ = greater(group_step_, 1);
     packs_ = ceil_div(shape.k, quant::kPack);
     const bool has_short_group = packs_ * quant::kPack % group_size != 0;
     first_unusual_step_ = conversions_ ? 0 : has_short_group ? packs_ / kPacks : INT32_MAX;
     for (int pack = 0; pack < kPacks; ++pack) {
-      pack_offsets_[pack] = pack * quant::kPack / group_size * kBoxCols * sizeof(Bits);
+      pack_offsets_[pack] = pack * quant::kPack / group_size * kBoxCols;
     }
-    map_ = tensor_map(operands.w_scales, sizeof(Bits),
-                      {{shape.n, 1, kBoxCols},
-                       {ceil_div(shape.k, group_size), strides.col, groups_per_step_},
-                       {shape.groups, strides.group, 1}},
-                      Box::kPacked);
+    const auto describe = [&](const void* part, int bytes, const Strides& strides) {
+      return tensor_map(part, bytes,
+                        {{shape.n, 1, kBoxCols},
+                         {ceil_div(shape.k, group_size), strides.col, groups_per_step_},
+                         {shape.groups, strides.group, 1}},
+                        Box::kPacked);
+    };
+    maps_[0] = describe(operands.w_scales, sizeof(Bits), shape.w_quantization.scales);
+    if constexpr (kHasZeros) maps_[1] = describe(operands.w_extra, 1, shape.w_quantization.extra);
   }
 
   __device__ __forceinline__ void prefetch_descriptors() const {
-    cute::prefetch_tma_descriptor(&map_);
+    for (const CUtensorMap& map : maps_) cute::prefetch_tma_descriptor(&map);
   }
 
-  // How many bytes into a stage the first scale of one of the tile's columns is.
-  __device__ __forceinline__ int place_of(int col) const {
+  // How many scales into a stage the first of one of the tile's columns is.
+  GD_HOST_DEVICE int place_of(int col) const {
     const int box = lie_apart_ ? col / 8 % 2 : col / kBoxCols;
-    const int in_box = columns_.source(col) - box * box_distance_;
-    return (box * kPacks * kBoxCols + in_box) * sizeof(Bits);
+    return box * kBoxSize + columns_.source(col) - box * box_distance_;
   }
 
-  // A scale for each pack of the stage, and each column in `places`.
-  template <class T, int kCols>
-  __device__ __forceinline__ void read(const Stage& stage, int step, const int (&places)[kCols],
-                                       T (&scales)[kPacks][kCols]) const {
-    constexpr bool kIsHalf = std::is_same_v<T, __half>;
+  // For each pack of the stage, and each column of a thread whose first is at `place`.
+  template <int kCols>
+  __device__ __forceinline__ void read(const Stage& stage, int step, int place,
+                                       Widener (&wideners)[kPacks][kCols]) const {
     GD_UNROLL
     for (int i = 0; i < kPacks * kCols; ++i) {
-      const int pack = i / kCols, offset = kAreE8m0 ? pack * kBoxCols : pack_offsets_[pack];
-      const Bits bits = *reinterpret_cast<const Bits*>(reinterpret_cast<const char*>(&stage) +
-                                                       offset + places[i % kCols]);
-      scales[pack][i % kCols] = !kAreE8m0 ? quant::bit_cast<T>(uint16_t(bits))
-                                : kIsHalf ? round_to<T>(decode_e8m0(bits))
-                                          : quant::bit_cast<T>(uint16_t(bits << 7));
+      const int pack = i / kCols, offset = kIsInt4 ? pack_offsets_[pack] : pack * kBoxSize / kPacks;
+      wideners[pack][i % kCols] = widener(stage, offset + distance_of(i % kCols), place);
     }
-    if (!kAreE8m0 && step >= first_unusual_step_) mend(step, scales);
+    if constexpr (kIsInt4) {
+      if (step >= first_unusual_step_) mend(step, wideners);
+    }
+  }
+
+  // What nvfp4's finished sums are multiplied by.
+  __device__ __forceinline__ float global_scale(const Tile& tile, int col) const {
+    const int source = columns_.source(lesser(tile.first_col + col, n_ - 1));
+    return tile.is_tail ? 0 : global_scales_[global_strides_.at(tile.group, source, 0)];
   }
 
  private:
+  static constexpr int kMaps = 1 + kHasZeros, kZerosAt = 2 * kBoxSize * sizeof(Bits);
+
+  // From a thread's first column to another of its own. It is the same for every thread.
+  __device__ __forceinline__ int distance_of(int col) const {
+    return Columns::kRegrouped ? col / 2 * slab_distance_ + col % 2 * up_distance_
+                               : col / 2 * kSlab + col % 2 * 8;
+  }
+
+  __device__ __forceinline__ static Widener widener(const Stage& stage, int offset, int place) {
+    const Bits* at = reinterpret_cast<const Bits*>(stage.bytes) + offset + place;
+    if constexpr (kIsNvfp4) {
+      return Widener::of(int8_t(at[0]), int8_t(at[kBoxCols]));
+    } else if constexpr (kHasZeros) {
+      return {quant::bit_cast<T>(*at), stage.bytes[kZerosAt + offset + place]};
+    } else if constexpr (kIsInt4) {
+      return {quant::bit_cast<T>(*at)};
+    } else if constexpr (std::is_same_v<T, __half>) {
+      return {round_to<T>(decode_e8m0(*at))};
+    } else {
+      return {quant::bit_cast<T>(uint16_t(*at << 7))};
+    }
+  }
+
   // The loop keeps this a branch. Without one it would be predicated, and cost the usual case as
   // much.
-  template <class T, int kCols>
-  __device__ __forceinline__ void mend(int step, T (&scales)[kPacks][kCols]) const {
+  template <int kCols>
+  __device__ __forceinline__ void mend(int step, Widener (&wideners)[kPacks][kCols]) const {
     using Other = std::conditional_t<std::is_same_v<T, __half>, __nv_bfloat16, __half>;
     GD_KEEP_LOOP
     for (int left = conversions_; left > 0; --left) {
       GD_UNROLL
       for (int i = 0; i < kPacks * kCols; ++i) {
-        T& scale = scales[i / kCols][i % kCols];
+        T& scale = wideners[i / kCols][i % kCols].scale;
         scale = round_to<T>(to_float(quant::bit_cast<Other>(scale)));
       }
     }
@@ -107,16 +149,20 @@ class GroupScales {
     // that is infinite, and times the zeros of x a NaN.
     GD_UNROLL
     for (int i = 0; i < kPacks * kCols; ++i) {
-      if (i / kCols >= packs_ - step * kPacks) scales[i / kCols][i % kCols] = T{};
+      if (i / kCols >= packs_ - step * kPacks) wideners[i / kCols][i % kCols].scale = T{};
     }
   }
 
-  CUtensorMap map_;
+  CUtensorMap maps_[kMaps];
   Columns columns_;
-  int lie_apart_, box_distance_;
-  int groups_per_step_, pack_offsets_[kPacks];  // in bytes
-  int conversions_;                             // 1 if the scales have the other 16-bit type
+  int lie_apart_, box_distance_, slab_distance_, up_distance_;
+  int groups_per_step_, group_step_;  // they differ only if a group is a whole row
+  int pack_offsets_[kPacks];
+  int conversions_;  // 1 if the scales have the other 16-bit type
   int packs_, first_unusual_step_;
+  const float* global_scales_;
+  Strides global_strides_;
+  int n_;
 };
 
 }  // namespace gemm_dispatch::hopper

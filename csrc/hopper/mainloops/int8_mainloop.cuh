@@ -8,62 +8,6 @@
 
 namespace gemm_dispatch::hopper {
 
-static __device__ const float kMissingScale = 1;
-
-template <class Tiling, class Columns>
-struct RowAndColumnScales : FloatScales<Columns> {
-  using FloatScales<Columns>::FloatScales;
-
-  struct Stage {
-    RowScales<Tiling> x;
-    float w[greater(Tiling::kCols, kSlab)];
-  };
-
-  struct Feed {
-    const RowAndColumnScales& scales;
-    const Tile& tile;
-    int lane;
-
-    __device__ __forceinline__ void load(int step, Stage& stage,
-                                         cutlass::arch::ClusterTransactionBarrier& barrier) const {
-      if (step == tile.steps - 1) {
-        scales.w_dtype == DType::kFloat32 ? copy_columns(stage) : widen_columns(stage);
-        GD_KEEP_LOOP
-        for (int row = lane; row < tile.rows; row += 32) {
-          copy_scale(stage.x.of_row(row), scales.x ? scales.of_row(tile, row) : &kMissingScale);
-        }
-      }
-      arrive_when_copied(barrier);
-    }
-
-    __device__ __forceinline__ void copy_columns(Stage& stage) const {
-      GD_KEEP_LOOP
-      for (int col = lane; col < Tiling::kCols; col += 32) {
-        const void* from = scales.template of_col<1>(tile, col);
-        copy_scale(stage.w[col], scales.w ? from : &kMissingScale);
-      }
-    }
-
-    // Four loads share each wait.
-    __device__ __forceinline__ void widen_columns(Stage& stage) const {
-      constexpr int kAtOnce = lesser(Tiling::kCols / 32, 4);
-      GD_KEEP_LOOP
-      for (int col = lane; col < Tiling::kCols; col += 32 * kAtOnce) {
-        uint16_t bits[kAtOnce];
-        GD_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) {
-          bits[i] =
-              *reinterpret_cast<const uint16_t*>(scales.template of_col<1>(tile, col + 32 * i));
-        }
-        GD_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) {
-          stage.w[col + 32 * i] = quant::scale_from(bits[i], scales.w_dtype);
-        }
-      }
-    }
-  };
-};
-
 // An int32 result has no scales, and travels on as the bits of a float.
 template <class Stages, class Columns>
 class Int8Mainloop {
@@ -141,9 +85,7 @@ class Int8Mainloop {
 
   __device__ __forceinline__ float scaled(int total, int slab, int unit, int j) const {
     if constexpr (kIsScaled) {
-      const auto& scales = scales_[reader_.slot()];
-      const float2 x = scales.x.of_unit(unit, seat_);
-      return float(total) * (j % 2 ? x.y : x.x) * scales.w[seat_.col<Tiling>(slab, j / 2)];
+      return scales_[reader_.slot()].scaled(float(total), seat_, slab, unit, j);
     } else {
       return __int_as_float(total);
     }

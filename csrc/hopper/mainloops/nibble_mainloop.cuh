@@ -21,20 +21,24 @@ class NibbleMainloop {
 
   __device__ __forceinline__ NibbleMainloop(StageReader<Stages> reader, const Scales& scales,
                                             const typename Scales::Stage* staged, Seat seat)
-      : reader_(reader), scales_(scales), staged_(staged), seat_(seat) {
-    GD_UNROLL
-    for (int i = 0; i < kCols; ++i) places_[i] = scales.place_of(seat.col<Tiling>(i / 2, i % 2));
-  }
+      : reader_(reader),
+        scales_(scales),
+        staged_(staged),
+        seat_(seat),
+        place_(scales.place_of(seat.col<Tiling>(0, 0))) {}
 
   template <int kUnits>
   __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
+    // To save registers, each lane of a quad loads one of its columns'.
+    const int own_col = seat_.col<Tiling>(seat_.lane % kCols / 2, seat_.lane % 2);
+    const float global_scale = kHasGlobalScales ? scales_.global_scale(tile, own_col) : 0;
     pin(sums.at);
     GD_KEEP_LOOP
     for (int step = tile.first_step, end = step + tile.steps; step < end; ++step) {
       reader_.await();
       Packs packs;
       read_words(packs.words);
-      scales_.read(staged_[reader_.slot()], step, places_, packs.scales);
+      scales_.read(staged_[reader_.slot()], step, place_, packs.wideners);
       if constexpr (kUnits <= kMostWarpUnits) {
         multiply_by_warp(packs, sums);
       } else {
@@ -43,26 +47,32 @@ class NibbleMainloop {
       reader_.release();
     }
     pin(sums.at);
+    GD_UNROLL
+    for (int col = 0; col < kCols * kHasGlobalScales; ++col) {
+      const float factor = __shfl_sync(~0u, global_scale, col, 4) * quant::kNvfp4Rest;
+      GD_UNROLL
+      for (int i = 0; i < 2 * kUnits; ++i) sums.unit(col / 2, i / 2)[col % 2 * 2 + i % 2] *= factor;
+    }
   }
 
  private:
+  static constexpr bool kHasGlobalScales = Stages::kFormat == Format::kNvfp4;
   static constexpr int kPacks = Scales::kPacks, kCols = 2 * Tiling::kSlabs;  // of one thread
   // Widening e2m1 to fp16 takes the most registers, and beside mma.sync ptxas spills some.
   static constexpr int kMostWarpUnits =
-      std::is_same_v<T, __half> && Stages::kFormat == Format::kMxfp4 ? 0 : 3;
+      std::is_same_v<T, __half> && !quant::is_int4(Stages::kFormat) ? 0 : 3;
 
   // A thread's share of a stage's weights.
   struct Packs {
     uint32_t words[kPacks][kCols];
-    T scales[kPacks][kCols];
+    typename Scales::Widener wideners[kPacks][kCols];
 
     // One instruction's weights: the first or the second 16 k of a pack.
     __device__ __forceinline__ void widen(int pack, int half, int slab, uint32_t (&w)[4]) const {
       GD_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int col = 2 * slab + i % 2;
-        w[i] = quant::widen<T, Stages::kFormat>(words[pack][col], 2 * half + i / 2,
-                                                {scales[pack][col], scales[pack][col]});
+        w[i] = quant::bit_cast<uint32_t>(wideners[pack][col](words[pack][col], 2 * half + i / 2));
       }
     }
   };
@@ -139,7 +149,7 @@ class NibbleMainloop {
   const Scales& scales_;
   const typename Scales::Stage* const staged_;
   const Seat seat_;
-  int places_[kCols];
+  const int place_;
 };
 
 }  // namespace gemm_dispatch::hopper

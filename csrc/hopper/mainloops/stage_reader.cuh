@@ -1,7 +1,7 @@
 // A consumer's place in the stages, and the wgmmas that read them.
 //
 // Weights take wgmma's fixed 64-row side and rows of x its free side, so a group with 3 rows pays
-// for 8, not for 64.
+// for 8, not for 64. A wide tile has them the other way round.
 #pragma once
 
 #include <utility>
@@ -36,8 +36,9 @@ class StageReader {
       : stages_(stages),
         cursor_(barriers),
         w_(describe<Stages::kMmaMajor, WeightLayout>(
-            stages.at[0].w[seat.consumer * Tiling::kSlabs][0])),
-        x_(describe<Major::K, XLayout>(stages.at[0].x[0])),
+            stages.at[0].w[kIsWide ? 0 : seat.consumer * Tiling::kSlabs][0])),
+        x_(describe<Major::K, XLayout>(stages.at[0].x[0] +
+                                       kIsWide * seat.consumer * kSlab * kLine)),
         // Every block that multicasts into a stage must hear that it is free: a lane tells each.
         listener_(cluster.multicast > 1 ? seat.lane : seat.rank),
         tells_(seat.lane < cluster.multicast),
@@ -62,9 +63,11 @@ class StageReader {
   __device__ __forceinline__ void multiply(int slab, int k, Sum (&sums)[kSums],
                                            bool adds = true) const {
     using Mma = typename MmaOf<kSums>::FromMemory;
-    const int w = (slab * Stages::kSlices + k / kLine) * Tiling::kSlabCols * kLine +
-                  depth_offset<WeightLayout>(k % kLine);
-    start<Mma>(sums, adds, std::make_index_sequence<kSums>{}, moved(w_, w), x_at(k));
+    constexpr int kCols = kIsWide ? Tiling::kCols / 2 : Tiling::kSlabCols;
+    const uint64_t w = moved(w_, (slab * Stages::kSlices + k / kLine) * kCols * kLine +
+                                     depth_offset<WeightLayout>(k % kLine));
+    start<Mma>(sums, adds, std::make_index_sequence<kSums>{}, kIsWide ? x_at(k) : w,
+               kIsWide ? w : x_at(k));
   }
 
   // The same with weights from registers, which must be left alone until it is done.
@@ -79,6 +82,7 @@ class StageReader {
   using XLayout = typename Stages::XLayout;
   using WeightLayout = typename Stages::WeightLayout;
   static constexpr int kLine = Stages::kLine;
+  static constexpr bool kIsWide = Tiling::kIsWide;
 
   template <int kSums>
   using MmaOf = Wgmma<X, kSums / kSumsPerUnit * kRowUnit, Stages::kMmaMajor>;

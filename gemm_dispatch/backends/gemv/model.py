@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.contract import PLAIN, FormatPair
+from gemm_dispatch.backends.contract import FP8, PLAIN, FormatPair
 from gemm_dispatch.problem import Problem
 
 ROWS, COLS = 8, 16
@@ -50,7 +50,9 @@ ROW_MAJOR: dict[FormatPair, Strip] = {
     PLAIN: Strip(128, 24, 0.8, 1.04),
     ("int4", None): Strip(256, 20, 0.7, 1.2),
     ("mxfp4", None): Strip(256, 20, 0.75, 1.3),
-    ("fp8_block", "fp8_block"): Strip(128, 32, 0.5, 1.06),
+    ("int4_zp", None): Strip(256, 20, 0.75, 1.25),
+    ("nvfp4", None): Strip(256, 20, 0.75, 1.35),
+    **dict.fromkeys(FP8, Strip(128, 32, 0.5, 1.06)),
     ("int8", "int8"): Strip(256, 24, 0.8, 1.04),
 }
 TALL: dict[FormatPair, Strip] = {("int8", "int8"): Strip(128, 16, 0.6, 1.15)}

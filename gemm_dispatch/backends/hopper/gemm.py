@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from gemm_dispatch.backends.contract import Kernel
 from gemm_dispatch.backends.hopper import model, tiles
+from gemm_dispatch.backends.hopper.fp32_scales import has_fp32_scales, narrowed, with_narrow_scales
 from gemm_dispatch.backends.hopper.tiles import Variant
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.backends.native.gemm import NativeGemm
@@ -17,6 +19,7 @@ from gemm_dispatch.backends.native.limits import (
     needs_layout,
     needs_whole_vectors,
 )
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem, Quantization
 
 _FEW_ROWS = 16
@@ -24,7 +27,7 @@ _FEW_ROWS = 16
 
 class HopperGemm(NativeGemm[Variant]):
     formats = tiles.FORMATS
-    names = frozenset(variant.name for variant, _ in tiles.LISTED)
+    names = frozenset(variant.name for variant, _ in tiles.LISTED if not variant.is_copied)
 
     def limits(self, problem: Problem) -> list[str]:
         w, is_integer = problem.w, _is_integer(problem)
@@ -43,8 +46,8 @@ class HopperGemm(NativeGemm[Variant]):
         ]
         if is_integer and w.layout == "col" and problem.n % 16:
             reasons.append(f"N needs to be a multiple of 16, not {problem.n}")
-        if w.quantization and not problem.x.format:
-            reasons += _needs_of_group_scales(w.quantization)
+        if not problem.x.format and (quantization := with_narrow_scales(problem).w.quantization):
+            reasons += _needs_of_group_scales(quantization)
         return reasons
 
     def variants(self, problem: Problem) -> dict[str, Variant]:
@@ -60,6 +63,12 @@ class HopperGemm(NativeGemm[Variant]):
 
     def plan(self, problem: Problem, shape: Any, name: str) -> Any:
         return kernels().plan_hopper(shape, tiles.native_variant(self.variants(problem)[name]))
+
+    def prepare(self, problem: Problem, name: str) -> Kernel:
+        run = super().prepare(with_narrow_scales(problem), name)
+        if has_fp32_scales(problem):
+            return lambda x, w, *rest: run(x, narrowed(problem, w), *rest)
+        return run
 
 
 def is_unaligned(problem: Problem) -> bool:
@@ -99,9 +108,8 @@ def _needs_of_stores(problem: Problem) -> list[str]:
 
 def _needs_of_group_scales(quantization: Quantization) -> list[str]:
     """TMA brings the scales of weights that are widened."""
-    reasons, scales = [], quantization.scales
-    if quantization.scales_dtype.itemsize > 2:
-        reasons.append("int4 scales need a 16-bit dtype, which `weights.to(dtype)` gives them")
-    if not scales or scales.layout != "col" or scales.alignment != VECTOR_BYTES:
-        reasons.append("4-bit rows need several scales each, stored as `quantize` stores them")
+    reasons, parts = [], FORMATS[quantization.format].parts[1:]
+    for part, own in zip(parts, (quantization.scales, *quantization.extras), strict=True):
+        if part.is_by_column and (not own or own.layout != "col" or own.alignment != VECTOR_BYTES):
+            reasons.append(f"4-bit {part.name} need to be stored as `quantize` stores them")
     return reasons

@@ -11,63 +11,63 @@ from torch import Tensor
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.contract import PLAIN, Kernel
 from gemm_dispatch.backends.hopper import tiles
+from gemm_dispatch.backends.hopper.fp32_scales import has_fp32_scales, narrowed, with_narrow_scales
 from gemm_dispatch.backends.hopper.gemm import HopperGemm, is_unaligned
 from gemm_dispatch.backends.hopper.model import estimate_us
 from gemm_dispatch.backends.hopper.tiles import Variant, native_variant
 from gemm_dispatch.backends.layer import chunks
 from gemm_dispatch.backends.layer.direct import DirectFamily, one_row_each
 from gemm_dispatch.backends.layer.paired import Estimates
-from gemm_dispatch.backends.layer.sorting import FirstHalf, SortingFamily
+from gemm_dispatch.backends.layer.sorting import FirstHalf, SortingFamily, rows_in_order
 from gemm_dispatch.backends.native.extension import kernels
-from gemm_dispatch.backends.native.launch import address, addresses, launcher
+from gemm_dispatch.backends.native.launch import address, addresses, launcher, weights_addresses
 from gemm_dispatch.backends.native.shapes import native_activation, native_shape
 from gemm_dispatch.backends.steps.compiled import CompiledSteps
-from gemm_dispatch.backends.steps.protocol import Order
+from gemm_dispatch.backends.steps.protocol import Order, Steps
 from gemm_dispatch.backends.steps.quantize import empty_rows, quantize_rows
-from gemm_dispatch.formats import contiguous_rows
+from gemm_dispatch.formats import FORMATS, contiguous_rows, kernels_format
 from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
-from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Array, Problem, Scaled
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Array, Scaled
 
 _DIRECT_FIRSTS, _DIRECT_SECONDS = (
     tiles.variants(PLAIN, "kPairs"),
     tiles.variants(PLAIN, "kWeightedSum"),
 )
 _ONE_ROW_TILE_US = 0.05
+_FP8_BLOCK = FORMATS["fp8_block"].block_rows
+_FIRST_OPERANDS = "x x_scales w w_scales w_extra out out_scales bias counts row_tokens row_weights"
 
 
 class Sorted(SortingFamily):
-    """The first GEMM's loader gathers the tokens."""
+    """The first GEMM activates. Its loader gathers the tokens, unless they are `_copied` for it."""
 
     kind = "sorted"
 
     def __init__(self, gemm: HopperGemm) -> None:
-        super().__init__(gemm, gemm.names, gemm.names)
+        super().__init__(gemm, {variant.name for variant, _ in tiles.LISTED}, gemm.names)
 
     def limits(self, problem: LayerProblem) -> list[str]:
         return _fusing_limits(problem)
 
     def halves(self, problem: LayerProblem) -> tuple[Collection[str], Collection[str]]:
-        return _gathering_variants(problem), self.gemm.variants(chunks.layer_gemms(problem)[1])
+        return _first_variants(problem), self.gemm.variants(chunks.layer_gemms(problem)[1])
 
     def halves_us(self, problem: LayerProblem) -> tuple[Estimates, Estimates, float]:
         (first, second), count = chunks.layer_gemms(problem), chunks.chunk_count(problem)
         quantizing_us = chunks.quantizing_us(problem, second)
-        gathering = {
-            name: count * estimate_us(first, variant)
-            + (0 if _quantizes(first, variant) else quantizing_us)
-            for name, variant in _gathering_variants(problem).items()
+        tokens_us = chunks.quantizing_us(problem, first) / problem.top_k
+        firsts = {
+            name: count * estimate_us(first, variant, gathers=not variant.is_copied)
+            + (chunks.gathering_us(problem) if variant.is_copied else tokens_us)
+            + (0 if _quantizes(problem, variant) else quantizing_us)
+            for name, variant in _first_variants(problem).items()
         }
-        steps_us = (
-            chunks.sort_and_combine_us(problem)
-            + chunks.quantizing_us(problem, first) / problem.top_k
-        )
-        return gathering, self.gemm_us(problem, second), steps_us
+        return firsts, self.gemm_us(problem, second), chunks.sort_and_combine_us(problem)
 
     def join(self, problem: LayerProblem, first: str, second: str) -> Kernel:
-        steps = CompiledSteps(chunks.chunk_of(problem), is_fused=True)
-        return self.around(
-            problem, steps, _gathering_gemm(problem, _gathering_variants(problem)[first]), second
-        )
+        variant = _first_variants(problem)[first]
+        steps = CompiledSteps(chunks.chunk_of(problem), gathers=variant.is_copied, activates=False)
+        return self.around(problem, steps, _activating_gemm(problem, variant, steps), second)
 
 
 class Direct(DirectFamily):
@@ -103,9 +103,9 @@ def _fusing_limits(problem: LayerProblem) -> list[str]:
     if problem.w13.format:
         # A slab's gates share one block's scale, and 8-bit rows are gathered 16 values at a time.
         is_whole = problem.intermediate % 32 == 0 and problem.hidden % 16 == 0
-        takes_w13 = is_whole and problem.w13.layout == "row" and gating != "none"
+        takes_w13 = is_whole and problem.w13.layout == "row"
     else:
-        takes_w13 = problem.w13.layout == "row" or gating == "interleaved"
+        takes_w13 = problem.w13.layout == "row" or gating != "none"
     can_fuse = (
         problem.multiplies
         and takes_w13
@@ -119,18 +119,29 @@ def _fusing_limits(problem: LayerProblem) -> list[str]:
     return [] if can_fuse else ["cannot activate in the first GEMM at these sizes and layouts"]
 
 
-def _quantizes(first: Problem, variant: Variant) -> bool:
-    """Whether its epilogue writes the format of `x`, which takes whole blocks of outputs."""
-    return first.x.format == "fp8_block" and variant.cols == 256
+def _quantizes(problem: LayerProblem, variant: Variant) -> bool:
+    """Whether its epilogue writes the format of `x`, which takes a block of gates and their ups."""
+    is_blocked = kernels_format(problem.w13.format) == "fp8_block"
+    return is_blocked and variant.cols == 256 and problem.activation.width == 2
 
 
-def _gathering_variants(problem: LayerProblem) -> dict[str, Variant]:
-    first, second = chunks.layer_gemms(problem)
-    use = "kGatherKN" if first.w.layout == "col" else "kGather"
-    listed = tiles.variants((first.w.format, first.x.format), use, most_blocks=1)
-    if second.x.format == first.x.format:
-        return listed
-    return {name: variant for name, variant in listed.items() if not _quantizes(first, variant)}
+def _first_variants(problem: LayerProblem) -> dict[str, Variant]:
+    (first, second), gating = chunks.layer_gemms(problem), problem.activation.gating
+    formats, is_transposed = (first.w.format, first.x.format), first.w.layout == "col"
+    transposed_use = "kGatherHalves" if gating == "halves" else "kGatherKN"
+    listed = tiles.variants(formats, transposed_use if is_transposed else "kGather", most_blocks=1)
+    if not is_transposed and gating != "none":
+        blocks = problem.device.multiprocessors
+        listed = listed | tiles.variants(formats, "kCopied", most_blocks=min(blocks, 2))
+    # A wide tile takes a block of gates and one of ups, and rounds their scales in another order.
+    has_whole_blocks = gating == "halves" and problem.intermediate % _FP8_BLOCK == 0
+    may_be_wide = has_whole_blocks and not problem.batch_invariant
+    return {
+        name: variant
+        for name, variant in listed.items()
+        if may_be_wide or variant.mainloop != "kWideFp8"
+        if second.x.format == first.x.format or not _quantizes(problem, variant)
+    }
 
 
 def _weighted_sum_us(problem: LayerProblem, variant: Variant) -> float:
@@ -146,39 +157,48 @@ def _weighted_sum_us(problem: LayerProblem, variant: Variant) -> float:
     )
 
 
-def _gathering_gemm(problem: LayerProblem, variant: Variant) -> FirstHalf:
+def _first_shape(problem: LayerProblem, variant: Variant) -> Any:
+    """Unless they are copied, its `x` is the tokens themselves. Its `out` is the activations."""
+    (first, second), x = chunks.layer_gemms(problem), problem.x
+    if variant.is_copied:
+        x = first.x
+    elif x.format != first.x.format:
+        tokens = chunks.chunk_of(problem).tokens
+        x = contiguous_rows(tokens, problem.hidden, problem.dtype, first.x.format)
+    out = contiguous_rows(second.rows, second.k, problem.dtype)
+    in_memory = first.but(k=first.k // problem.top_k, n=second.k)  # choices share a row of x
+    gemm = with_narrow_scales(first).but(x=x, out=out)
+    return native_shape(gemm, streams_weights=cost.streams_weights(in_memory))
+
+
+def _activating_gemm(problem: LayerProblem, variant: Variant, steps: Steps) -> FirstHalf:
     first, second = chunks.layer_gemms(problem)
     x_format, out_format, size = first.x.format, second.x.format, (second.rows, second.k)
-    tokens = chunks.chunk_of(problem).tokens
     to_quantize = None if problem.x.format else x_format
-    x = (
-        contiguous_rows(tokens, problem.hidden, problem.dtype, x_format)
-        if to_quantize
-        else problem.x
-    )
-    out = contiguous_rows(*size, problem.dtype)
-    # In memory a token's choices share one row of x, and out has only the activations.
-    in_memory = first.but(k=first.k // problem.top_k, n=second.k)
-    shape = native_shape(first.but(x=x, out=out), streams_weights=cost.streams_weights(in_memory))
     plan = kernels().plan_hopper_gathered(
-        shape, native_activation(problem.activation), native_variant(variant)
+        _first_shape(problem, variant),
+        native_activation(problem.activation),
+        native_variant(variant),
     )
-    launch = launcher(
-        plan, problem.device, "x x_scales w w_scales out out_scales bias counts row_tokens"
-    )
-    written_format = x_format if _quantizes(first, variant) else None
+    launch = launcher(plan, problem.device, _FIRST_OPERANDS)
+    written_format = x_format if _quantizes(problem, variant) else None
+    narrows = has_fp32_scales(first)
 
     def run(call: LayerTensors, order: Order) -> Array:
-        rows = quantize_rows(call.hidden, to_quantize) if to_quantize else call.hidden
+        if variant.is_copied:
+            rows = rows_in_order(steps, call.hidden, x_format, order.row_tokens, None)
+        else:
+            rows = quantize_rows(call.hidden, to_quantize) if to_quantize else call.hidden
+        w13 = narrowed(first, call.w13) if narrows else call.w13
         activated = (
             Scaled(*empty_rows(call.out, written_format, size))
             if written_format
             else call.out.new_empty(size=size)
         )
-        arrays = *addresses(rows), *addresses(call.w13), *addresses(activated)
-        launch(
-            *arrays, address(call.w13_bias), order.counts.data_ptr(), order.row_tokens.data_ptr()
-        )
+        arrays = *addresses(rows), *weights_addresses(w13), *addresses(activated)
+        row_tokens = 0 if variant.is_copied else order.row_tokens.data_ptr()
+        row_weights = address(order.row_weights) if problem.weighs_inputs else 0
+        launch(*arrays, address(call.w13_bias), order.counts.data_ptr(), row_tokens, row_weights)
         if out_format and isinstance(activated, Tensor):
             return quantize_rows(activated, out_format)
         return activated

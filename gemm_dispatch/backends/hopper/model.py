@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.hopper.fp32_scales import narrowing_us
 from gemm_dispatch.backends.hopper.tiles import MAINLOOPS, Variant
 from gemm_dispatch.problem import Problem
 
@@ -13,10 +14,15 @@ _US_PER_FLOP = 1.4e-7
 _US_PER_WIDENED = 1.6e-5
 _US_PER_FP8_BLOCK = 0.25
 """In a tall tile, where reading the scales competes with the tensor cores for shared memory."""
+_US_PER_SECOND_SLAB = 0.1
+"""Without those scales, what a block still loses where a consumer waits for two slabs in turn."""
 _US_PER_HIDDEN_BYTE = 1.4e-6
 """Under load a card is held back by power, so loads cost time even when arithmetic hides them."""
 _US_PER_LOADED_BYTE = 1.6e-5
 _US_PER_STORED_BYTE = 3.7e-5
+_LONE_CONSUMER_ROWS = 96
+_GATHERING = 1.1
+"""How much longer a tall tile takes when threads copy its rows, and not TMA."""
 _TILE_US = 0.13
 _START_US = 2.3
 _CLUSTER_START_US = 1.2
@@ -42,10 +48,12 @@ _STREAMING = {
 """By a tile's rows and columns, how long it takes to stream its weights against the roofline."""
 
 
-def estimate_us(problem: Problem, variant: Variant) -> float:
+def estimate_us(problem: Problem, variant: Variant, *, gathers: bool = False) -> float:
     mix = cost.tile_mix(problem, variant.rows)
     row_tiles = sum(tiles for tiles, _ in mix)
     tile_us = sum(tiles * _tile_us(problem, variant, rows) for tiles, rows in mix) / row_tiles
+    if gathers and variant.rows > 64:
+        tile_us *= _GATHERING
 
     cluster = variant.blocks
     col_tiles = max(math.ceil(problem.n / (variant.cols * variant.multicast)), 1)
@@ -69,21 +77,26 @@ def estimate_us(problem: Problem, variant: Variant) -> float:
     busy_us = cost.waves_us(problem, waves, tile_us, slowdown * memory_us)
     if not variant.on_demand:  # blocks drift apart
         busy_us *= 1 + _DRIFT * min(max(waves - 2, 0) / 10, 1)
+    busy_us += narrowing_us(problem)
     return _START_US + _CLUSTER_START_US * (cluster > 1) + 0.1 * variant.on_demand + busy_us
 
 
 def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
     padded = rows + 4 if problem.counts else 8 * math.ceil(rows / 8)
+    if variant.mainloop == "kWideFp8":  # a lone consumer cannot keep the tensor cores busy
+        padded = 128 if rows > 64 else _LONE_CONSUMER_ROWS
     depth = problem.k / variant.k_split
     x_bytes, w_bytes = (cost.bytes_per_value(problem, array) for array in (problem.x, problem.w))
     loaded = depth * (variant.cols * w_bytes + padded / variant.multicast * x_bytes)
     flops_us = (
         2 * depth * padded * variant.cols * _US_PER_FLOP * MAINLOOPS[variant.mainloop].flop_cost
     )
-    if variant.mainloop == "kNibble":
+    if MAINLOOPS[variant.mainloop].widens:
         flops_us = cost.overlapped(flops_us, depth * variant.cols * _US_PER_WIDENED)
     if variant.mainloop == "kFp8" and variant.rows > 64:
         flops_us += depth / 128 * _US_PER_FP8_BLOCK * min(padded / 64, 1)
+    if variant.mainloop == "kRowFp8" and variant.cols > 128:
+        flops_us += depth / 128 * _US_PER_SECOND_SLAB
     multiplying_us = flops_us + loaded * _US_PER_HIDDEN_BYTE
     finishing_us = 2 * rows * variant.cols * _US_PER_STORED_BYTE + _SPLIT_US * (variant.k_split - 1)
     return _TILE_US + max(multiplying_us, loaded * _US_PER_LOADED_BYTE) + finishing_us

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gemm_dispatch.backends.contract import PLAIN, FormatPair
+from gemm_dispatch.backends.contract import FP8, PLAIN, FormatPair
 from gemm_dispatch.backends.native.extension import kernels
 
 
@@ -16,15 +16,19 @@ class Mainloop(NamedTuple):
     formats: Collection[FormatPair]
     flop_cost: float
     """Against 16-bit operands."""
+    widens: bool = False
     suffix: str = ""
     """Of its variants' names. A second mainloop for the same formats needs one."""
 
 
 MAINLOOPS = {
     "kWgmma": Mainloop([PLAIN], 1),
-    "kFp8": Mainloop([("fp8_block", "fp8_block")], 0.6),
+    "kFp8": Mainloop([pair for pair in FP8 if pair != ("fp8", "fp8")], 0.6),
+    "kWideFp8": Mainloop(FP8, 0.56, suffix="_wide"),
+    "kRowFp8": Mainloop([("fp8", "fp8")], 0.6),
     "kInt8": Mainloop([("int8", "int8")], 0.5),
-    "kNibble": Mainloop([("int4", None), ("mxfp4", None)], 1.05),
+    "kNibble": Mainloop([("int4", None), ("mxfp4", None), ("nvfp4", None)], 1.05, widens=True),
+    "kZeroPoint": Mainloop([("int4_zp", None)], 1.05, widens=True),
 }
 
 
@@ -36,12 +40,14 @@ class Variant(NamedTuple):
     k_split: int = 1
     on_demand: bool = False
     """Whether blocks draw their tiles from a counter, rather than take them in turn."""
+    is_copied: bool = False
+    """Whether a layer's first GEMM gets its rows in order, and so gathers none."""
 
     @property
     def name(self) -> str:
         cluster = "_multicast" * (self.multicast > 1) + f"_split{self.k_split}" * (self.k_split > 1)
         tile = f"{self.rows}x{self.cols}{MAINLOOPS[self.mainloop].suffix}"
-        return tile + cluster + "_dynamic" * self.on_demand
+        return tile + cluster + "_dynamic" * self.on_demand + "_copied" * self.is_copied
 
     @property
     def blocks(self) -> int:
@@ -56,16 +62,19 @@ _WAYS: dict[str, dict[str, Any]] = {
     "kSplit2": {"k_split": 2},
     "kSplit4": {"k_split": 4},
 }
+_COPIED = {"kCopied"}
 _LINE = re.compile(r"^TILE\((\w+), *(\d+), *(\d+),[\d, ]+([\w |]+), *([\w |]+)\)", re.MULTILINE)
 
 
 def listed(text: str) -> list[tuple[Variant, set[str]]]:
     """Each variant, and its uses."""
-    return [
-        (Variant(mainloop, int(rows), int(cols), **way), set(re.findall(r"\w+", uses)))
-        for mainloop, rows, cols, uses, ways in _LINE.findall(text)
-        for way in ({}, *(_WAYS[name] for name in re.findall(r"\w+", ways)))
-    ]
+    found = []
+    for mainloop, rows, cols, given, ways in _LINE.findall(text):
+        uses = set(re.findall(r"\w+", given))
+        for way in ({}, *(_WAYS[name] for name in re.findall(r"\w+", ways))):
+            variant = Variant(mainloop, int(rows), int(cols), **way)
+            found += [(variant, uses - _COPIED), (variant._replace(is_copied=True), uses & _COPIED)]
+    return [(variant, uses) for variant, uses in found if uses]
 
 
 LISTED = listed(Path(__file__).with_name("tiles.def").read_text())

@@ -70,6 +70,12 @@ def quantizing_us(problem: LayerProblem, gemm: Problem) -> float:
     return streaming_us(problem, 1, elements + elements // problem.dtype.itemsize)
 
 
+def gathering_us(problem: LayerProblem) -> float:
+    """The time for all the chunks to copy their tokens into order, in the first GEMM's format."""
+    copying_us = streaming_us(problem, 1, 2 * problem.rows * problem.hidden)
+    return quantizing_us(problem, layer_gemms(problem)[0]) or copying_us
+
+
 def sort_and_combine_us(problem: LayerProblem) -> float:
     """For all the chunks."""
     launches = 2 if problem.rows <= CompiledSteps.ONE_LAUNCH_PAIRS else 3

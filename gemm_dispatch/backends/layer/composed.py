@@ -8,13 +8,13 @@ from typing import Any
 from gemm_dispatch.backends.contract import GemmFamily, Kernel
 from gemm_dispatch.backends.layer import chunks
 from gemm_dispatch.backends.layer.paired import Estimates
-from gemm_dispatch.backends.layer.sorting import SortingFamily
+from gemm_dispatch.backends.layer.sorting import SortingFamily, rows_in_order
 from gemm_dispatch.backends.native.extension import why_no_steps
 from gemm_dispatch.backends.steps.compiled import CompiledSteps
 from gemm_dispatch.backends.steps.in_torch import TorchSteps
 from gemm_dispatch.backends.steps.protocol import Order, Steps
 from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
-from gemm_dispatch.problem import Array, Scaled
+from gemm_dispatch.problem import Array
 
 
 def fastest_steps(chunk: LayerProblem) -> Steps:
@@ -38,10 +38,10 @@ class Composed(SortingFamily):
         return self.gemm.variants(first), self.gemm.variants(second)
 
     def halves_us(self, problem: LayerProblem) -> tuple[Estimates, Estimates, float]:
-        first, second = gemms = chunks.layer_gemms(problem)
-        moved = problem.rows * (2 * problem.hidden + problem.projected + problem.intermediate)
-        steps_us = chunks.sort_and_combine_us(problem) + chunks.streaming_us(problem, 2, moved)
-        steps_us += sum(chunks.quantizing_us(problem, gemm) for gemm in gemms)
+        first, second = chunks.layer_gemms(problem)
+        activated = problem.rows * (problem.projected + problem.intermediate)
+        steps_us = chunks.sort_and_combine_us(problem) + chunks.streaming_us(problem, 1, activated)
+        steps_us += chunks.gathering_us(problem) + chunks.quantizing_us(problem, second)
         return self.gemm_us(problem, first), self.gemm_us(problem, second), steps_us
 
     def join(self, problem: LayerProblem, first: str, second: str) -> Kernel:
@@ -55,13 +55,11 @@ class Composed(SortingFamily):
             activated = call.out.new_empty(size=activated_size)
             if project:
                 projected = call.out.new_empty(size=projected_size)
-                if isinstance(call.hidden, Scaled):
-                    x: Array = call.hidden.rows(order.row_tokens)
-                else:
-                    x = steps.quantize(steps.gather(call.hidden, order.row_tokens), up.x.format)
+                weights = order.row_weights if problem.weighs_inputs else None
+                x = rows_in_order(steps, call.hidden, up.x.format, order.row_tokens, weights)
                 project(x, call.w13, call.w13_bias, order.counts, projected)
                 steps.activate(projected, activated)
-            return steps.quantize(activated, down.x.format)
+            return steps.quantize(activated, down.x.format) if down.x.format else activated
 
         return self.around(problem, steps, first_half, second)
 

@@ -9,7 +9,7 @@ from typing import Any
 from gemm_dispatch.backends.contract import Kernel
 from gemm_dispatch.backends.layer.chunks import layer_gemms
 from gemm_dispatch.backends.layer.paired import PairedFamily
-from gemm_dispatch.backends.native.launch import address, addresses, launcher
+from gemm_dispatch.backends.native.launch import address, launcher, weights_addresses
 from gemm_dispatch.backends.native.limits import needs_alignment, needs_dtype, needs_layout
 from gemm_dispatch.backends.native.shapes import native_activation, native_choices, native_shape
 from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
@@ -18,7 +18,7 @@ from gemm_dispatch.problem import HALF_DTYPES, Operand, Problem
 MAX_PAIRS = 64
 """Two tokens that share an expert read it twice, so with more pairs than this sorting pays."""
 _NARROWEST_TILE = 8
-_OPERANDS = "x w w_scales bias out topk_ids topk_weights expert_map"
+_OPERANDS = "x w w_scales w_extra bias out topk_ids expert_map topk_weights"
 
 
 class DirectFamily(PairedFamily):
@@ -64,13 +64,11 @@ class DirectFamily(PairedFamily):
         def run(call: LayerTensors) -> None:
             scratch = call.hidden.new_empty(size=activated_size)
             x, activated, out = call.hidden.data_ptr(), scratch.data_ptr(), call.out.data_ptr()
-            routing = (
-                call.topk_ids.data_ptr(),
-                call.topk_weights.data_ptr(),
-                address(call.expert_map),
-            )
-            up(x, *addresses(call.w13), address(call.w13_bias), activated, *routing)
-            down(activated, *addresses(call.w2), address(call.w2_bias), out, *routing)
+            ids = call.topk_ids.data_ptr(), address(call.expert_map)
+            weights = call.topk_weights.data_ptr()
+            before, after = (weights, 0) if problem.weighs_inputs else (0, weights)
+            up(x, *weights_addresses(call.w13), address(call.w13_bias), activated, *ids, before)
+            down(activated, *weights_addresses(call.w2), address(call.w2_bias), out, *ids, after)
 
         return run
 

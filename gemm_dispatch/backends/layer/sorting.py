@@ -11,10 +11,25 @@ from gemm_dispatch.backends.layer.chunks import chunk_count, chunk_of, layer_gem
 from gemm_dispatch.backends.layer.paired import Estimates, PairedFamily
 from gemm_dispatch.backends.steps.protocol import Order, Steps
 from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
-from gemm_dispatch.problem import Array, Problem
+from gemm_dispatch.problem import Array, Problem, Scaled
 
 FirstHalf = Callable[[LayerTensors, Order], Array]
 """Returns a chunk's `[rows, I]` activations, as the second GEMM takes them."""
+
+
+def rows_in_order(
+    steps: Steps, hidden: Array, format: str | None, row_tokens: Tensor, weights: Tensor | None
+) -> Array:
+    """Each row's token in `format`, times any weight."""
+    if isinstance(hidden, Scaled):
+        rows = hidden.rows(row_tokens)
+    elif format:
+        rows = steps.quantize(hidden, format, row_tokens)
+    else:
+        return steps.gather(hidden, row_tokens, weights)
+    if weights is not None and rows.scales is not None:
+        rows.scales.mul_(weights[:, None])  # the values stay those that a fused layer multiplies
+    return rows
 
 
 class SortingFamily(PairedFamily):
@@ -30,11 +45,13 @@ class SortingFamily(PairedFamily):
         """Sorts, runs `first` and `second`, and combines, a chunk at a time."""
         chunk, multiply = chunk_of(problem), self.gemm.prepare(layer_gemms(problem)[1], second)
         sort, combine, products_size = steps.sort, steps.combine, (chunk.rows, chunk.hidden)
+        weighs_products = problem.weighs_products
 
         def run_chunk(call: LayerTensors) -> None:
             order = sort(call.topk_ids, call.topk_weights, call.expert_map)
             activated, products = first(call, order), call.out.new_empty(size=products_size)
-            multiply(activated, call.w2, call.w2_bias, order.counts, products, order.row_weights)
+            row_weights = order.row_weights if weighs_products else None
+            multiply(activated, call.w2, call.w2_bias, order.counts, products, row_weights)
             weights = call.topk_weights if order.row_weights is None else None
             combine(products, weights, order.pair_rows, call.out)
 

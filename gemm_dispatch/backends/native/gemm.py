@@ -10,7 +10,13 @@ from torch import Tensor
 
 from gemm_dispatch.backends.contract import GemmFamily, Kernel, V
 from gemm_dispatch.backends.native.extension import kernels
-from gemm_dispatch.backends.native.launch import address, addresses, launcher, on_card
+from gemm_dispatch.backends.native.launch import (
+    address,
+    addresses,
+    launcher,
+    on_card,
+    weights_addresses,
+)
 from gemm_dispatch.backends.native.shapes import native_shape
 from gemm_dispatch.problem import Problem
 
@@ -28,7 +34,7 @@ class NativeGemm(GemmFamily[V]):
         plan = on_card(device, self.plan)(problem, native_shape(problem), name)
         uploads = bool(problem.counts and problem.counts.on_host) and not self.reads_host_counts
         is_bare = not (problem.is_quantized or problem.weighs_rows)
-        operands = "x w" if is_bare else "x x_scales w w_scales row_weights"
+        operands = "x w" if is_bare else "x x_scales w w_scales w_extra row_weights"
         launch = launcher(plan, device, f"{operands} bias counts out")
         card, current_card = device.handle.index, torch._C._cuda_getDevice
 
@@ -47,7 +53,7 @@ class NativeGemm(GemmFamily[V]):
             if is_bare:
                 launch(x.data_ptr(), w.data_ptr(), address(bias), address(counts), out.data_ptr())
             else:
-                inputs = *addresses(x), *addresses(w), address(row_weights)
+                inputs = *addresses(x), *weights_addresses(w), address(row_weights)
                 launch(*inputs, address(bias), address(counts), out.data_ptr())
 
         return run

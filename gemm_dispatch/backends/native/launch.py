@@ -24,6 +24,14 @@ def addresses(array: Array) -> tuple[int, int]:
     return array.values.data_ptr(), address(array.scales)
 
 
+def weights_addresses(array: Array) -> tuple[int, int, int]:
+    """Those, and that of any third part."""
+    if isinstance(array, Tensor):
+        return array.data_ptr(), 0, 0
+    values, scales, extras = array
+    return values.data_ptr(), address(scales), extras[0].data_ptr() if extras else 0
+
+
 def launcher(plan: Any, device: Device, operands: str) -> Callable[..., None]:
     """Launches `plan`, with scratch of its own, on an address for each name in `operands`."""
     card = device.handle.index

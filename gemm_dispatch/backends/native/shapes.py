@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from gemm_dispatch.activations import Activation
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.native.extension import kernels
-from gemm_dispatch.layer_problem import Activation, LayerProblem
+from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Counts, Operand, Problem, Quantization, dtype_name
 
 _NO_COUNTS = Counts()
@@ -37,8 +39,8 @@ def native_shape(problem: Problem, *, streams_weights: bool | None = None) -> An
         _native_grouping(problem.counts),
         counts.dtype == torch.int64,
         counts.stride,
-        _native_quantization(problem.x.quantization),
-        _native_quantization(problem.w.quantization),
+        native_quantization(problem.x.quantization),
+        native_quantization(problem.w.quantization),
         cost.streams_weights(problem) if streams_weights is None else streams_weights,
     )
 
@@ -54,14 +56,17 @@ def _native_grouping(counts: Counts | None) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _native_quantization(quantization: Quantization | None) -> Any:
+def native_quantization(quantization: Quantization | None) -> Any:
     if quantization is None:
         return kernels().Quantization()
+    format = FORMATS[quantization.format]
     return kernels().Quantization(
-        getattr(kernels().Format, quantization.format),
+        getattr(kernels().Format, format.runs_as or format.name),
         quantization.group_size,
         quantization.scales.strides if quantization.scales else (0, 0, 0),
+        quantization.extras[0].strides if quantization.extras else (0, 0, 0),
         native_dtype(quantization.scales_dtype),
+        format.has_power_scales,
     )
 
 
@@ -70,7 +75,7 @@ def native_layout(tokens: Operand) -> Any:
     return kernels().TokenLayout(tokens.row, tokens.col, tokens.alignment == VECTOR_BYTES)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def native_activation(activation: Activation) -> Any:
     module = kernels()
     return module.Activation(
@@ -79,6 +84,7 @@ def native_activation(activation: Activation) -> Any:
         activation.alpha,
         activation.limit,
         activation.offset,
+        activation.up_limit,
     )
 
 

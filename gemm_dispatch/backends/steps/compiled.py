@@ -18,7 +18,7 @@ from gemm_dispatch.backends.native.shapes import (
 from gemm_dispatch.backends.steps.protocol import Order
 from gemm_dispatch.backends.steps.quantize import quantize_rows
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import Array
+from gemm_dispatch.problem import Scaled
 
 
 class CompiledSteps:
@@ -26,14 +26,15 @@ class CompiledSteps:
 
     ONE_LAUNCH_PAIRS = 2048
 
-    def __init__(self, problem: LayerProblem, *, is_fused: bool = False) -> None:
-        """A layer that `is_fused` neither gathers nor activates here."""
+    def __init__(
+        self, problem: LayerProblem, *, gathers: bool = True, activates: bool = True
+    ) -> None:
         card, rows, hidden = problem.device.handle.index, problem.rows, problem.hidden
         self._stream = functools.partial(torch._C._cuda_getCurrentRawStream, card)
         self._indices = functools.partial(
             torch.empty, dtype=torch.int32, device=problem.device.handle
         )
-        self._weighs = problem.weighs_products
+        self._weighs = problem.weighs_products or problem.weighs_inputs
         self._experts, self._rows, self._hidden = problem.experts, rows, hidden
         module, choices, dtype = kernels(), native_choices(problem), native_dtype(problem.dtype)
         self._scratch_size = module.sort_scratch_bytes(choices) // torch.int32.itemsize
@@ -41,9 +42,10 @@ class CompiledSteps:
         self._combine = module.plan_combine(
             card, dtype, choices, hidden, native_layout(problem.out)
         )
-        if problem.multiplies and not is_fused:
-            activation = native_activation(problem.activation)
+        if problem.multiplies and gathers:
             self._gather = module.plan_gather(card, dtype, rows, hidden, native_layout(problem.x))
+        if problem.multiplies and activates:
+            activation = native_activation(problem.activation)
             self._activate = module.plan_activate(
                 card, dtype, rows, 1, problem.intermediate, activation
             )
@@ -66,16 +68,17 @@ class CompiledSteps:
         )
         return Order(counts, row_tokens, pair_rows, row_weights)
 
-    def gather(self, hidden: Tensor, row_tokens: Tensor) -> Tensor:
+    def gather(self, hidden: Tensor, row_tokens: Tensor, weights: Tensor | None) -> Tensor:
         gathered = hidden.new_empty(size=(self._rows, self._hidden))
-        self._gather(self._stream(), hidden.data_ptr(), row_tokens.data_ptr(), gathered.data_ptr())
+        inputs = hidden.data_ptr(), row_tokens.data_ptr(), address(weights)
+        self._gather(self._stream(), *inputs, gathered.data_ptr())
         return gathered
 
     def activate(self, projected: Tensor, activated: Tensor) -> None:
         self._activate(self._stream(), projected.data_ptr(), 0, activated.data_ptr())
 
-    def quantize(self, rows: Tensor, format: str | None) -> Array:
-        return quantize_rows(rows, format) if format else rows
+    def quantize(self, rows: Tensor, format: str, row_tokens: Tensor | None = None) -> Scaled:
+        return quantize_rows(rows, format, row_tokens=row_tokens)
 
     def combine(self, rows: Tensor, weights: Tensor | None, pair_rows: Tensor, out: Tensor) -> None:
         self._combine(

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch import settings
+from gemm_dispatch.activations import Activation
 from gemm_dispatch.backends.native.extension import kernels, why_no_steps
 from gemm_dispatch.backends.native.launch import address, on_card
 from gemm_dispatch.backends.native.shapes import native_activation, native_dtype
 from gemm_dispatch.backends.steps.in_torch import activate_widely
-from gemm_dispatch.backends.steps.quantize import device_counts
-from gemm_dispatch.layer_problem import Activation
-from gemm_dispatch.problem import HALF_DTYPES, Device
+from gemm_dispatch.backends.steps.quantize import STEP_DTYPES, device_counts
+from gemm_dispatch.problem import Device
 
 
 def activate_masked(projected: Tensor, counts: Tensor, activation: Activation) -> Tensor:
@@ -25,7 +25,7 @@ def activate_masked(projected: Tensor, counts: Tensor, activation: Activation) -
     device = Device.of(projected.device)
     if not activated.numel():
         return activated
-    if dtype not in (*HALF_DTYPES, torch.float32) or why_no_steps(device):
+    if dtype not in STEP_DTYPES or why_no_steps(device):
         wide = activate_widely(activation, projected.flatten(0, 1), settings.is_batch_invariant())
         return activated.copy_(wide.view(activated.shape))
     valid = device_counts(counts, projected)

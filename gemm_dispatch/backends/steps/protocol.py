@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from gemm_dispatch.problem import Array
+from gemm_dispatch.problem import Scaled
 
 
 class Order(NamedTuple):
@@ -17,7 +17,7 @@ class Order(NamedTuple):
     pair_rows: Tensor
     """-1 for an invalid pair."""
     row_weights: Tensor | None
-    """In fp32, if the layer weighs its products."""
+    """In fp32, if a GEMM or the gather applies the routing weights."""
 
 
 class Steps(Protocol):
@@ -26,12 +26,13 @@ class Steps(Protocol):
     def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Order:
         """Orders the pairs stably by expert, the invalid ones last."""
 
-    def gather(self, hidden: Tensor, row_tokens: Tensor) -> Tensor: ...
+    def gather(self, hidden: Tensor, row_tokens: Tensor, weights: Tensor | None) -> Tensor:
+        """Each row is its token times any weight."""
 
     def activate(self, projected: Tensor, activated: Tensor) -> None: ...
 
-    def quantize(self, rows: Tensor, format: str | None) -> Array:
-        """`rows` themselves if there is no format."""
+    def quantize(self, rows: Tensor, format: str, row_tokens: Tensor | None = None) -> Scaled:
+        """Of `rows`, or of `rows[row_tokens]`."""
 
     def combine(self, rows: Tensor, weights: Tensor | None, pair_rows: Tensor, out: Tensor) -> None:
         """Sums each token's rows, times any weights, in fp32 and in the order of its choices."""

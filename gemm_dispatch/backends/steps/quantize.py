@@ -10,22 +10,28 @@ from torch import Tensor
 
 from gemm_dispatch.backends.native.extension import kernels, why_no_steps
 from gemm_dispatch.backends.native.launch import address, on_card
-from gemm_dispatch.backends.native.shapes import native_dtype, native_layout
-from gemm_dispatch.formats import FORMATS, blocks
+from gemm_dispatch.backends.native.shapes import native_dtype, native_layout, native_quantization
+from gemm_dispatch.formats import FORMATS, blocks, kernels_format, quantized_rows
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Scaled
 
-Quantizer = Callable[[Tensor, Tensor | None], Scaled]
-_COMPILED_FORMATS = "fp8_block", "int8"
+Quantizer = Callable[[Tensor, Tensor | None, Tensor | None], Scaled]
+STEP_DTYPES = *HALF_DTYPES, torch.float32
+"""Those that the compiled steps take."""
+_COMPILED_FORMATS = "fp8_block", "fp8", "int8"
 
 
-def quantize_rows(x: Tensor, format: str, counts: Tensor | None = None) -> Scaled:
+def quantize_rows(
+    x: Tensor, format: str, counts: Tensor | None = None, row_tokens: Tensor | None = None
+) -> Scaled:
     """`x` is 2-D, with any strides. The values and the scales are contiguous.
 
     With `device_counts`, its rows are as many equal buffers, and only the valid ones matter.
+    With int32 `row_tokens`, it is of `x[row_tokens]`.
     """
-    layout = x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES
+    shape = x.shape if row_tokens is None else (len(row_tokens), x.shape[1])
+    layout = shape, x.stride(), x.data_ptr() % VECTOR_BYTES
     buffers = 1 if counts is None else len(counts)
-    return plan_quantizer(format, x.device, x.dtype, *layout, buffers)(x, counts)
+    return plan_quantizer(format, x.device, x.dtype, *layout, buffers)(x, counts, row_tokens)
 
 
 def device_counts(counts: Tensor, x: Tensor) -> Tensor | None:
@@ -48,9 +54,9 @@ def plan_quantizer(
     buffers: int,
 ) -> Quantizer:
     described = Device.of(device)
-    has_kernel = format in _COMPILED_FORMATS and dtype in (*HALF_DTYPES, torch.float32)
+    has_kernel = kernels_format(format) in _COMPILED_FORMATS and dtype in STEP_DTYPES
     if not has_kernel or 0 in shape or why_no_steps(described):
-        return lambda x, counts: quantize_in_torch(x, format)
+        return lambda x, counts, row_tokens: quantize_in_torch(x, format, row_tokens)
     layout = Operand.of((1, *shape), (0, *strides), misalignment, dtype.itemsize)
     return _kernel_quantizer(format, described, dtype, shape, buffers, layout)
 
@@ -65,7 +71,8 @@ def empty_rows(beside: Tensor, format: str, shape: tuple[int, int]) -> tuple[Ten
     )
 
 
-def quantize_in_torch(x: Tensor, format: str) -> Scaled:
+def quantize_in_torch(x: Tensor, format: str, row_tokens: Tensor | None = None) -> Scaled:
+    x = x if row_tokens is None else x.index_select(0, row_tokens)
     values, scales = FORMATS[format].encode(x.contiguous(), FORMATS[format].group_sizes[0], 1)
     return Scaled(values, scales)
 
@@ -80,17 +87,18 @@ def _kernel_quantizer(
 ) -> Quantizer:
     rows, cols = shape
     card, current_stream = device.handle.index, torch._C._cuda_getCurrentRawStream
-    native_format = getattr(kernels().Format, format)
+    native_format = native_quantization(quantized_rows(format, rows, cols).quantization)
     launch = on_card(device, kernels().plan_quantize)(
         card, native_format, native_dtype(dtype), rows, rows // buffers, cols, native_layout(layout)
     )
 
-    def quantize(x: Tensor, counts: Tensor | None) -> Scaled:
+    def quantize(x: Tensor, counts: Tensor | None, row_tokens: Tensor | None) -> Scaled:
         values, scales = empty_rows(x, format, shape)
         launch(
             current_stream(card),
             x.data_ptr(),
             address(counts),
+            address(row_tokens),
             values.data_ptr(),
             scales.data_ptr(),
         )

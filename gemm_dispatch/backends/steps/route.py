@@ -12,8 +12,16 @@ from gemm_dispatch.backends.native.extension import kernels, why_no_steps
 from gemm_dispatch.backends.native.launch import address
 from gemm_dispatch.backends.native.shapes import native_dtype
 
-__all__ = ["KernelRouter", "Rule", "kernel_refusals", "route_with_torch", "why_no_steps"]
+__all__ = [
+    "SCORINGS",
+    "KernelRouter",
+    "Rule",
+    "kernel_refusals",
+    "route_with_torch",
+    "why_no_steps",
+]
 
+SCORINGS = "softmax", "sigmoid", "sqrtsoftplus"
 MAX_EXPERTS = 4096
 """The kernel keeps up to 12 bytes for each in the 48 KiB of shared memory that every card has."""
 
@@ -49,7 +57,7 @@ class KernelRouter:
             if bias is None
             else (native_dtype(bias.dtype), bias.stride(0))
         )
-        self._rule = rule.top_k, rule.scoring == "sigmoid", *rule[2:]
+        self._rule = rule.top_k, getattr(kernels().Scoring, rule.scoring), *rule[2:]
 
     def __call__(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         if torch._C._cuda_getDevice() != self._index:
@@ -74,7 +82,7 @@ class KernelRouter:
 
 def route_with_torch(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
-    scores = logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(dim=1)
+    scores = _scores(logits, rule.scoring)
     keys = _as_keys(logits if bias is None else scores + bias)
     if rule.top_groups < rule.groups:
         allowed = _experts_of_best_groups(keys, rule, best_of_each=1 if bias is None else 2)
@@ -87,14 +95,29 @@ def route_with_torch(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[T
     return (weights * rule.scale).float().contiguous(), ids.int().contiguous()
 
 
+def _scores(logits: Tensor, scoring: str) -> Tensor:
+    if scoring == "sqrtsoftplus":
+        exponents, factors = _apart(logits, scoring)
+        return exponents.exp() * factors
+    return logits.sigmoid() if scoring == "sigmoid" else logits.softmax(dim=1)
+
+
+def _apart(logits: Tensor, scoring: str) -> tuple[Tensor, Tensor | float]:
+    """Scores are in proportion to `exp(first) * second`, whose second part never underflows."""
+    if scoring == "softmax":
+        return logits, 1
+    if scoring == "sigmoid":
+        return logits.clamp(max=0), logits.abs().sigmoid()
+    small = (-logits.abs()).exp().clamp(min=torch.finfo(logits.dtype).eps ** 2)
+    squares = (small.log1p() / small).where(logits < 0, logits + small.log1p())
+    return logits.clamp(max=0) / 2, squares.sqrt()
+
+
 def _shares(chosen: Tensor, rule: Rule) -> Tensor:
     """Each score over their sum, from the logits, since the scores themselves may underflow."""
-    is_sigmoid = rule.scoring == "sigmoid"
-    exponents = chosen.clamp(max=0) if is_sigmoid else chosen
+    exponents, factors = _apart(chosen, rule.scoring)
     highest = exponents.amax(dim=1, keepdim=True)
-    scores = (exponents - highest.masked_fill(highest == -math.inf, 0)).exp()
-    if is_sigmoid:
-        scores *= chosen.abs().sigmoid()
+    scores = (exponents - highest.masked_fill(highest == -math.inf, 0)).exp() * factors
     total = scores.sum(dim=1, keepdim=True)
     return scores / total.masked_fill(total == 0, 1)
 

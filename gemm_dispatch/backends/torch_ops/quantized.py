@@ -38,8 +38,7 @@ def multiply(problem: Problem, x: Array, w: Scaled, bias: Tensor | None, out: Te
         wide_x, x_scales = x.values.float(), x.scales
     else:
         wide_x = _dequantized(x, problem.x.quantization, k, 1, torch.float32)
-    # Beside plain activations, weights are rounded to their dtype.
-    dtype = torch.float32 if problem.x.format else problem.dtype
+    dtype = problem.dtype if format.is_rounded else torch.float32
 
     unit = math.lcm(_SLICE_ROWS, format.block_rows)
     step = max(_SLICE_ELEMENTS // max(k, 1) // unit, 1) * unit

@@ -11,7 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gemm_dispatch.quant.config import unquoted
+from gemm_dispatch.quant.config import MODELOPT_FILE, with_modelopt
+from gemm_dispatch.quant.config_fields import unquoted
 from gemm_dispatch.tune.jobs import model_fields as fields
 from gemm_dispatch.tune.jobs.model_formats import layer_schemes
 from gemm_dispatch.tune.jobs.model_module import build_experts
@@ -19,8 +20,6 @@ from gemm_dispatch.tune.jobs.presets import PRESETS, Model
 from gemm_dispatch.tune.jobs.text_file import read_text
 
 _CONFIG = "config.json"
-_MODELOPT_CONFIG = "hf_quant_config.json"
-"""Some releases state their format only in this file."""
 
 
 def find_models(name: str, schemes: Sequence[str] = ()) -> list[Model]:
@@ -31,12 +30,9 @@ def find_models(name: str, schemes: Sequence[str] = ()) -> list[Model]:
     if preset := PRESETS.get(name.lower()):
         return [replace(preset, scheme=scheme) for scheme in schemes] or [preset]
     path = _config_path(name, with_formats=not schemes)
-    config, beside = _read_json(path), path.with_name(_MODELOPT_CONFIG)
+    config, beside = _read_json(path), path.with_name(MODELOPT_FILE)
     if not schemes and path.name == _CONFIG and beside.exists():
-        modelopt = _read_json(beside)
-        stated = modelopt.get("quantization", modelopt)
-        if not isinstance(stated, dict) or stated.get("quant_algo"):  # else only the KV cache is
-            config["quantization_config"] = stated
+        config = with_modelopt(config, _read_json(beside))
     try:
         return models_from_config(name, config, schemes)
     except ValueError as error:
@@ -140,7 +136,7 @@ def _download_config(hub_id: str, with_formats: bool) -> Path:
         path = Path(hf_hub_download(hub_id, _CONFIG))
         if with_formats:
             with contextlib.suppress(EntryNotFoundError):
-                hf_hub_download(hub_id, _MODELOPT_CONFIG)  # into the same folder
+                hf_hub_download(hub_id, MODELOPT_FILE)  # into the same folder
     except Exception as error:  # its errors share no base class with its HTTP client's
         cause = " ".join(str(error).split())
         raise ValueError(f"{hub_id} is not a file, and the Hub gave no config: {cause}") from None

@@ -33,7 +33,7 @@ def layer_schemes(
             for expert in ((0, experts - 1) if experts > 1 else (None,))
             for spellings in projections
         }
-        schemes = sorted(scheme_name(*format) if format else "" for format in formats)
+        schemes = sorted({scheme_name(f.name, f.group_size) if f else "" for f in formats})
         if len(schemes) > 1:
             mixed = " and ".join(scheme or "plain" for scheme in schemes)
             raise ValueError(f"layer {layer} mixes {mixed} weights in one GEMM")

@@ -11,11 +11,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from gemm_dispatch.activations import ACTIVATIONS, Activation
 from gemm_dispatch.backends.layer.chunks import layer_gemms
 from gemm_dispatch.backends.steps.in_torch import activate
 from gemm_dispatch.dispatch.table_key import LayerKey
 from gemm_dispatch.formats import FORMATS, activation_format
-from gemm_dispatch.layer_problem import ACTIVATIONS, Activation, LayerProblem, LayerTensors
+from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.layer import layer_problem
 from gemm_dispatch.problem import Problem
@@ -54,7 +55,7 @@ class LayerOperands(Operands):
         yield self._tensors(for_kernels(self.w13), for_kernels(self.w2))
 
     def problem(self) -> LayerProblem:
-        return layer_problem(self._tensors(self.w13, self.w2), self.activation.name)
+        return layer_problem(self._tensors(self.w13, self.w2), self.activation)
 
     def _tensors(self, w13: Any, w2: Any) -> LayerTensors:
         rest = {name: getattr(self, name) for name in LayerTensors._fields[3:]}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gemm_dispatch.formats import FORMATS, activation_format
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.problem import HALF_DTYPES
 from gemm_dispatch.quant.tensor import QuantizedTensor
@@ -67,9 +67,9 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def widened(tensor: AnyTensor, dtype: torch.dtype) -> Tensor:
-    """Its values in a call whose result is `dtype`, to which plain activations round weights."""
+    """Its values in a call whose result is `dtype`, to which some formats round their weights."""
     if isinstance(tensor, QuantizedTensor):
-        tensor = tensor.dequantize(wide(dtype) if activation_format(tensor.format) else dtype)
+        tensor = tensor.dequantize(dtype if FORMATS[tensor.format].is_rounded else wide(dtype))
     return tensor.to(wide(dtype))
 
 

@@ -1,0 +1,7 @@
+#include "hopper/instances/quantized.cuh"
+
+namespace gemm_dispatch::hopper {
+
+template struct QuantizedKernels<DType::kFloat16, Format::kFp8Block>;
+
+}  // namespace gemm_dispatch::hopper

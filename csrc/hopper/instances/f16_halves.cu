@@ -1,0 +1,7 @@
+#include "hopper/instances/activated.cuh"
+
+namespace gemm_dispatch::hopper {
+
+template struct ActivatedKernels<DType::kFloat16, W13::kHalvesKN>;
+
+}  // namespace gemm_dispatch::hopper
