@@ -23,10 +23,10 @@ _SIZES = {
 _EXPERTS = "model.layers.0.mlp.experts."
 
 
-def config_of(kind):
-    """gpt-oss, or else Qwen3-MoE with a shared expert."""
+def config_of(kind, has_shared_expert=True):
+    """gpt-oss, or else Qwen3-MoE."""
     if kind == "gpt-oss":
-        sizes = {"num_local_experts": EXPERTS, "intermediate_size": INNER}
+        sizes = {"num_local_experts": EXPERTS, "intermediate_size": INNER, "swiglu_limit": 7.0}
         config = transformers.GptOssConfig(**_SIZES, **sizes, architectures=["GptOssForCausalLM"])
         config.quantization_config = {"quant_method": "mxfp4"}
         return config
@@ -34,7 +34,7 @@ def config_of(kind):
         **_SIZES,
         num_experts=EXPERTS,
         moe_intermediate_size=INNER,
-        shared_expert_intermediate_size=INNER,
+        shared_expert_intermediate_size=INNER * has_shared_expert,
         norm_topk_prob=True,
         architectures=["Qwen3MoeForCausalLM"],
     )
@@ -43,8 +43,9 @@ def config_of(kind):
     return config
 
 
-def save_model(kind, folder):
-    config, generator = config_of(kind), torch.Generator().manual_seed(0)
+def _model(kind, seed, has_shared_expert):
+    """A checkpoint's tensors; and the experts' weights as we hold them."""
+    config, generator = config_of(kind), torch.Generator().manual_seed(seed)
 
     def normal(*shape, size=1.0):
         return (torch.randn(shape, generator=generator) * size / shape[-1] ** 0.5).bfloat16()
@@ -58,21 +59,37 @@ def save_model(kind, folder):
     }
     w13, w2 = normal(EXPERTS, 2 * INNER, HIDDEN), normal(EXPERTS, HIDDEN, INNER, size=8)
     if kind == "gpt-oss":
+        ours = []
         for name, weights in (("gate_up_proj", w13), ("down_proj", w2)):
-            values, scales = publish(kind, weights)[0].values()
-            tensors[f"{_EXPERTS}{name}_blocks"] = values.unflatten(-1, (-1, 16))
-            tensors[f"{_EXPERTS}{name}_scales"] = scales
+            parts, packed = publish(kind, weights)
+            tensors[f"{_EXPERTS}{name}_blocks"] = parts["weight"].unflatten(-1, (-1, 16))
+            tensors[f"{_EXPERTS}{name}_scales"] = parts["weight_scale"]
             tensors[f"{_EXPERTS}{name}_bias"] = normal(*weights.shape[:2], size=8)
-    else:
-        shared = {"_gate": (1, HIDDEN), ".down_proj": (HIDDEN, INNER)}
-        for name, shape in (
-            shared | dict.fromkeys((".gate_proj", ".up_proj"), (INNER, HIDDEN))
-        ).items():
-            tensors[f"model.layers.0.mlp.shared_expert{name}.weight"] = normal(*shape, size=2)
-        tensors |= {_EXPERTS + name: t for name, t in expert_tensors(kind, w13, w2)[0].items()}
-    save_file(tensors, folder / "model.safetensors")
-    save_config(config, folder)
+            ours.append(packed)
+        return tensors, ours
+    shared = {"_gate": (1, HIDDEN), ".down_proj": (HIDDEN, INNER)}
+    shared |= dict.fromkeys((".gate_proj", ".up_proj"), (INNER, HIDDEN))
+    for name, shape in shared.items() if has_shared_expert else ():
+        tensors[f"model.layers.0.mlp.shared_expert{name}.weight"] = normal(*shape, size=2)
+    experts, *ours = expert_tensors(kind, w13, w2)
+    return tensors | {_EXPERTS + name: tensor for name, tensor in experts.items()}, ours
+
+
+def save_model(kind, folder, has_shared_expert=True, seed=0):
+    save_file(_model(kind, seed, has_shared_expert)[0], folder / "model.safetensors")
+    save_config(config_of(kind, has_shared_expert), folder)
     return folder
+
+
+def dequantized_model(kind, seed=0):
+    """In transformers and fp32. Its Qwen3 has no shared expert."""
+    config, (tensors, ours) = config_of(kind), _model(kind, seed, has_shared_expert=False)
+    for name, weights in zip(("gate_up_proj", "down_proj"), ours, strict=True):
+        plain = weights if kind == "bf16" else weights.dequantize(torch.float32)
+        tensors[_EXPERTS + name] = plain.mT if kind == "gpt-oss" else plain
+    model = getattr(transformers, config.architectures[0])(config).float()
+    assert not model.load_state_dict(tensors, strict=False).missing_keys
+    return model.eval()
 
 
 def save_config(config, folder):

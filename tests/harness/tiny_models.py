@@ -37,7 +37,10 @@ FAMILIES = {
         ROUTED | LATENT | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 0},
     ),
     "nemotron_h": ("relu2", ROUTED | {"layers_block_type": ["attention", "moe"], "head_dim": 16}),
-    "openai_privacy_filter": (None, {"num_local_experts": E, "head_dim": 16}),  # its own gate
+    "openai_privacy_filter": (
+        "silu(alpha=1.702, limit=7.0, offset=1.0)",
+        {"num_local_experts": E, "head_dim": 16},
+    ),
 }
 
 
@@ -46,7 +49,7 @@ def spy_on_fused_moe(monkeypatch):
     seen, fused_moe = set(), layer.fused_moe
 
     def spy(*args, **kwargs):
-        seen.add(kwargs["activation"])
+        seen.add(str(kwargs["activation"]))
         return fused_moe(*args, **kwargs)
 
     monkeypatch.setattr(layer, "fused_moe", spy)

@@ -47,7 +47,7 @@ def test_a_model_matches_eager(device, family, fused):
     assert not fused
     model.to(device).set_experts_implementation("gemm_dispatch")
     assert_close(model(tokens.to(device), use_cache=False)[0].cpu(), expected)
-    assert fused == {FAMILIES[family][0]} - {None}
+    assert fused == {FAMILIES[family][0]}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -109,11 +109,11 @@ def test_a_gate_replaced_after_a_call_is_obeyed():
 
 
 @pytest.mark.parametrize("constant", ["alpha", "limit"])
-def test_gpt_oss_with_other_constants_keeps_its_own_gate(constant, fused):
+def test_gpt_oss_with_other_constants_is_fused_with_them(constant, fused):
     experts = experts_of(tiny_model("gpt_oss"))
-    setattr(experts, constant, 1.0)
+    setattr(experts, constant, 1.25)
     check_against_eager(experts, torch.device("cpu"))
-    assert not fused
+    assert [f"{constant}=1.25" in name for name in fused] == [True]
 
 
 PATHS = {"fused": {}, "unfused": {"act": "mish"}, "normed": {"post_norm": True}}
@@ -184,12 +184,13 @@ def test_a_graph_replays_with_new_routing(cuda, path):
     assert torch.equal(result, experts(*inputs))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "openai_privacy_filter"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "openai_privacy_filter", None])
 def test_experts_compile_whole(family):
     torch.compiler.reset()
-    experts = experts_of(tiny_model(family))
+    experts = experts_of(tiny_model(family)) if family else custom_experts("mish")
     compiled = torch.compile(experts, backend="aot_eager", fullgraph=True, dynamic=True)
-    for tokens in (5, 19):
+    for tokens, limit in ((5, 7.0), (19, 0.5)):
+        experts.limit = limit  # layers may differ in it, and share their compiled code
         inputs = routing(tokens, "cpu")
         assert_close(compiled(*inputs), experts(*inputs))
 

@@ -60,7 +60,7 @@ def rounded_copy(model, format, **options):
 
 def assert_close_but_for_activations(result, expected, format):
     """Rounding activations to e4m3 twice costs about 5%, and to int8 about 1.5%."""
-    if format in ("int8", "fp8_block"):
+    if format in ("int8", "fp8_block", "fp8"):
         error = (result - expected).norm() / expected.norm()
         assert 1e-4 < error < (0.04 if format == "int8" else 0.1)
     else:
@@ -79,7 +79,7 @@ def test_quantised_experts_match_eager_on_their_rounded_weights(device, family, 
             result = experts_of(model)(*inputs)
         expected = reference(*(tensor.cpu() for tensor in inputs))
         assert_close_but_for_activations(result.cpu(), expected, format)
-    assert fused == {FAMILIES[family][0]} - {None}
+    assert fused == {FAMILIES[family][0]}
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
@@ -116,12 +116,12 @@ def test_moving_and_casting_keep_the_weights(device, format):
         held = down_proj(moved)
         assert (held.dtype, held.device.type) == (dtype, device.type)
         assert torch.equal(held.dequantize(torch.float32).cpu(), weights)
-        assert format != "int4" or held.scales.dtype == dtype
+        assert "int4" not in format or held.scales.dtype == dtype
         hidden, ids, choices = (tensor.to(device) for tensor in inputs)
         result = moved(hidden.to(dtype), ids, choices)
         assert result.dtype == dtype
         assert (result.cpu() - expected).norm() < (
-            0.08 if format == "fp8_block" else 0.04
+            0.08 if "fp8" in format else 0.04
         ) * expected.norm()
 
 
@@ -243,7 +243,7 @@ def test_fp8_experts_keep_a_clamped_gate(device, alpha, fused):
     expected = run_as("batched_mm", reference, *inputs)
     result = experts_of(model).to(device)(*(tensor.to(device) for tensor in inputs))
     assert_close_but_for_activations(result.cpu(), expected, "fp8_block")
-    assert not fused
+    assert fused == {"silu(alpha=1.702, limit=0.5, offset=1.0)" if alpha else "silu(limit=0.5)"}
 
 
 @pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
@@ -256,17 +256,21 @@ def test_fp8_experts_are_not_copied(monkeypatch, scale_fmt):
         assert weights.scales.data_ptr() == getattr(experts, f"{name}_scale_inv").data_ptr()
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"activation_scheme": "static"}, "activation_scheme='dynamic', got 'static'"),
-        ({"weight_block_size": (64, 64)}, r"weight_block_size=\(128, 128\), got \(64, 64\)"),
-        ({"weight_block_size": None}, "weight_block_size=.* got None"),
-    ],
-)
-def test_other_fp8_schemes_are_refused(options, message):
-    with pytest.raises(ValueError, match=message):
-        experts_of(fp8_model(**options)[0])(*routing(3, "cpu"))
+def test_fp8_experts_with_a_scale_for_each_projection(device, fused):
+    model, plain = fp8_model(weight_block_size=None, activation_scheme="static")
+    inputs = routing(19, "cpu")
+    result = experts_of(model).to(device)(*(tensor.to(device) for tensor in inputs))
+    assert_close_but_for_activations(result.cpu(), experts_of(plain)(*inputs), "fp8_block")
+    assert fused == {"silu"}
+
+
+def test_other_fp8_schemes_are_refused():
+    with pytest.raises(ValueError, match=r"block_size=\(128, 128\) or None, got \(64, 64\)"):
+        experts_of(fp8_model(weight_block_size=(64, 64))[0])(*routing(3, "cpu"))
+    experts = experts_of(fp8_model()[0])
+    experts.down_proj = torch.nn.Parameter(experts.down_proj.view(torch.int8), requires_grad=False)
+    with pytest.raises(ValueError, match=r"FP4 experts .*load_model"):
+        experts(*routing(3, "cpu"))
 
 
 def test_fp8_experts_that_were_cast_are_refused():
@@ -275,6 +279,7 @@ def test_fp8_experts_that_were_cast_are_refused():
 
 
 PUBLISHED = {"published": {}, "ragged": {"width": 192, "scale_fmt": "ue8m0"}}
+PUBLISHED["tensors"] = {"weight_block_size": None}
 
 
 def experts_in(format, device, dtype):

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import activations
-from transformers.integrations.finegrained_fp8 import FP8Experts
-from transformers.integrations.moe import _default_apply_gate
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from gemm_dispatch.layer_problem import ACTIVATIONS
+from gemm_dispatch.integrations.transformers.gates import activate, fused_activation
 from gemm_dispatch.ops.grouped import group_gemm
 from gemm_dispatch.ops.layer import fused_moe
 from gemm_dispatch.quant.tensor import QuantizedTensor
@@ -25,22 +21,6 @@ GateAndUp = tuple[QuantizedTensor, QuantizedTensor]
 _FP32_EXPONENT = 0x7F800000
 _LEAST_PEAK = 2.0**-8
 """In an fp16 row that reaches this, subnormals err by 2^-17 of the row's largest value at most."""
-
-# By exact type, since a subclass may compute anything.
-_GATED_ACTIVATIONS: dict[type, str] = {
-    torch.nn.SiLU: "silu",
-    activations.SiLUActivation: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-    activations.FastGELUActivation: "gelu_tanh",
-    activations.AccurateGELUActivation: "gelu_tanh",
-}
-_FP8_GATE = FP8Experts._apply_gate
-# All that it reads. Releases keep adding clamps and caps, each of which is off while unset.
-_FP8_GATE_OPTIONS = _FP8_GATE.__code__.co_names
-_GPT_OSS_GATE = GptOssExperts._apply_gate
-_GPT_OSS = ACTIVATIONS["swiglu_oai"]
 
 
 def projection_names(experts: Any) -> tuple[str, str]:
@@ -72,34 +52,20 @@ def run_experts(
     weights = top_k_weights if top_k_weights.dtype == dtype else top_k_weights.float()
 
     inputs = w2, weights, top_k_index
-    if not isinstance(w13, tuple) and (activation := _fused_activation(experts)):
+    can_fuse = not isinstance(w13, tuple) and not _has_post_norm(experts)
+    if can_fuse and (activation := fused_activation(experts)):
         result = fused_moe(
-            hidden, w13, *inputs, activation=activation, w13_bias=w13_bias, w2_bias=w2_bias
+            hidden,
+            cast("Weights", w13),
+            *inputs,
+            activation=activation,
+            w13_bias=w13_bias,
+            w2_bias=w2_bias,
+            weights_on_input=_weighs_inputs(experts),
         )
     else:
         result = _unfused_moe(experts, hidden, w13, *inputs, w13_bias, w2_bias)
     return result if result.dtype == hidden_states.dtype else result.to(hidden_states.dtype)
-
-
-def _fused_activation(experts: Any) -> str | None:
-    """The activation with which `fused_moe` computes what this module does, if there is one."""
-    if _has_post_norm(experts):
-        return None
-    if not experts.has_gate:
-        return "relu2" if type(experts.act_fn) is activations.ReLUSquaredActivation else None
-    gate = _gate_of(experts)
-    if gate is _default_apply_gate and experts.is_concatenated:
-        return _GATED_ACTIVATIONS.get(type(experts.act_fn))
-    if gate is _GPT_OSS_GATE and (experts.alpha, experts.limit) == (_GPT_OSS.alpha, _GPT_OSS.limit):
-        return _GPT_OSS.name
-    if gate is _FP8_GATE and not _has_fp8_gate_options(experts):
-        return _GATED_ACTIVATIONS.get(type(experts.act_fn))
-    return None
-
-
-def _has_fp8_gate_options(experts: Any) -> bool:
-    options = map(experts.__dict__.get, _FP8_GATE_OPTIONS)
-    return any(option is not None and option is not False for option in options)
 
 
 def _has_post_norm(experts: Any) -> bool:
@@ -107,16 +73,8 @@ def _has_post_norm(experts: Any) -> bool:
     return bool(experts.__dict__.get("has_post_expert_norm"))
 
 
-def _gate_of(experts: Any) -> object:
-    return experts.__dict__.get("_apply_gate", type(experts)._apply_gate)
-
-
-def _activate(experts: Any, projected: Tensor) -> Any:
-    if not experts.has_gate:
-        return experts.act_fn(projected)
-    if _gate_of(experts) is _default_apply_gate and not experts.is_concatenated:
-        return experts.act_fn(projected[:, ::2]) * projected[:, 1::2]  # the default takes halves
-    return experts._apply_gate(projected)
+def _weighs_inputs(experts: Any) -> bool:
+    return "weights_on_input" in experts.__dict__
 
 
 def _unfused_moe(
@@ -135,15 +93,16 @@ def _unfused_moe(
     ids, order = topk_ids.masked_fill(is_absent, count).flatten().sort(stable=True)
     ends = torch.searchsorted(ids, torch.arange(count, device=ids.device), right=True)
 
-    x = hidden[order // top_k]
+    x, weights = hidden[order // top_k], topk_weights.flatten()[order, None]
+    weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
+    if _weighs_inputs(experts):
+        x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
     if isinstance(w13, tuple):
         projected = torch.cat([group_gemm(x, half, offsets=ends) for half in w13], dim=1)
     else:
         projected = group_gemm(x, w13, offsets=ends, bias=w13_bias)
-    x, ids = _activate(experts, projected), ids.clamp(max=count - 1)
+    x, ids = activate(experts, projected), ids.clamp(max=count - 1)
 
-    weights = topk_weights.flatten()[order, None]
-    weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
     if w2.dtype == torch.float16 and not _has_post_norm(experts):
         factors = _shrinking_factors(x, weights)
         rows = group_gemm((x * factors).half(), w2, offsets=ends) / factors

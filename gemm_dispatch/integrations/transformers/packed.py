@@ -1,6 +1,6 @@
-"""How an experts module holds quantised weights: as ordinary parameters of its own.
+"""How a module holds quantised weights: as ordinary parameters of its own.
 
-The values keep the plain weights' name in another shape,
+Experts' values keep the plain weights' name in another shape,
 so a plain model refuses them. The scales' name states the format.
 """
 
@@ -23,15 +23,20 @@ from gemm_dispatch.quant.storage import WORD, Layout, as_stored, viewed
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.quant.weights import quantize
 
-_SCALES_KEY = re.compile(r"(.*?)(w13|w2)_scales_(\w+)_(\d+)")
+LINEAR = "packed_weight"
+"""What a `PackedLinear` calls its values."""
+
+_SHORT_NAMES = {"gate_up_proj": "w13", "up_proj": "w13", "down_proj": "w2", LINEAR: "w"}
+_RELEASED = {"fp8_block": (128,), "int8": (0,), "int4": (128, 64, 32), "mxfp4": (32,)}
+_SCALES_KEY = re.compile(r"(.*\.|)(w13|w2|w)_scales_(\w+)_(\d+)")
+
+
+def is_swappable(module: nn.Module) -> bool:
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
 def experts_in(model: nn.Module) -> dict[str, Any]:
-    return {
-        path: module
-        for path, module in model.named_modules()
-        if hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
-    }
+    return {path: module for path, module in model.named_modules() if is_swappable(module)}
 
 
 def is_packed(experts: Any) -> bool:
@@ -44,17 +49,25 @@ def layout_of(experts: Any, name: str) -> Layout:
 
 def part_names(name: str, format: str, group_size: int) -> list[str]:
     # Only the values are named after the projection, or transformers would cut the others like it.
-    short = "w2" if name == "down_proj" else "w13"
+    short = _SHORT_NAMES[name]
     return [
         name,
         *(f"{short}_{part.name}_{format}_{group_size}" for part in FORMATS[format].parts[1:]),
     ]
 
 
-def formats_in(keys: Iterable[str]) -> dict[str, tuple[str, int]]:
-    """The format and group size of each quantised layer in a state dict, by its keys' prefix."""
-    matches = filter(None, map(_SCALES_KEY.fullmatch, keys))
-    return {match[1]: (match[3], int(match[4])) for match in matches}
+def names_of(module: Any, name: str) -> list[str]:
+    """Those of the parameters that hold a projection, packed or not."""
+    return part_names(name, *layout_of(module, name)[:2]) if is_packed(module) else [name]
+
+
+def formats_in(keys: Iterable[str]) -> dict[str, dict[str, tuple[str, int]]]:
+    """A state dict's formats and group sizes, by their module's prefix and then by projection."""
+    found: dict[str, dict[str, tuple[str, int]]] = {}
+    for match in filter(None, map(_SCALES_KEY.fullmatch, keys)):
+        names = (name for name, short in _SHORT_NAMES.items() if short == match[2])
+        found.setdefault(match[1], {}).update(dict.fromkeys(names, (match[3], int(match[4]))))
+    return found
 
 
 def pack(experts: Any, format: str, group_size: int | None) -> None:
@@ -65,43 +78,66 @@ def pack(experts: Any, format: str, group_size: int | None) -> None:
         layout = Layout(format, weights.group_size, plain.shape[1], plain.shape[2])
         hold(experts, name, layout, as_stored(format, weights.parts))
     guard(experts)
-    experts.register_forward_pre_hook(require_our_implementation)
 
 
-def hold(experts: Any, name: str, layout: Layout, stored: Sequence[Tensor]) -> None:
-    delattr(experts, name)
+def reserve(module: Any, name: str, layout: Layout, dtype: torch.dtype, *count: int) -> None:
+    """Gives a model of that dtype the parameters to load into, on the meta device."""
+    nothing = torch.empty(0, layout.n, layout.k, dtype=dtype, device="cpu")
+    parts = quantize(nothing, layout.format, group_size=layout.group_size).parts
+    stored = [
+        torch.empty(*count, *own.shape[1:], dtype=own.dtype, device="meta")
+        for own in as_stored(layout.format, parts)
+    ]
+    if FORMATS[layout.format].casts_scales:  # in fp32 too, which holds any checkpoint's
+        stored[1] = stored[1].to(torch.float32 if dtype == torch.float64 else dtype)
+    hold(module, name, layout, stored)
+    module._is_hf_initialized = True
+
+
+def hold(module: Any, name: str, layout: Layout, stored: Sequence[Tensor]) -> None:
+    if name != LINEAR:
+        delattr(module, name)
     for own_name, tensor in zip(part_names(name, *layout[:2]), stored, strict=True):
-        setattr(experts, own_name, nn.Parameter(tensor, requires_grad=False))
+        setattr(module, own_name, nn.Parameter(tensor, requires_grad=False))
     # A bare tuple, so that pickles name no class for it.
-    vars(experts).setdefault("packed_layouts", {})[name] = tuple(layout)
+    vars(module).setdefault("packed_layouts", {})[name] = tuple(layout)
 
 
 def guard(experts: Any) -> None:
     experts.register_load_state_dict_pre_hook(require_same_format)
+    experts.register_forward_pre_hook(require_our_implementation)
+
+
+def held(module: Any, name: str, dtype: torch.dtype) -> QuantizedTensor:
+    layout = layout_of(module, name)
+    return viewed([getattr(module, own) for own in part_names(name, *layout[:2])], layout, dtype)
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    is_autocast = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_autocast else x.dtype
 
 
 def packed_weights(experts: Any, hidden: Tensor) -> tuple[QuantizedTensor, QuantizedTensor]:
     """Views of the parameters, standing for the dtype in which `hidden` is to be multiplied."""
-    dtype, device = hidden.dtype, hidden.device.type
-    if experts.has_bias:
-        dtype = experts.down_proj_bias.dtype
-    elif device != "meta" and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
+    dtype = experts.down_proj_bias.dtype if experts.has_bias else working_dtype(hidden)
     first, second = projection_names(experts)
-    return _viewed(experts, first, dtype), _viewed(experts, second, dtype)
+    return held(experts, first, dtype), held(experts, second, dtype)
 
 
 def migrated(key: str, values: Tensor, scales: Tensor, layout: Layout) -> list[Tensor]:
     """The parameters for what 0.1.0 saved, whose format shows only in its dtypes and shapes."""
     fitting = [
-        (format.name, size)
-        for format in FORMATS.values()
-        if values.dtype == format.values_dtype and scales.dtype in format.parts[1].dtypes
-        for size in format.group_sizes
+        (name, size)
+        for name, sizes in _RELEASED.items()
+        if values.dtype == FORMATS[name].values_dtype
+        and scales.dtype in FORMATS[name].parts[1].dtypes
+        for size in sizes
         if scales.shape[-1] == blocks(layout.k, size)
     ]
     if layout[:2] not in fitting:
-        found = " or ".join(_described(*each) for each in fitting)
+        found = " or ".join(described(*each) for each in fitting)
         raise _mismatch(key, found or "of another size or format", layout)
     return as_stored(layout.format, (values, scales))
 
@@ -110,18 +146,17 @@ def migrated(key: str, values: Tensor, scales: Tensor, layout: Layout) -> list[T
 def require_our_implementation(experts: Any, inputs: object) -> None:
     if (chosen := experts.config._experts_implementation) != IMPLEMENTATION:
         raise ValueError(
-            f"experts from quantize_experts need experts_implementation={IMPLEMENTATION!r}, "
-            f"got {chosen!r}"
+            f"packed experts need experts_implementation={IMPLEMENTATION!r}, got {chosen!r}"
         )
 
 
 def require_same_format(experts: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Runs before a state dict is loaded, and brings one of 0.1.0 up to date."""
-    saved = formats_in(key for key in state if key.startswith(prefix)).get(prefix)
+    saved = formats_in(key for key in state if key.startswith(prefix)).get(prefix, {})
     for name in projection_names(experts):
         key, layout = prefix + name, layout_of(experts, name)
-        if saved not in (None, layout[:2]):
-            raise _mismatch(key, _described(*saved), layout)
+        if saved.get(name) not in (None, layout[:2]):
+            raise _mismatch(key, described(*saved[name]), layout)
         if key in state and state[key].dtype != WORD:
             raise _mismatch(key, str(state[key].dtype), layout)
         if f"{key}.values" in state and f"{key}.scales" in state:
@@ -131,16 +166,11 @@ def require_same_format(experts: Any, state: dict[str, Any], prefix: str, *_: ob
             )
 
 
-def _viewed(experts: Any, name: str, dtype: torch.dtype) -> QuantizedTensor:
-    layout = layout_of(experts, name)
-    return viewed([getattr(experts, own) for own in part_names(name, *layout[:2])], layout, dtype)
-
-
-def _described(format: str, group_size: int) -> str:
+def described(format: str, group_size: int) -> str:
     return FORMATS[format].label(group_size) if format in FORMATS else format
 
 
 def _mismatch(key: str, found: str, layout: Layout) -> RuntimeError:
     return RuntimeError(
-        f"{key} is {found} in the state dict, but {_described(*layout[:2])} in the model"
+        f"{key} is {found} in the state dict, but {described(*layout[:2])} in the model"
     )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from safetensors import safe_open
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -16,14 +16,26 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.integrations.transformers import packed
-from gemm_dispatch.integrations.transformers.layer import IMPLEMENTATION, projection_names
+from gemm_dispatch.integrations.transformers.adapted import adapt
+from gemm_dispatch.integrations.transformers.checkpoint import Header, read_headers
+from gemm_dispatch.integrations.transformers.layer import (
+    IMPLEMENTATION,
+    plain_weights,
+    projection_names,
+)
+from gemm_dispatch.integrations.transformers.linear import PackedLinear
+from gemm_dispatch.quant.storage import Layout
+
+Formats = Mapping[str, tuple[str, int]]
+_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def mark_configs(model: nn.Module) -> None:
     """Makes a saved `model` ask for `Loader`, and fail to load where that is not registered."""
     layers = list(filter(packed.is_packed, packed.experts_in(model).values()))
-    formats = {packed.layout_of(experts, "down_proj")[:2] for experts in layers}
+    formats = {layout[:2] for experts in layers for layout in experts.packed_layouts.values()}
     for owner in [model, *layers] if isinstance(model, PreTrainedModel) else layers:
         earlier = dict(getattr(owner.config, "quantization_config", None) or {})
         if earlier.get("quant_method", IMPLEMENTATION) != IMPLEMENTATION:
@@ -53,37 +65,45 @@ class Config(QuantizationConfigMixin):
 
 
 class Loader(HfQuantizer):
-    """Gives the experts that a checkpoint holds quantised the parameters to load them into."""
+    """Gives the modules that a checkpoint holds packed the parameters to load them into."""
 
     requires_calibration = True  # which is how transformers says "only from a checkpoint"
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         # Or transformers would leave each tensor that it renames in the checkpoint's dtype.
         self.pre_quantized = False
-        saved = _saved_formats(model, kwargs["checkpoint_files"])
-        self._shapes: dict[str, Sequence[int]] = {}
-        for path, experts in packed.experts_in(model).items():
-            names = list(projection_names(experts))
-            if path in saved:
-                format, group_size = saved[path]
-                packed.pack(experts, format, group_size or None)
-                experts._is_hf_initialized = True
-                names = [
-                    own for name in names for own in packed.part_names(name, format, group_size)
-                ]
-            self._shapes |= {f"{path}.{name}": getattr(experts, name).shape for name in names}
+        if not kwargs["checkpoint_files"]:
+            raise ValueError("quantised experts load from a folder, or through load_state_dict")
+        adapt(model)
+        self._prepare(model, kwargs["checkpoint_files"])
+        self._shapes = {key: tensor.shape for key, tensor in model.named_parameters()}
+
+    def _prepare(self, model: Any, files: list[str]) -> None:
+        headers = read_headers(files)
+        saved, first = packed.formats_in(headers), Path(files[0])
+        is_beside_shards = first.with_name(SAFE_WEIGHTS_INDEX_NAME).exists()
+        if not saved and first.name == SAFE_WEIGHTS_NAME and is_beside_shards:
+            raise ValueError(
+                f"{first} is left from before the model was quantised and saved in shards, and "
+                "transformers would load it instead of them; remove it"
+            )
+        for path, prefix in _paths(model, saved).items():
+            _reserve(model, path, prefix, saved[prefix], headers)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         # Under a quantiser, transformers fills in what is missing and may not compare shapes.
         for key, shape in self._shapes.items():
-            loaded = model.get_parameter(key)
-            if not loaded.is_meta and not getattr(loaded, "_is_hf_initialized", False):
+            loaded, owner = model.get_parameter(key), model.get_submodule(key.rpartition(".")[0])
+            is_loaded = loaded.is_meta or getattr(loaded, "_is_hf_initialized", False)
+            if not is_loaded and (packed.is_swappable(owner) or packed.is_packed(owner)):
                 raise ValueError(f"the checkpoint lacks {key}")
             if loaded.shape != shape:
                 raise ValueError(f"{key} must have shape {list(shape)}, got {list(loaded.shape)}")
         # As `quantize_experts` leaves it. With a quantiser it would refuse `half` and `float`.
         self.remove_quantization_config(model)  # type: ignore[no-untyped-call, unused-ignore]
-        mark_configs(model)
+        if any(map(packed.is_packed, model.modules())):
+            mark_configs(model)
+            model._weight_conversions = []  # saving would cut packed weights up like plain ones
 
     def is_serializable(self) -> bool:
         return True
@@ -93,34 +113,46 @@ class Loader(HfQuantizer):
         return False
 
 
-def _saved_formats(model: Any, files: Sequence[str] | None) -> dict[str, tuple[str, int]]:
-    """`packed.formats_in` the checkpoint, by the paths that `model` gives its layers."""
-    if not files:
-        raise ValueError("quantised experts load from a folder, or through load_state_dict")
-    keys: list[str] = []
-    for file in files:
-        with safe_open(file, framework="pt") as tensors:
-            keys += tensors.keys()
-    saved, first = packed.formats_in(keys), Path(files[0])
-    is_beside_shards = first.with_name(SAFE_WEIGHTS_INDEX_NAME).exists()
-    if not saved and first.name == SAFE_WEIGHTS_NAME and is_beside_shards:
-        raise ValueError(
-            f"{first} is left from before the model was quantised and saved in shards, and "
-            "transformers would load it instead of them; remove it"
-        )
-
+def _paths(model: Any, saved: Mapping[str, Formats]) -> dict[str, str]:
+    """The prefixes in the checkpoint, by the paths that `model` gives their modules."""
     renamings = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)]
-    own_keys, formats = model.state_dict(), {}
-    for prefix, format in saved.items():
-        # The layer's place shows by a key that the plain model has too.
+    own_keys, paths = model.state_dict(), {}
+    for prefix, formats in saved.items():
+        # The module's place shows by a key that the plain model has too.
+        name = "weight" if packed.LINEAR in formats else "down_proj"
         for candidates in (renamings, []):
             key, _ = rename_source_key(
-                f"{prefix}down_proj", candidates, [], model.base_model_prefix, own_keys
+                prefix + name, candidates, [], model.base_model_prefix, own_keys
             )
             if key in own_keys:
-                formats[key.removesuffix(".down_proj")] = format
+                paths[key.removesuffix(f".{name}")] = prefix
                 break
-    return formats
+    return paths
+
+
+def _reserve(
+    model: Any, path: str, prefix: str, formats: Formats, headers: Mapping[str, Header]
+) -> None:
+    module = model.get_submodule(path)
+    if packed.LINEAR in formats:
+        dtype, count, sizes = module.weight.dtype, [], {packed.LINEAR: module.weight.shape}
+        model.set_submodule(path, module := PackedLinear(module))
+    else:
+        (first, second), dtype = projection_names(module), module.down_proj.dtype
+        *count, hidden, width = plain_weights(module, second).shape
+        if first not in formats or second not in formats:
+            raise ValueError(f"the checkpoint lacks scales for {path}")
+        # `load_model` pads a gate and an up that were published with blocks of their own.
+        block, values = FORMATS[formats[first][0]].block_rows, headers.get(prefix + first)
+        if values and values.shape[1:2] == [2 * block * blocks(width, block)]:
+            width = block * blocks(width, block)
+        sizes = {first: ((1 + module.has_gate) * width, hidden), second: (hidden, width)}
+        packed.guard(module)
+    for name, size in sizes.items():
+        packed.reserve(module, name, Layout(*formats[name], *size), dtype, *count)
+        scales = packed.names_of(module, name)[1]
+        if dtype.itemsize > 2 and (half := _HALF_DTYPES.get(headers[prefix + scales].dtype)):
+            getattr(module, scales).data = getattr(module, scales).to(half)
 
 
 register_quantization_config(IMPLEMENTATION)(Config)

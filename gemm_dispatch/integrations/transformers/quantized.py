@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.integrations.transformers import packed
+from gemm_dispatch.integrations.transformers.adapted import adapt
 from gemm_dispatch.integrations.transformers.layer import IMPLEMENTATION, projection_names
 from gemm_dispatch.integrations.transformers.pretrained import mark_configs
 from gemm_dispatch.quant import checks, storage
@@ -23,6 +25,8 @@ def quantize_experts(model: nn.Module, format: str, *, group_size: int | None = 
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     checks.require_group_size(checks.format_named(format), group_size)
+    if isinstance(model, PreTrainedModel):
+        adapt(model)
     layers = packed.experts_in(model)
     if not layers:
         raise ValueError(f"{type(model).__name__} has no experts that transformers can swap")
@@ -90,5 +94,5 @@ def _convert(experts: Any) -> None:
     for name in projection_names(experts):
         old = getattr(experts, name)
         packed.hold(experts, name, old.layout, (old.values, old.scales))
-    packed.guard(experts)
+    experts.register_load_state_dict_pre_hook(packed.require_same_format)
     mark_configs(experts)
