@@ -4,37 +4,34 @@ import json
 import sys
 from pathlib import Path
 
-import torch
 from vllm import LLM, SamplingParams
 
-FORCED, STEPS = 7, 8
 
-
-def log_probabilities(engine):
-    """Of prompts' own tokens, and of one that decode is made to repeat, alone and in a batch."""
-    prompts = torch.randint(512, (4, 100), generator=torch.Generator().manual_seed(0)).tolist()
+def log_probabilities(engine, batches, forced, steps):
+    """Of prompts' own tokens, and of one that decode is made to repeat."""
     options = SamplingParams(
-        max_tokens=STEPS, prompt_logprobs=0, logprobs=0, allowed_token_ids=[FORCED], ignore_eos=True
+        max_tokens=steps, prompt_logprobs=0, logprobs=0, allowed_token_ids=[forced], ignore_eos=True
     )
     found = []
-    for batch in (prompts[:1], prompts):
+    for batch in batches:
         for result in engine.generate([{"prompt_token_ids": ids} for ids in batch], options):
-            steps = *result.prompt_logprobs[1:], *result.outputs[0].logprobs
-            tokens = *result.prompt_token_ids[1:], *[FORCED] * STEPS
-            found += [step[token].logprob for step, token in zip(steps, tokens, strict=True)]
+            scores = *result.prompt_logprobs[1:], *result.outputs[0].logprobs
+            tokens = *result.prompt_token_ids[1:], *[forced] * steps
+            found += [step[token].logprob for step, token in zip(scores, tokens, strict=True)]
     return found
 
 
 if __name__ == "__main__":
     arguments = json.loads(sys.argv[1])
+    asked = arguments.pop("asked")
     engine = LLM(**arguments)
-    runs = [log_probabilities(engine)]
+    runs = [log_probabilities(engine, *asked)]
     if arguments.get("enable_sleep_mode"):
         engine.sleep(level=1)
         engine.wake_up()
-        runs.append(log_probabilities(engine))
+        runs.append(log_probabilities(engine, *asked))
         engine.sleep(level=2)  # which forgets the weights
         engine.wake_up()
         engine.collective_rpc("reload_weights")
-        runs.append(log_probabilities(engine))
+        runs.append(log_probabilities(engine, *asked))
     Path(sys.argv[2]).write_text(json.dumps(runs))

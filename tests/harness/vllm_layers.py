@@ -7,10 +7,11 @@ import itertools
 import json
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from vllm import EngineArgs, ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
@@ -18,20 +19,19 @@ from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import layer as factories
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
-from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization import get_quantization_config, moe_wna16
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from gemm_dispatch.integrations.vllm import eligibility, install, takeover
+from gemm_dispatch.integrations.engines import eligibility
+from gemm_dispatch.integrations.vllm import install, takeover
 from gemm_dispatch.integrations.vllm.method import OurKernels
-from harness import choose, make_layer
 from harness.cards import H100
-from harness.published import CONFIGS, expert_tensors, publish
+from harness.published import CONFIGS
+from harness.published_layers import DEVICE, EXPERTS, HIDDEN, INNER, PublishedLayer
 from harness.published_models import config_of, save_config
 
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-EXPERTS, HIDDEN, INNER = 4, 256, 512
 _NUMBERS = itertools.count()
 _FACTORY = getattr(factories, "FusedMoEFactory", None) or factories.FusedMoE
 
@@ -71,19 +71,32 @@ def engine():
                 type(current_platform), "num_compute_units", lambda *_: H100.multiprocessors
             )
         install()
-        takeover._unreported.clear()
+        takeover.tally.clear()
         with set_forward_context(None, config):
             yield config
 
 
+def _method_for(quantization):
+    if quantization.get("sym") is False:
+        return "moe_wna16"
+    return (
+        "modelopt_fp4"
+        if "FP4" in quantization.get("quant_algo", "")
+        else quantization["quant_method"]
+    )
+
+
 def build(quantization, top_k=2, parallel=None, inner=INNER, **options):
     """Returns vLLM's `RoutedExperts`. `parallel` changes fields of this rank's parallel config."""
+    published = quantization
     if quantization:
-        reader = get_quantization_config(quantization["quant_method"])
+        reader = get_quantization_config(_method_for(quantization))
         quantization = reader.from_config(json.loads(json.dumps(quantization)))
     make = FusedMoEParallelConfig.make
     prefix = f"model.layers.{next(_NUMBERS)}.mlp.experts"
     with pytest.MonkeyPatch.context() as patch, DEVICE:
+        model = _engine_config().model_config.model_arch_config
+        patch.setattr(model, "quantization_config", published)
         patch.setattr(
             FusedMoEParallelConfig,
             "make",
@@ -97,38 +110,20 @@ def is_ours(layer):
     return isinstance(layer.quant_method, OurKernels)
 
 
-class Checkpoint:
-    """One layer on disk. `case` is its weights as we hold them, with some tokens."""
-
-    def __init__(self, kind, tokens=9, top_k=2, seed=0, activation="silu"):
-        self.kind, self.path = kind, Path(tempfile.mkdtemp(), "model.safetensors")
-        self.options = {"top_k": top_k, "activation": activation}
-        if is_gpt_oss := kind == "gpt-oss":
-            self.options |= {"activation": "swigluoai", "has_bias": True}
-        ours = eligibility.OUR_ACTIVATIONS[self.options["activation"]]
-        ids, bias = choose(tokens, top_k, EXPERTS), "row" if is_gpt_oss else None
-        sizes = EXPERTS, HIDDEN, INNER
-        case = make_layer(torch.device("cpu"), ids, *sizes, activation=ours, bias=bias, seed=seed)
-        case = case.map(torch.clone)
-        if is_gpt_oss:
-            tensors = {"w13_bias": case.w13_bias, "w2_bias": case.w2_bias}
-            for name in ("w13", "w2"):
-                parts, packed = publish(kind, getattr(case, name))
-                tensors |= {f"{name}_{suffix}": part for suffix, part in parts.items()}
-                case = case.but(**{name: packed})
-        else:
-            tensors, w13, w2 = expert_tensors(kind, case.w13, case.w2)
-            case = case.but(w13=w13, w2=w2)
-        save_file(tensors, self.path)
-        self.case = case.map(lambda tensor: tensor.to(DEVICE))
-
+class Checkpoint(PublishedLayer):
     def build(self, **options):
-        return build(CONFIGS[self.kind], **self.options | options)
+        if self.kind == "gpt-oss":
+            options = {"activation": "swigluoai", "has_bias": True} | options
+        return build(CONFIGS[self.kind], self.case.ids.shape[1], **options)
 
     def load_into(self, layer):
         tensors = load_file(self.path)
         if self.kind != "gpt-oss":
-            return list(layer.load_weights(tensors.items()))
+            with pytest.MonkeyPatch.context() as patch:  # that loader asks the world for its rank
+                patch.setattr(moe_wna16, "get_tp_group", lambda: SimpleNamespace(device=DEVICE))
+                rank = layer.moe_config.tp_rank
+                patch.setattr(moe_wna16, "get_tensor_model_parallel_rank", lambda: rank)
+                return list(layer.load_weights(tensors.items()))
         for name, tensor in tensors.items():  # as that model's own loader does
             parameter = getattr(layer, name)
             parameter.weight_loader(parameter, tensor, name, None, None)

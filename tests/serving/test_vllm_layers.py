@@ -1,19 +1,31 @@
 """Layers that vLLM builds and loads, on our kernels."""
 
 import dataclasses
+import math
 import re
 
 import pytest
 import torch
 from harness import make_layer, vllm_layers
 from harness.published import CONFIGS, compressed, expert_tensors, int4
+from harness.published_layers import (
+    DEVICE,
+    EXPERTS,
+    HIDDEN,
+    INNER,
+    addresses,
+    assert_held_once,
+    assert_is_ours,
+    splits,
+)
 from harness.reference import assert_equal
-from harness.vllm_layers import DEVICE, EXPERTS, HIDDEN, INNER, Checkpoint, build, is_ours
+from harness.vllm_layers import Checkpoint, build, is_ours
 from vllm.model_executor.layers.fused_moe import (
     RoutedExperts,
     UnquantizedFusedMoEMethod,
     modular_kernel,
 )
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
 )
@@ -21,7 +33,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.model_loader import reload
 
-from gemm_dispatch import batch_invariant, quantize_activations, settings
+from gemm_dispatch import Activation, batch_invariant, quantize_activations, settings
+from gemm_dispatch.integrations.engines import eligibility as any_engine
 from gemm_dispatch.integrations.vllm import eligibility, method, takeover
 
 pytestmark = [pytest.mark.gpu] * (DEVICE.type == "cuda")
@@ -38,7 +51,9 @@ def engine():
 def logged(monkeypatch):
     lines = []
     for level in ("info", "warning"):
-        monkeypatch.setattr(takeover.logger, level, lambda text, *args: lines.append(text % args))
+        monkeypatch.setattr(
+            takeover.tally.logger, level, lambda text, *args: lines.append(text % args)
+        )
     return lines
 
 
@@ -46,15 +61,12 @@ def logged(monkeypatch):
 def test_a_checkpoint_loads_right_and_is_held_once(kind, logged):
     checkpoint = Checkpoint(kind)
     layer = checkpoint.build()
-    allocated = {parameter.data_ptr() for parameter in layer.parameters()}
+    allocated = set(addresses(layer))
     checkpoint.load_into(layer)
     layer.quant_method.process_weights_after_loading(layer)
     checkpoint.case.check(checkpoint.run(layer))
-    assert logged == ["gemm_dispatch runs 1 of 1 expert layers"]
-
-    assert {parameter.data_ptr() for parameter in layer.parameters()} <= allocated
-    for weights in layer.quant_method.weights.operands()[:2]:
-        assert {part.data_ptr() for part in getattr(weights, "parts", [weights])} <= allocated
+    assert_is_ours(logged, kind)
+    assert_held_once(layer.quant_method.weights.operands(), layer, allocated)
 
 
 MXFP4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}
@@ -87,31 +99,53 @@ def test_mxfp4_with_gate_and_up_apart(quantization, values):
     case.check(layer.forward_modular(case.hidden, case.weights, case.ids))
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "swigluoai"])
-def test_gated_activations(activation):
-    checkpoint = Checkpoint("bf16", activation=activation)
-    checkpoint.case.check(checkpoint.run(checkpoint.layer()))
+CONSTANTS = {"swiglu_alpha": 1.5, "swiglu_limit": 2.0, "swiglu_beta": -0.5}
+SITU = {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+
+
+@pytest.mark.parametrize(
+    "theirs, options, ours",
+    [
+        ("gelu", {}, "gelu"),
+        ("gelu_tanh", {}, "gelu_tanh"),
+        ("swigluoai", {}, "swiglu_oai"),
+        ("swigluoai", CONSTANTS, Activation("silu", "interleaved", 1.5, 2, -0.5)),
+        ("swigluoai_uninterleave", CONSTANTS, Activation("silu", "halves", 1.5, 2, -0.5)),
+        ("silu", {"swiglu_limit": 2.0}, Activation("silu", limit=2)),
+        ("swiglustep", {}, Activation("silu_then_clamp", limit=7)),
+        ("swiglustep", {"swiglu_limit": 2.0}, Activation("silu_then_clamp", limit=2)),
+        ("situ", SITU, Activation("situ", limit=4, up_limit=25)),
+        ("situ", {"activation_situ_beta": 2.0}, Activation("situ", limit=2, up_limit=math.inf)),
+    ],
+)
+def test_gated_activations(theirs, options, ours):
+    if theirs.upper() not in MoEActivation.__members__:
+        pytest.skip(f"this vLLM has no {theirs}")
+    checkpoint = Checkpoint("bf16")
+    result = checkpoint.run(checkpoint.layer(activation=theirs, **options))
+    assert_equal(result, checkpoint.case(activation=ours))
+
+
+NO_GATE = {"ckpt_names": ("up_proj", "down_proj", None)}
 
 
 def test_relu2_without_a_gate():
     case = make_layer(DEVICE, [[0, 3]], EXPERTS, HIDDEN, INNER, activation="relu2")
-    layer = build(None, activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None))
+    layer = build(None, activation="relu2_no_mul", **NO_GATE)
     layer.w13_weight.copy_(case.w13), layer.w2_weight.copy_(case.w2)
     layer.quant_method.process_weights_after_loading(layer)
     case.check(layer.forward_modular(case.hidden, case.weights, case.ids))
 
 
-@pytest.mark.parametrize("kind", sorted(CONFIGS.keys() - {"gpt-oss"}))
-@pytest.mark.parametrize("split", ["tp", "ep"])
+@pytest.mark.parametrize("kind, split", splits(CONFIGS))
 def test_two_ranks_add_up_to_the_layer(kind, split):
-    checkpoint, total = Checkpoint(kind), 0
+    checkpoint, results = Checkpoint(kind), []
     for rank in range(2):
         parallel = {f"{split}_size": 2, f"{split}_rank": rank, "use_ep": split == "ep"}
         layer = checkpoint.layer(parallel=parallel)
         assert is_ours(layer) and layer.local_num_experts == EXPERTS // (1 + (split == "ep"))
-        total += checkpoint.run(layer).double()
-    exact = checkpoint.case.reference.exact
-    assert (total - exact).norm() / exact.norm() < (0.04 if "8" in kind else 0.008)
+        results.append(checkpoint.run(layer))
+    checkpoint.check_sum_of_ranks(results)
 
 
 def test_mxfp4_shards_are_padded_only_to_whole_groups():
@@ -125,12 +159,11 @@ def test_mxfp4_shards_are_padded_only_to_whole_groups():
     assert is_ours(layer) and layer.w2_weight.shape == (EXPERTS, HIDDEN, 736 // 2)
 
 
-@pytest.mark.parametrize("kind", ["bf16", "int4"])
+@pytest.mark.parametrize("kind", ["bf16", "fp8 by channel", "int4"])
 def test_routing_weights_on_the_input(kind):
-    checkpoint = Checkpoint(kind, top_k=1)
-    case, layer = checkpoint.case, checkpoint.layer(apply_router_weight_on_input=True)
-    weighted = case.hidden * case.weights.to(case.hidden.dtype)
-    case.but(hidden=weighted, weights=torch.ones_like(case.weights)).check(checkpoint.run(layer))
+    checkpoint = Checkpoint(kind)
+    layer = checkpoint.layer(apply_router_weight_on_input=True)
+    checkpoint.case.but(weights_on_input=True).check(checkpoint.run(layer))
 
 
 def travelling(rows, quant_config):
@@ -175,6 +208,10 @@ class BuffersCarrier(MoEPrepareAndFinalizeNoDPEPModular):
 def test_an_all_to_all_carries_the_tokens(kind, carrier, monkeypatch):
     monkeypatch.setattr(method, "maybe_make_prepare_finalize", lambda *_, **__: carrier())
     checkpoint = Checkpoint(kind)
+    if kind == "fp8 ue8m0":  # the tokens' scales are then the carrier's
+        tokens = quantize_activations(checkpoint.case.hidden, "fp8_block")
+        tokens.format = checkpoint.case.w13.format
+        return checkpoint.case.but(hidden=tokens).check(checkpoint.run(checkpoint.layer()))
     checkpoint.case.check(checkpoint.run(checkpoint.layer()))
 
 
@@ -203,7 +240,7 @@ def test_a_reload_writes_where_a_graph_reads(kind, way, engine):
     first.load_into(layer)
     layer.quant_method.process_weights_after_loading(layer)
     first.run(layer)
-    addresses = [parameter.data_ptr() for parameter in layer.parameters()]
+    before = addresses(layer)
 
     if way == "direct":
         direct.begin_direct_reload(model)
@@ -214,7 +251,7 @@ def test_a_reload_writes_where_a_graph_reads(kind, way, engine):
         second.load_into(layer)
         reload.finalize_layerwise_reload(model, engine.model_config)
     second.case.check(second.run(layer))
-    assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
+    assert addresses(layer) == before
 
 
 def test_vllms_batch_invariant_mode_is_ours(monkeypatch):
@@ -243,20 +280,15 @@ class OwnRoutedExperts(RoutedExperts):
     pass
 
 
-FP8_BY_TENSOR = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-
-
 @pytest.mark.parametrize(
     "quantization, options, reason",
     [
-        (FP8_BY_TENSOR, {}, "FP8 only in blocks of 128"),
         (None, {"quant_config": OwnConfig(True)}, "no format for OwnMethod"),
-        (int4(symmetric=False), {}, "no zero points"),
-        (int4(num_bits=8), {}, "no 8-bit weights"),
-        (int4(group_size=256), {}, "only in groups of"),
-        (None, {"swiglu_limit": 10.0}, "no silu with swiglu_limit 10.0"),
-        (None, {"activation": "swigluoai", "swiglu_alpha": 1.5}, "swiglu_alpha 1.5"),
-        (None, {"activation": "swiglustep"}, "no activation swiglustep"),
+        (int4(num_bits=8), {}, "num_bits=8"),
+        (int4(group_size=256), {}, "group_size=256"),
+        (None, {"activation": "gelu", "swiglu_limit": 10.0}, "no gelu with swiglu_limit 10.0"),
+        (None, {"swiglu_limit": -1.0}, "limit must be positive"),
+        (None, {"activation": "gelu_no_mul"} | NO_GATE, "no activation gelu_no_mul"),
         (None, {"params_dtype": torch.float32}, "in bfloat16 or float16"),
         (None, {"inner": 100}, "no intermediate size of 100"),
         (None, {"intermediate_pad": 64}, "intermediate_pad is 64"),
@@ -288,7 +320,7 @@ def test_so_does_one_in_an_engine_that_we_cannot_serve(engine, monkeypatch):
     assert "all-to-all deepep_v2" in reason(moe_parallel_config=parallel)
     assert "LoRA" in reason(is_lora_enabled=True)
     assert reason(moe_backend="triton") == "moe_backend is triton"
-    monkeypatch.setattr(eligibility, "has_tuned_kernels", lambda: False)
+    monkeypatch.setattr(any_engine, "has_tuned_kernels", lambda: False)
     assert "no tuned kernels" in reason()
     monkeypatch.setattr(engine.offload_config.uva, "cpu_offload_gb", 1)
     assert "offloaded" in reason()

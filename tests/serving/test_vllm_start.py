@@ -36,7 +36,7 @@ def test_without_it_nothing_is_imported():
 
 
 def test_hooks_that_differ_stop_the_start(entry_point, monkeypatch):
-    hooks.require_hooks()
+    hooks.HOOKS.require()
     monkeypatch.setenv("GEMM_DISPATCH_VLLM", "1")
     monkeypatch.setattr(FusedMoEMethodBase, "apply", lambda self, layer, x, no_combine: None)
     monkeypatch.delattr(all2all_utils, "maybe_make_prepare_finalize")

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from vllm import envs
 from vllm.config import get_current_vllm_config
 
-from gemm_dispatch import available_backends
-from gemm_dispatch.integrations.vllm.schemes import Scheme, Unsupported
-from gemm_dispatch.layer_problem import ACTIVATIONS
-from gemm_dispatch.problem import HALF_DTYPES
+from gemm_dispatch.formats import FORMATS, blocks
+from gemm_dispatch.integrations.engines.eligibility import require_defaults, require_kernels
+from gemm_dispatch.integrations.engines.schemes import Scheme, Unsupported
+from gemm_dispatch.integrations.vllm.activations import activation_of
 
-OUR_ACTIVATIONS = {
-    "silu": "silu",
-    "gelu": "gelu",
-    "gelu_tanh": "gelu_tanh",
-    "relu2_no_mul": "relu2",  # vLLM's `relu2` has a gate
-    "swigluoai": "swiglu_oai",
-}
 _LAYER_CLASSES = "RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts"
 """Those that differ only in how they load."""
 _ALL_TO_ALLS = (
@@ -35,6 +27,7 @@ _HANDLED_FIELDS = frozenset(
     num_experts experts_per_token num_local_experts num_logical_experts device in_dtype has_bias
     hidden_dim hidden_dim_unpadded intermediate_size intermediate_size_per_partition
     intermediate_size_per_partition_unpadded activation swiglu_limit swiglu_alpha swiglu_beta
+    activation_situ_beta activation_situ_linear_beta
     moe_parallel_config elastic_ep_max_dp_size max_num_tokens max_capture_size
     routing_method router_logits_dtype has_hash_routing shared_expert_prefix skip_final_all_reduce
     require_decomposed_backend require_partial_expert_execution require_routing_replay_capture
@@ -43,8 +36,10 @@ _HANDLED_FIELDS = frozenset(
 """Of `FusedMoEConfig`: we honour them, or vLLM does around us. Any other must have its default."""
 
 
-def has_tuned_kernels() -> bool:
-    return "hopper" in available_backends()
+def padded(inner: int, scheme: Scheme) -> int:
+    """gpt-oss's loader cuts shards between groups."""
+    (multiple,) = FORMATS["mxfp4"].group_sizes if scheme.format == "mxfp4" else (1,)
+    return multiple * blocks(inner, multiple)
 
 
 def require_supported(layer: Any, scheme: Scheme) -> None:
@@ -53,43 +48,13 @@ def require_supported(layer: Any, scheme: Scheme) -> None:
         raise Unsupported(f"the model has a layer of its own, {type(layer).__name__}")
     if config.is_lora_enabled:
         raise Unsupported("we run no LoRA")
-    _require_default_options(config)
-    _require_activation(layer)
-    _require_sizes(layer, scheme)
+    require_defaults(config, _HANDLED_FIELDS)
+    activation_of(layer)
     _require_engine(config.moe_parallel_config)
-    if not has_tuned_kernels():
-        raise Unsupported("we have no tuned kernels here; see `python -m gemm_dispatch`")
-
-
-def _require_default_options(config: Any) -> None:
-    for field in dataclasses.fields(config):
-        value = getattr(config, field.name)
-        if field.name not in _HANDLED_FIELDS and value not in (None, field.default):
-            raise Unsupported(f"{field.name} is {value}")
-
-
-def _require_activation(layer: Any) -> None:
-    name = layer.activation.value
-    if name not in OUR_ACTIVATIONS:
-        raise Unsupported(f"we have no activation {name}")
-    ours = ACTIVATIONS[OUR_ACTIVATIONS[name]]
-    constants = {"swiglu_limit": ours.limit, "swiglu_alpha": ours.alpha, "swiglu_beta": ours.offset}
-    for option, own in constants.items():
-        for holder in (layer, layer.moe_config):
-            if (value := getattr(holder, option)) not in (None, own):
-                raise Unsupported(f"we have no {name} with {option} {value}")
-
-
-def _require_sizes(layer: Any, scheme: Scheme) -> None:
-    config = layer.moe_config
-    if config.in_dtype not in HALF_DTYPES or layer.params_dtype != config.in_dtype:
-        raise Unsupported("our tuned kernels take a model in bfloat16 or float16")
-    # A block of FP8 must not hold both gate and up. MXFP4's shards are padded.
-    multiple = {None: 8, "fp8_block": 128, "mxfp4": 1}.get(scheme.format, 32)
-    if config.hidden_dim % (32 if scheme.format else 8):
-        raise Unsupported(f"our tuned kernels take no hidden size of {config.hidden_dim}")
-    if (size := config.intermediate_size_per_partition) % multiple:
-        raise Unsupported(f"our tuned kernels take no intermediate size of {size} in this format")
+    inner = padded(config.intermediate_size_per_partition, scheme)
+    require_kernels(scheme, layer.params_dtype, config.hidden_dim, inner)
+    if layer.params_dtype != config.in_dtype:
+        raise Unsupported("the layer's dtype is not the model's")
 
 
 def _require_engine(parallel: Any) -> None:

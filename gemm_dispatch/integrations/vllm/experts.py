@@ -17,9 +17,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceNoOP,
 )
 
-from gemm_dispatch import QuantizedTensor, batch_invariant, fused_moe, masked_moe
-from gemm_dispatch.integrations.vllm.eligibility import OUR_ACTIVATIONS
-from gemm_dispatch.integrations.vllm.weights import Weights
+from gemm_dispatch import Activation, batch_invariant, fused_moe, masked_moe
+from gemm_dispatch.integrations.engines.weights import Weights
 
 Shape = tuple[int, ...]
 
@@ -30,21 +29,17 @@ class _Experts(FusedMoEExpertsModular):
     _supports_quant_scheme = _supports_activation = staticmethod(lambda *_: True)
     _supports_parallel_config = _supports_batch_invariance = staticmethod(lambda *_: True)
 
-    def __init__(self, weights: Weights, moe_config: Any, quant_config: Any, **sizes: int) -> None:
-        super().__init__(moe_config, quant_config, **sizes)
-        self._weights, self._activation = weights, OUR_ACTIVATIONS[moe_config.activation.value]
+    def __init__(
+        self, weights: Weights, activation: Activation, *configs: Any, **sizes: int
+    ) -> None:
+        super().__init__(*configs, **sizes)
+        self._weights, self._activation = weights, activation
         self._mode = batch_invariant if envs.VLLM_BATCH_INVARIANT else contextlib.nullcontext
 
     def run(self, op: Any, hidden: Any, *routing: Tensor, **options: Any) -> Tensor:
         w13, w2, biases = self._weights.operands()
         with self._mode():
             return op(hidden, w13, w2, *routing, activation=self._activation, **biases, **options)  # type: ignore[no-any-return]
-
-    def _received(self, values: Tensor, scales: Tensor | None) -> Tensor | QuantizedTensor:
-        if scales is None:
-            return values
-        meaning = values.shape[-1], self.moe_config.in_dtype, self.block_shape[1], 1
-        return QuantizedTensor.of_parts("fp8_block", (values, scales), *meaning)
 
 
 class GemmDispatchExperts(_Experts):
@@ -70,7 +65,8 @@ class GemmDispatchExperts(_Experts):
         apply_router_weight_on_input: bool,
         **_: Any,
     ) -> None:
-        hidden = self._received(hidden_states, a1q_scale)
+        hidden = self._weights.received(hidden_states, a1q_scale)
+        # If so, the all-to-all has applied them.
         weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
         self.run(fused_moe, hidden, weights, topk_ids, expert_map=expert_map, out=output)
 
@@ -97,7 +93,7 @@ class GemmDispatchMaskedExperts(_Experts):
         expert_tokens_meta: Any,
         **_: Any,
     ) -> None:
-        hidden = self._received(hidden_states, a1q_scale)
+        hidden = self._weights.received(hidden_states, a1q_scale)
         # If every rank sends as many tokens as this one.
         rows = topk_ids.numel() * self.num_dispatchers * len(output) // global_num_experts
         counts = expert_tokens_meta.expert_num_tokens

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
-import pkgutil
+from gemm_dispatch.integrations.engines.hooks import Hooks
 
-TESTED = "0.26", "0.36"
 _MOE = "vllm.model_executor.layers.fused_moe"
 _METHOD = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
 _EXPERTS = f"{_MOE}.modular_kernel:FusedMoEExpertsModular"
@@ -13,7 +11,7 @@ _ROUTING = "topk_weights topk_ids"
 _SHARED = "shared_experts shared_experts_input"
 _OPTIONS = "activation global_num_experts expert_map"
 
-EXACTLY = {
+_EXACTLY = {
     f"{_MOE}:RoutedExperts._get_quant_method": "prefix quant_config moe_config",
     f"{_MOE}:RoutedExperts._expert_routing_tables": "",
     f"{_METHOD}.apply": f"layer x {_ROUTING} {_SHARED}",
@@ -33,8 +31,7 @@ EXACTLY = {
         f"hidden_states w1 w2 {_ROUTING} {_OPTIONS} apply_router_weight_on_input {_SHARED}"
     ),
 }
-"""Parameters. One more would be an option of a layer that we ignore."""
-AT_LEAST = {
+_AT_LEAST = {
     f"{_EXPERTS}.__init__": "moe_config quant_config max_num_tokens num_dispatchers",
     f"{_MOE}.all2all_utils:maybe_make_prepare_finalize": (
         "moe quant_config routing_tables allow_new_interface"
@@ -46,25 +43,4 @@ AT_LEAST = {
     "vllm.config:get_current_vllm_config": "",
     "vllm.envs:compile_factors": "",
 }
-
-
-def require_hooks() -> None:
-    if differences := list(filter(None, map(_difference, EXACTLY | AT_LEAST))):
-        version = pkgutil.resolve_name("vllm:__version__")
-        raise RuntimeError(
-            f"gemm_dispatch cannot plug into vLLM {version}: {'; '.join(differences)}. "
-            f"Use vLLM {' or '.join(TESTED)}, or unset GEMM_DISPATCH_VLLM"
-        )
-
-
-def _difference(hook: str) -> str | None:
-    name = hook.partition(":")[2]
-    try:
-        function = pkgutil.resolve_name(hook)
-    except (ImportError, AttributeError) as error:
-        return f"it has no {name} ({error})"
-    found = [each for each in inspect.signature(function).parameters if each != "self"]
-    expected = (EXACTLY | AT_LEAST)[hook].split()
-    if found == expected or (hook in AT_LEAST and set(expected) <= set(found)):
-        return None
-    return f"its {name} takes ({', '.join(found)}), not ({', '.join(expected)})"
+HOOKS = Hooks("vLLM", ("0.26", "0.36"), _EXACTLY, _AT_LEAST)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from typing import Any
 
@@ -10,14 +9,14 @@ from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from gemm_dispatch.integrations.engines.schemes import Unsupported
+from gemm_dispatch.integrations.engines.tally import Tally
 from gemm_dispatch.integrations.vllm.eligibility import require_supported
 from gemm_dispatch.integrations.vllm.method import take_over
-from gemm_dispatch.integrations.vllm.schemes import Unsupported, scheme_of
+from gemm_dispatch.integrations.vllm.schemes import scheme_of
 
-_OURS = ""
 _vllms_method = RoutedExperts._get_quant_method
-_unreported: collections.Counter[str] = collections.Counter()
-logger = init_logger("vllm.gemm_dispatch")
+tally = Tally("vLLM", init_logger("vllm.gemm_dispatch"))
 
 
 def install() -> None:
@@ -34,25 +33,16 @@ def _choose_method(layer: Any, prefix: str, quant_config: Any, moe_config: Any) 
         scheme = scheme_of(method)
         require_supported(layer, scheme)
     except Unsupported as reason:
-        _unreported[str(reason)] += 1
+        tally.reasons[str(reason)] += 1
     else:
         take_over(method, layer, scheme)
-        _unreported[_OURS] += 1
+        tally.ours.append(scheme)
 
     process = method.process_weights_after_loading
 
     def report_and_process(layer: Any) -> None:
-        _report()  # by now the whole model is built
+        tally.report()  # by now the whole model is built
         process(layer)
 
     method.process_weights_after_loading = report_and_process
     return method
-
-
-def _report() -> None:
-    if total := _unreported.total():
-        ours = _unreported.pop(_OURS, 0)
-        reasons = "".join(f"; {count} stay vLLM's: {why}" for why, count in _unreported.items())
-        say = logger.warning if reasons else logger.info
-        say("gemm_dispatch runs %d of %d expert layers%s", ours, total, reasons)
-        _unreported.clear()

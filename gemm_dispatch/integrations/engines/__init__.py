@@ -1,0 +1,1 @@
+"""What the plug-ins of serving engines share. Nothing here imports an engine."""

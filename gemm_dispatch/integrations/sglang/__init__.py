@@ -1,0 +1,15 @@
+"""Runs SGLang's expert layers on `fused_moe`. It calls `install` if GEMM_DISPATCH_SGLANG is set."""
+
+from __future__ import annotations
+
+from gemm_dispatch.integrations.sglang.hooks import HOOKS
+
+__all__ = ["install"]
+
+
+def install() -> None:
+    """Expert layers that are built from now on are ours, if we can run them as specified."""
+    HOOKS.require()
+    from gemm_dispatch.integrations.sglang import takeover  # its imports are among those hooks
+
+    takeover.install()
