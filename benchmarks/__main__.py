@@ -16,7 +16,7 @@ from benchmarks import records
 from benchmarks.cases import MODELS, SUITES, Case, Heat, Subset
 from benchmarks.floor import PEAKS, Peak
 from benchmarks.lineup import PLAUSIBLE, Lineup
-from benchmarks.peers.fetch import REQUIREMENTS, fetch
+from benchmarks.peers.fetch import REQUIREMENT, fetch
 from benchmarks.race import Fault, Track
 from benchmarks.records import CONTESTANTS, OURS, Record
 from benchmarks.report import markdown, sections
@@ -86,10 +86,9 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser("warm", parents=[rows], help="compile peers' kernels").add_argument
     add("--jobs", type=count, default=min(os.cpu_count() or 1, 16))
 
-    add = commands.add_parser("fetch", help="unpack the peers into a folder").add_argument
+    add = commands.add_parser("fetch", help="unpack the GEMMs' peers").add_argument
     add("folder", type=Path)
-    wheels = " or ".join(REQUIREMENTS.values())
-    add("--wheel", type=Path, action="append", default=[], help=f"of {wheels}, not to download")
+    add("--wheel", type=Path, help=f"of {REQUIREMENT}, not to download")
 
     add = commands.add_parser("report", help="print CSV files as Markdown").add_argument
     add("csv", nargs="+", type=Path)
@@ -138,10 +137,10 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def _warm(args: argparse.Namespace) -> int:
-    if args.peers is None:
-        raise ValueError("warm needs --peers")
     lineup = Lineup(args.contestants, skip=args.skip, peers=args.peers)
     cases, start = [case for heat in _heats(args) for case in heat], time.perf_counter()
+    if args.peers is None and not all(case.is_layer for case in cases):
+        raise ValueError("warm needs --peers for GEMMs")
     failures: collections.Counter[str] = collections.Counter()
     for failure in warm(cases, lineup, Device.current().handle, args.jobs):
         if failure not in failures:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey
+from gemm_dispatch.dispatch.table_key import AnyKey, Key, LayerKey, schemes
 from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.prenorm_problem import PRENORM_OP
 from gemm_dispatch.tune.jobs.presets import PRESETS, Model
@@ -15,7 +15,7 @@ LAYER_MODELS = GRID_MODELS[1:]
 GRID_TOKENS = (1, 8, 64, 512, 2048, 8192)
 FP8_MODELS = ("qwen3-30b", "dsv3-tp8")
 FP8_TOKENS = (1, 64, 2048, 8192)
-QUANTIZED_LAYER_TOKENS = (8, 64, 8192)
+QUANTIZED_LAYER_MODELS = ("qwen3-30b", "dsv3-tp8", "mixtral")
 SCALE = 10
 
 # None of these is a preset, so no shipped table has them. Each has a decode and a prefill size.
@@ -74,8 +74,13 @@ class Case:
 
     @property
     def is_yardstick(self) -> bool:
-        """Whether it is there only for the quantised layers of its heat to be compared with."""
+        """Whether it is there only for the quantised layer of its heat to be compared with."""
         return self.suite == "quantized-layer" and not self.format
+
+    @property
+    def format_name(self) -> str:
+        """Without its group size."""
+        return schemes()[self.format][0].name if self.format else ""
 
     @property
     def rows(self) -> int:
@@ -184,11 +189,19 @@ def _masked(subset: Subset) -> list[Heat]:
     ]
 
 
+def layer_formats() -> list[str]:
+    """Every one but those that run on another's kernels, and so have no scheme of their own."""
+    return [name for name in FORMATS if name in schemes()]
+
+
 def _quantized_layer(subset: Subset) -> list[Heat]:
-    formats = dict.fromkeys(["", *(subset.formats or FORMATS)])
+    """A heat for each format, since the card could not hold every peer's copy of them all."""
     return [
-        tuple(replace(case, suite="quantized-layer", format=format) for format in formats)
-        for (case,) in _layer(replace(subset, tokens=subset.tokens or QUANTIZED_LAYER_TOKENS))
+        (plain, replace(plain, format=format))
+        for format in subset.formats or layer_formats()
+        for name in subset.models or QUANTIZED_LAYER_MODELS
+        for tokens in subset.tokens or GRID_TOKENS
+        for plain in [subset.case("quantized-layer", MODELS[name], "", tokens)]
     ]
 
 

@@ -30,6 +30,8 @@ class Entry:
     """Whether it is timed with the host's work rather than from a CUDA graph."""
     source: str = ""
     estimate_us: float | None = None
+    keeps_activations: bool = False
+    """Whether its layer leaves them in 16 bits, though the weights' format quantises them."""
 
 
 def counts_of(call: GemmOperands) -> Tensor:

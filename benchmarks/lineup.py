@@ -15,6 +15,7 @@ from torch import Tensor
 from benchmarks import contestants, masked, peers
 from benchmarks.cases import Case
 from benchmarks.entry import Entry, quantized
+from benchmarks.peers.checkpoint import share_global_scale
 from benchmarks.records import CANDIDATE, CONTESTANTS, INVARIANT, OURS, PEERS
 from gemm_dispatch.dispatch.table_key import AnyKey
 from gemm_dispatch.tune.workloads import workload_for
@@ -38,7 +39,7 @@ _GROUPED = ("loop", "torch", "deepgemm", "vllm", "triton_kernels", OURS)
 _BY_SUITE = {
     "grid": _GROUPED,
     "off-grid": _GROUPED,
-    "layer": ("torch", "vllm", "sglang", INVARIANT, OURS),
+    "layer": ("torch", INVARIANT, OURS),
     "masked": ("deepgemm", OURS),
     "fp8": ("deepgemm", "vllm", OURS),
     "quantized-layer": (OURS,),
@@ -77,7 +78,9 @@ class Lineup:
             INVARIANT: contestants.invariant_layer,
             OURS: _OURS_BY_SUITE.get(case.suite, contestants.installed),
         }
-        names = ("triton_kernels", OURS) if case.format == "mxfp4" else _BY_SUITE[case.suite]
+        names = _BY_SUITE[case.suite]
+        if case.is_layer and not case.is_yardstick:
+            names = (*peers.LAYER_PEERS.get(case.format_name, ()), *names)
         entered = {name: known[name] for name in names if name in self.contestants}
         within = self.candidates or (PLAUSIBLE if case.suite == "off-grid" else None)
         if within and not case.is_yardstick:
@@ -98,7 +101,11 @@ def calls_of(case: Case, workload: Workload) -> Sequence[Operands]:
     if case.suite == "permute102":
         return _permuted(case, workload.device)
     if case.suite == "quantized-layer":
-        return cast("LayerWorkload", workload).calls_with(_shared_ids(case, workload.device))
+        layers = cast("LayerWorkload", workload).calls_with(_shared_ids(case, workload.device))
+        for layer in layers:
+            share_global_scale(layer.w13)
+            share_global_scale(layer.w2)
+        return layers
     top_k = 1 if case.suite == "masked" else case.top_k  # so that its counts differ
     calls = workload.calls(case.rows, case.routing, top_k, case.tokens, at_least=MIN_ROUTINGS)
     return _scaled_by_row(calls) if case.suite == "int8" and case.dtype != "int32" else calls

@@ -20,6 +20,14 @@ CHOICES: dict[str, tuple[str, int | None]] = {name: (name, None) for name in FOR
 CHOICES["int4/32"] = ("int4", 32)
 
 
+def read_passages(path: Path, model: str, count: int, length: int) -> Tensor:
+    text = " ".join(path.read_text(encoding="utf-8").split())
+    book = torch.tensor(AutoTokenizer.from_pretrained(model)(text).input_ids)
+    if len(book) < (count + 1) * length:
+        raise ValueError(f"the text needs {(count + 1) * length} tokens, and has {len(book)}")
+    return book.unfold(0, length, len(book) // (count + 1))[1 : count + 1]  # past the preface
+
+
 def log_probabilities(model: Any, passages: Tensor) -> Tensor:
     """`[passages, length - 1, vocabulary]`: what the model expects after each token."""
     with torch.inference_mode():
@@ -56,13 +64,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"needs at least 1 passage of 2 tokens, got {count} of {length}")
 
     try:
-        text = " ".join(options.text.read_text(encoding="utf-8").split())
-        book = torch.tensor(AutoTokenizer.from_pretrained(options.model)(text).input_ids)
+        passages = read_passages(options.text, options.model, count, length)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    if len(book) < (count + 1) * length:
-        parser.error(f"the text needs {(count + 1) * length} tokens, and has {len(book)}")
-    passages = book.unfold(0, length, len(book) // (count + 1))[1 : count + 1]  # past the preface
 
     def measure(label: str) -> tuple[Tensor, int]:
         model: Any = AutoModelForCausalLM.from_pretrained(

@@ -18,7 +18,6 @@ _STYLES = {
     OURS: (OURS, _OUR_COLOUR, "-", "o"),
     "deepgemm": ("DeepGEMM", "#0072b2", "-", "s"),
     "vllm": ("vLLM Triton", "#009e73", "-", "^"),
-    "sglang": ("SGLang Triton", "#56b4e9", "-", "v"),
     "triton_kernels": ("triton_kernels", "#cc79a7", "-", "D"),
     "torch": ("torch._grouped_mm", "#333333", "-", ""),
 }

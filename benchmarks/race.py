@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -63,6 +65,7 @@ class Track:
         keys = {case.key for case in heat}
         if self._workloads.keys() != keys:
             self._workloads = {}
+            gc.collect()  # vLLM's layers refer to themselves
             torch.cuda.empty_cache()
             self._workloads = {key: workload_of(key, self.device) for key in keys}
         runners: list[_Runner] = []
@@ -83,7 +86,7 @@ class Track:
 
     def _qualify(self, case: Case, calls: Sequence[Operands]) -> Iterator[_Runner]:
         floor = floor_us(calls, self.peak) if self.peak and case.suite != "host" else None
-        references = functools.cache(functools.partial(Reference, calls[0]))
+        references = functools.cache(functools.partial(_reference, calls[0]))
         for name, contestant in self.lineup.of(case).items():
             blank = Record(case, name, floor_us=floor)
             try:
@@ -100,7 +103,8 @@ class Track:
                 elif not self.lineup.skips(record.name):
                     # The yardstick of host time computes another product.
                     checked = (case.suite, name) != ("host", "torch")
-                    reference = references(strict=name in (OURS, CANDIDATE)) if checked else None
+                    strict = name in (OURS, CANDIDATE) or case.is_layer  # whose slack is one
+                    reference = references(strict, entry.keeps_activations) if checked else None
                     yield self._try_out(record, entry, calls, reference)
 
     def _try_out(
@@ -131,6 +135,12 @@ def _with_yardstick(found: list[Record]) -> list[Record]:
     yardsticks = [record for record in found if record.case.is_yardstick and record.us]
     cases = dict.fromkeys(record.case for record in found if not record.case.is_yardstick)
     return found + [Record(c, UNQUANTIZED, r.variant, r.us) for r in yardsticks for c in cases]
+
+
+def _reference(call: Any, strict: bool, keeps_activations: bool) -> Reference:
+    if keeps_activations:
+        call = replace(call, w13=call.w13.dequantize(), w2=call.w2.dequantize())
+    return Reference(call, strict=strict)
 
 
 def _mismatch(bound: Bound, call: Operands, reference: Reference) -> str | None:

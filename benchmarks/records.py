@@ -23,7 +23,7 @@ INVARIANT = "invariant"
 """Our layer under `batch_invariant()`."""
 WARM, MEAN = "warm", "mean"
 """Beside our median at new sizes: that of a second call, and the mean of the first."""
-PEERS = ("deepgemm", "vllm", "sglang", "triton_kernels")
+PEERS = ("deepgemm", "vllm", "triton_kernels", "marlin", "humming")
 CONTESTANTS = ("loop", "torch", *PEERS, INVARIANT, OURS)
 
 

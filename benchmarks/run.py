@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from gemm_dispatch.problem import Device
 
 def run(heats: Sequence[Heat], track: Track, path: Path, command: str) -> list[Record]:
     """Runs those that the CSV lacks, and returns all that it then holds."""
-    card, versions = Device.of(track.device).name, _versions(track.lineup.peers)
+    card = Device.of(track.device).name
     earlier = records.read(path) if path.exists() else []
     if other := {record.card for record in earlier} - {card}:
         raise ValueError(f"{path} was measured on {other.pop()}, and this is {card}")
@@ -28,8 +29,10 @@ def run(heats: Sequence[Heat], track: Track, path: Path, command: str) -> list[R
     done = {record.case for record in earlier if not record.error.startswith(FAULT)}
 
     def save(found: Sequence[Record]) -> None:
-        stamped = [replace(r, card=card, versions=versions, command=command) for r in found]
-        records.append(path, stamped)
+        if found:
+            versions = _versions(track.lineup.peers, found[0].case.is_layer)
+            found = [replace(r, card=card, versions=versions, command=command) for r in found]
+        records.append(path, found)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     save([])
@@ -46,11 +49,13 @@ def run(heats: Sequence[Heat], track: Track, path: Path, command: str) -> list[R
     return records.read(path)
 
 
-def _versions(peers: Path | None) -> str:
+@functools.cache
+def _versions(peers: Path | None, is_layer: bool) -> str:
     found = [f"gemm_dispatch {gemm_dispatch.__version__}", f"torch {torch.__version__}"]
-    if peers:
-        if triton := next(iter(importlib.metadata.distributions(name="triton")), None):
-            found.append(f"triton {triton.version}")
+    for name in ("triton", "vllm", "humming-kernels") if is_layer else ("triton",) * bool(peers):
+        if installed := next(iter(importlib.metadata.distributions(name=name)), None):
+            found.append(f"{name} {installed.version}")
+    if peers and not is_layer:
         wheels = (" ".join(name.split("-")[:2]) for name in (peers / "WHEEL").read_text().split())
         found.append(f"peers from {' and '.join(wheels)}")
     return ", ".join(found)

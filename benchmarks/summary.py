@@ -131,12 +131,12 @@ def _speedups(rows: Sequence[Row]) -> list[str]:
 
 def _formats(rows: Sequence[Row]) -> list[str]:
     counts = sorted({row.case.tokens for row in rows})
-    lines = [["format", "over", *map(str, counts), "rows", "worst", "worst row"]]
-    for over in (UNQUANTIZED, "triton_kernels", FLOOR):
-        for format in dict.fromkeys(row.case.format for row in rows if row.case.format):
-            own = [row for row in rows if row.case.format == format]
-            columns = ([row for row in own if row.case.tokens == n] for n in counts)
-            if cells := _means_and_worst(own, columns, over):
+    lines = [["format", "over", *map(str, counts), "all", "rows", "worst", "worst row"]]
+    for format in dict.fromkeys(row.case.format for row in rows if row.case.format):
+        own = [row for row in rows if row.case.format == format]
+        columns = [[row for row in own if row.case.tokens == n] for n in counts]
+        for over in (FLOOR, UNQUANTIZED, *PEERS, BEST_PEER):
+            if cells := _means_and_worst(own, (*columns, own), over):
                 lines.append([format, over, *cells])
     text = f"Each one's time ÷ the format's, as geometric means by tokens; {UNQUANTIZED} is ours."
     return [text, table(lines)] if len(lines) > 1 else []

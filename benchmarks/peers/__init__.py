@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -12,9 +13,8 @@ from typing import Any, Protocol
 from benchmarks.cases import Case
 from benchmarks.entry import Entry, reason
 from benchmarks.peers.deepgemm import DeepGemm, DeepGemmPrenorm
-from benchmarks.peers.sglang import SglangLayer
-from benchmarks.peers.triton_kernels import TritonKernels, TritonKernelsLayer
-from benchmarks.peers.vllm import Vllm, VllmLayer
+from benchmarks.peers.triton_kernels import TritonKernels
+from benchmarks.peers.vllm import Vllm
 from gemm_dispatch.tune.workloads.base import Operands
 
 
@@ -28,35 +28,58 @@ _PEERS: dict[str, Callable[[Path], Peer]] = {
     "vllm": Vllm,
     "triton_kernels": TritonKernels,
 }
-_LAYER_PEERS: dict[str, Callable[[Path], Peer]] = {
-    "vllm": VllmLayer,
-    "sglang": SglangLayer,
-    "triton_kernels": TritonKernelsLayer,
-}
 _PRENORM_PEERS: dict[str, Callable[[Path], Peer]] = {"deepgemm": DeepGemmPrenorm}
+_MOE_BACKENDS = {"vllm": "triton", "deepgemm": "deep_gemm"}
+"""vLLM's names for the layers' peers, where they differ."""
+LAYER_PEERS = {
+    "": ("vllm",),
+    "fp8_block": ("deepgemm", "vllm", "humming"),
+    "fp8": ("vllm", "humming"),
+    "int8": ("vllm",),
+    "int4_zp": ("marlin",),
+    **dict.fromkeys(("int4", "mxfp4", "nvfp4"), ("marlin", "humming")),
+}
+"""By format."""
+_APART = "vLLM and --peers each bring a DeepGEMM, so layers and GEMMs need a command each"
 
 
 def entries(name: str, folder: Path | None, case: Case, first: Operands) -> list[Entry]:
-    if folder is None:
+    if folder is None and not case.is_layer:
         raise ImportError("needs --peers, the folder that `python -m benchmarks fetch` fills")
     if not first.out.is_cuda:
         raise ValueError("needs a CUDA device")
-    known = _LAYER_PEERS if case.is_layer else _PRENORM_PEERS if case.suite == "prenorm" else _PEERS
-    peer = _load(known[name], folder.resolve())
+    if folder is None or case.is_layer:
+        if folder and str(folder.resolve()) in sys.path:
+            raise ImportError(_APART)
+        peer = _load(_installed_layer, _MOE_BACKENDS.get(name, name))
+    else:
+        known = _PRENORM_PEERS if case.suite == "prenorm" else _PEERS
+        peer = _load(_fetched, known[name], folder.resolve())
     if isinstance(peer, str):
         raise ImportError(peer)
     return peer.entries(case, first)
 
 
 @functools.cache
-def _load(peer: Callable[[Path], Peer], folder: Path) -> Peer | str:
+def _load(make: Callable[..., Peer], *arguments: object) -> Peer | str:
     """The peer, or why it does not import."""
+    try:
+        return make(*arguments)
+    except Exception as error:
+        return reason(error)
+
+
+def _installed_layer(backend: str) -> Peer:
+    peer: Peer = importlib.import_module("benchmarks.peers.vllm_layer").VllmLayer(backend)
+    return peer
+
+
+def _fetched(peer: Callable[[Path], Peer], folder: Path) -> Peer:
+    if "vllm" in sys.modules:
+        raise ImportError(_APART)
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "cache" / "triton"))
     os.environ.setdefault("TRITON_STORE_BINARY_ONLY", "1")
     os.environ.setdefault("DG_JIT_CACHE_DIR", str(folder / "cache" / "deep_gemm"))
-    try:
-        return peer(folder)
-    except Exception as error:
-        return reason(error)
+    return peer(folder)

@@ -1,4 +1,4 @@
-"""Unpacks the peers from vLLM's and SGLang's wheels, without installing them."""
+"""Unpacks the GEMMs' peers from vLLM's wheel, without installing it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.peers.triton_moe import FP8_BLOCK_CONFIGS
 
-REQUIREMENTS = {"vllm": "vllm==0.26.0", "sglang": "sglang==1.0.1"}
+REQUIREMENT = "vllm==0.26.0"
 """That vLLM is built for torch 2.11 and CUDA 13, which DeepGEMM's binary needs."""
 
 _ABI = f"cpython-{sys.version_info.major}{sys.version_info.minor}"
@@ -26,12 +25,6 @@ _PARTS = (
         "vllm_moe",
         ("fused_moe.py", "utils.py", "configs/*device_name=NVIDIA_H[12]00*"),
     ),
-    ("sglang/kernels/ops/moe/", "sglang_moe", ("fused_moe_triton_kernels.py",)),
-    (
-        "sglang/srt/layers/moe/moe_runner/triton_utils/",
-        "sglang_moe",
-        ("fused_moe_triton_config.py", "configs/*device_name=NVIDIA_H[12]00*"),
-    ),
 )
 # Two thirds of the headers, which DeepGEMM's Hopper kernels do not include, and the tiles for
 # formats that are not raced.
@@ -41,40 +34,33 @@ _UNUSED = re.compile(
 )
 
 
-def _unpack(package: str, wheel: Path, folder: Path) -> None:
-    expected = REQUIREMENTS[package]
+def _unpack(wheel: Path, folder: Path) -> None:
     if not zipfile.is_zipfile(wheel):
-        raise ValueError(f"{wheel} is not a wheel; expected one of {expected}")
+        raise ValueError(f"{wheel} is not a wheel; expected one of {REQUIREMENT}")
     with zipfile.ZipFile(wheel) as archive:
         files = [name for name in archive.namelist() if not name.endswith("/")]
         files = [name for name in files if not _UNUSED.search(name)]
-        for prefix, target, patterns in (part for part in _PARTS if part[0].startswith(package)):
+        for prefix, target, patterns in _PARTS:
             inside = [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
             for pattern in patterns:
                 if not (names := fnmatch.filter(inside, pattern)):
-                    raise ValueError(f"{wheel} has no {prefix}{pattern}; expected {expected}")
+                    raise ValueError(f"{wheel} has no {prefix}{pattern}; expected {REQUIREMENT}")
                 for name in names:
                     path = folder / target / name
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(archive.read(prefix + name))
 
 
-def _download(package: str, folder: str) -> Path:
+def _download(folder: str) -> Path:
     pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-    if subprocess.run([*pip, "--dest", folder, REQUIREMENTS[package]], check=False).returncode:
-        raise ValueError(f"pip could not download {REQUIREMENTS[package]}")
-    return next(Path(folder).glob(f"{package}-*.whl"))
+    if subprocess.run([*pip, "--dest", folder, REQUIREMENT], check=False).returncode:
+        raise ValueError(f"pip could not download {REQUIREMENT}")
+    return next(Path(folder).glob("vllm-*.whl"))
 
 
-def fetch(folder: Path, wheels: Sequence[Path] = ()) -> None:
-    """Downloads with pip each wheel that it is not given."""
-    given = {wheel.name.partition("-")[0]: wheel for wheel in wheels}
-    if unknown := given.keys() - REQUIREMENTS.keys():
-        raise ValueError(f"{given[unknown.pop()]} is not named as a wheel of vllm or sglang is")
-    unpacked = []
+def fetch(folder: Path, wheel: Path | None = None) -> None:
+    """Downloads the wheel with pip, unless it is given."""
     with tempfile.TemporaryDirectory() as scratch:
-        for package in REQUIREMENTS:
-            wheel = given.get(package) or _download(package, scratch)
-            _unpack(package, wheel, folder)
-            unpacked.append(f"{wheel.name}\n")
-    (folder / "WHEEL").write_text("".join(unpacked))
+        wheel = wheel or _download(scratch)
+        _unpack(wheel, folder)
+    (folder / "WHEEL").write_text(f"{wheel.name}\n")

@@ -1,4 +1,4 @@
-"""vLLM's Triton `fused_moe_kernel`: as a plain grouped GEMM, and in its expert layer."""
+"""vLLM's Triton `fused_moe_kernel`, as a plain grouped GEMM."""
 
 from __future__ import annotations
 
@@ -11,28 +11,17 @@ from torch import Tensor
 
 from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of
-from benchmarks.peers import stand_ins
 from benchmarks.peers.padding import pad, roomy_rows
-from benchmarks.peers.triton_moe import (
-    UNQUANTISED,
-    Tile,
-    load_functions,
-    share_across_batch_sizes,
-    tuned_config,
-    winning_tiles,
-)
-from gemm_dispatch.ops.checks import AnyTensor
+from benchmarks.peers.triton_moe import UNQUANTISED, Tile, load_functions, tuned_config
 from gemm_dispatch.problem import Device
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.workloads.gemm import GemmOperands
-from gemm_dispatch.tune.workloads.layer import LayerOperands
 
 _FUNCTIONS = (
     "write_zeros_to_output",
     "fused_moe_kernel",
     "invoke_fused_moe_triton_kernel",
     "get_default_config",
-    "_prepare_expert_assignment",
 )
 
 _TILES = {
@@ -62,7 +51,9 @@ _FP8_TILES = {
 _FP8_BLOCK = [128, 128]
 
 
-class _Source:
+class Vllm:
+    """Top-1, with rows already sorted."""
+
     def __init__(self, folder: Path) -> None:
         self._configs = folder / "vllm_moe" / "configs"
         hopper = SimpleNamespace(is_rocm=lambda: False, is_device_capability=lambda cc: cc == 90)
@@ -78,7 +69,6 @@ class _Source:
             envs=SimpleNamespace(VLLM_BATCH_INVARIANT=False),
             current_platform=hopper,
             enable_swap_ab=utils.enable_swap_ab,
-            moe_align_block_size=lambda *args, **options: stand_ins.align(*args[:3]),
         )
 
     def _own_tile(self, case: Case, hidden: int, inner: int, device: torch.device) -> Tile:
@@ -89,26 +79,21 @@ class _Source:
         format = ("fp8_w8a8", _FP8_BLOCK) if case.format else (None,)
         return Tile.of(tuned or self._source.get_default_config(*shape, *format))
 
-    def _invoke(self, case: Case, tile: Tile, *tensors: AnyTensor | None, top_k: int = 1) -> None:
-        """Takes x, w, out, routing weights if they are to be applied, and an `Aligned`'s three."""
-        x, w, out, weights, *aligned = tensors
+    def _invoke(self, case: Case, tile: Tile, call: GemmOperands, *aligned: Tensor | None) -> None:
+        x, w, out = call.x, call.w, call.out.unsqueeze(1)
         operands: tuple[object, ...] = x, w, out, None, None
         format: dict[str, object] = {**UNQUANTISED}
         if isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor):
             operands = x.values, w.values, out, x.scales, w.scales
             format |= {"use_fp8_w8a8": True, "block_shape": _FP8_BLOCK}
         self._source.invoke_fused_moe_triton_kernel(
-            *(*operands, weights, *aligned),
-            mul_routed_weight=weights is not None,
-            top_k=top_k,
+            *(*operands, None, *aligned),
+            mul_routed_weight=False,
+            top_k=1,
             config=tile._asdict(),
             compute_type=getattr(self._source.tl, case.dtype),
             **format,
         )
-
-
-class Vllm(_Source):
-    """Top-1, with rows already sorted."""
 
     def entries(self, case: Case, first: GemmOperands) -> list[Entry]:
         rows = roomy_rows(counts_of(first))
@@ -128,38 +113,7 @@ class Vllm(_Source):
         aligned = ids, tile_experts, tile_experts.new_tensor([padded_rows])
 
         def run() -> Tensor:
-            self._invoke(case, tile, call.x, call.w, call.out.unsqueeze(1), None, *aligned)
+            self._invoke(case, tile, call, *aligned)
             return call.out
-
-        return Bound(run)
-
-
-class VllmLayer(_Source):
-    """The steps of its `fused_experts_impl`, which has one tile for both GEMMs."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        share_across_batch_sizes(self._source.invoke_fused_moe_triton_kernel)
-
-    def entries(self, case: Case, first: LayerOperands) -> list[Entry]:
-        own = self._own_tile(case, case.k, case.n, first.x.device)
-        tiles = dict.fromkeys([own, winning_tiles(first)[0]])
-        return [Entry(str(tile), functools.partial(self._bind, case, tile)) for tile in tiles]
-
-    def _bind(self, case: Case, tile: Tile, call: LayerOperands) -> Bound:
-        (experts, width, hidden), (tokens, top_k) = call.w13.shape, call.topk_ids.shape
-
-        def run() -> Tensor:
-            shared = call.x.new_empty(case.rows * max(width, hidden))
-            product, terms = (
-                shared[: case.rows * n].view(tokens, top_k, n) for n in (width, hidden)
-            )
-            aligned = self._source._prepare_expert_assignment(
-                call.topk_ids, tile._asdict(), tokens, top_k, experts, None
-            )
-            self._invoke(case, tile, call.x, call.w13, product, None, *aligned, top_k=top_k)
-            activated = stand_ins.silu_and_mul(product, case.rows)
-            self._invoke(case, tile, activated, call.w2, terms, call.topk_weights, *aligned)
-            return stand_ins.sum_choices(terms, call.out)
 
         return Bound(run)

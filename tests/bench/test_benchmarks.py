@@ -20,7 +20,7 @@ from benchmarks.lineup import MIN_ROUTINGS, Lineup, calls_of
 from benchmarks.peers.deepgemm import DeepGemm
 from benchmarks.peers.padding import pad
 from benchmarks.race import Track
-from benchmarks.records import CANDIDATE, OURS, PEERS, Record
+from benchmarks.records import CANDIDATE, OURS, Record
 from benchmarks.report import markdown
 from benchmarks.summary import BEST_PEER, mean_speedup, rows_of, summarise
 from gemm_dispatch.problem import Device
@@ -96,8 +96,8 @@ def test_every_plain_suite_runs(tmp_path, capsys, monkeypatch):
     assert all(row.speedup("torch") for row in rows[:-2])
     assert [bool(row.candidates) for row in rows] == [suite == "off-grid" for suite in suites]
     assert [row.case.tokens for row in rows[-2:]] == [3, 30]
-    failed = {r.contestant: r.error for row in rows for r in row.records if r.error}
-    assert set(failed) == set(PEERS)
+    failed = {r.contestant: r.error for row in rows[:2] for r in row.records if r.error}
+    assert set(failed) == {"deepgemm", "vllm", "triton_kernels"}
     assert all("needs --peers" in error for error in failed.values())
     printed = capsys.readouterr().out
     assert printed.count("\n## ") == len(plain) + 1
@@ -296,26 +296,18 @@ def test_fetch_unpacks_only_what_is_needed(tmp_path, capsys):
         f"{moe}/configs/E=8,N=64,device_name=NVIDIA_H200.json",
     }
     needed = {f"vllm/{name}" for name in needed}
-    runner = "sglang/srt/layers/moe/moe_runner/triton_utils"
-    needed |= {
-        "sglang/kernels/ops/moe/fused_moe_triton_kernels.py",
-        f"{runner}/fused_moe_triton_config.py",
-        f"{runner}/configs/triton_3_6_0/E=8,N=64,device_name=NVIDIA_H200.json",
-    }
     spare = {
         "vllm/third_party/deep_gemm/include/cutlass/conv/conv.h",
         f"vllm/{moe}/layer.py",
-        f"{runner}/configs/triton_3_6_0/E=8,N=64,device_name=NVIDIA_H200,dtype=fp8_w8a8.json",
+        f"vllm/{moe}/configs/E=8,N=64,device_name=NVIDIA_H200,dtype=fp8_w8a8.json",
     }
 
     def fetch(names, folder):
-        words = ["fetch", str(tmp_path / folder)]
-        for package in ("vllm", "sglang"):
-            words += ["--wheel", str(tmp_path / f"{package}-1.0-py3-none-any.whl")]
-            with zipfile.ZipFile(words[-1], "w") as archive:
-                for name in (name for name in names if name.startswith(package)):
-                    archive.writestr(name, json.dumps(name))
-        return main(words)
+        wheel = tmp_path / "vllm-1.0-py3-none-any.whl"
+        with zipfile.ZipFile(wheel, "w") as archive:
+            for name in names:
+                archive.writestr(name, json.dumps(name))
+        return main(["fetch", str(tmp_path / folder), "--wheel", str(wheel)])
 
     assert fetch(needed | spare, "peers") == 0
     unpacked = [file for file in (tmp_path / "peers").glob("*/**/*") if file.is_file()]

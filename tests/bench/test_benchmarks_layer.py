@@ -1,25 +1,21 @@
-"""The `layer` suite, and the peers' layers under Triton's interpreter."""
+"""The `layer` suite."""
 
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
-from harness.peers import PEERS_FOLDER, interpreted, needs_peers
 
-from benchmarks import cases, records
+from benchmarks import peers, records
 from benchmarks.__main__ import main
 from benchmarks.cases import SUITES, Subset
 from benchmarks.floor import PEAKS, floor_us
 from benchmarks.lineup import MIN_ROUTINGS, calls_of
-from benchmarks.peers import stand_ins
-from benchmarks.peers.sglang import SglangLayer
-from benchmarks.peers.vllm import VllmLayer
 from benchmarks.records import OURS, Record
 from benchmarks.summary import rows_of
-from gemm_dispatch.tune.jobs.presets import Model
 from gemm_dispatch.tune.workloads import base
 from gemm_dispatch.tune.workloads.layer import LayerWorkload
-from gemm_dispatch.tune.workloads.reference import Reference
 from gemm_dispatch.tune.workloads.routing import sample_ids
 
 CPU = torch.device("cpu")
@@ -68,67 +64,32 @@ def test_the_suite_times_candidates_and_outlives_its_peers(tmp_path, capsys):
     rows = rows_of(records.read(path))
     assert [row.case.tokens for row in rows if row.speedup("torch")] == [1, 8]
     for row in rows:
-        assert [record.contestant for record in row.records if record.error] == ["vllm", "sglang"]
+        assert "vllm" in [record.contestant for record in row.records]
+        assert {record.contestant for record in row.records if record.error} <= {"vllm"}
         assert row.best(OURS).variant == row.candidates[0].variant
         assert len(row.candidates) > 1 and all(record.us for record in row.candidates)
     assert "## The layer grid" in capsys.readouterr().out
 
 
+def test_the_two_kinds_of_peer_never_share_a_process(tmp_path, monkeypatch):
+    on_a_card = SimpleNamespace(out=SimpleNamespace(is_cuda=True))
+    monkeypatch.syspath_prepend(tmp_path.resolve())
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace())
+    for suite in ("layer", "grid"):
+        (case,), *_ = SUITES[suite](Subset())
+        with pytest.raises(ImportError, match="need a command each"):
+            peers.entries("vllm", tmp_path, case, on_a_card)
+
+
 def test_the_report_and_the_plot(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     ((case,),) = SUITES["layer"](Subset(["tiny"], tokens=[1]))
-    times = {"torch": 60.0, "vllm": 30.0, "sglang": 24.0, OURS: 20.0}
+    times = {"torch": 60.0, "vllm": 24.0, OURS: 20.0}
     path, plot = tmp_path / "layer.csv", tmp_path / "layer.svg"
     records.append(path, [Record(case, name, us=us) for name, us in times.items()])
     assert main(["report", str(path), "--layer-plot", str(plot)]) == 0
     *_, heading, _, row = (line.replace(" ", "") for line in capsys.readouterr().out.splitlines())
-    assert heading.startswith("|layer|tokens|torch|vllm|sglang|")
-    assert row.startswith("|tiny|1|60.0|30.0|24.0|**20.0**|3.00|1.20|")
-    assert "SGLang" in plot.read_text()
+    assert heading.startswith("|layer|tokens|torch|vllm|")
+    assert row.startswith("|tiny|1|60.0|24.0|**20.0**|3.00|1.20|")
+    assert "vLLM" in plot.read_text()
     assert main(["report", str(path), "--plot", str(plot)]) == 2
-
-
-def check_stand_ins(device):
-    for tokens, experts, top_k, tile in ((1, 8, 2, 16), (64, 512, 8, 16), (700, 10, 3, 128)):
-        ids = sample_ids("skewed", tokens, experts, top_k, device=device)[0].int()
-        row_pairs, tile_experts, padded_rows = stand_ins.align(ids, tile, experts)
-        assert padded_rows == ((ids.flatten().bincount() + tile - 1) // tile * tile).sum()
-        (rows,) = (row_pairs != ids.numel()).nonzero(as_tuple=True)
-        assert row_pairs[rows].sort().values.tolist() == list(range(ids.numel()))
-        assert rows.max() < padded_rows
-        assert tile_experts[rows // tile].equal(ids.flatten()[row_pairs[rows]])
-
-    product = torch.randn(5, 600, device=device)
-    activated = torch.nn.functional.silu(product[:, :300]) * product[:, 300:]
-    torch.testing.assert_close(stand_ins.silu_and_mul(product, 5), activated)
-    terms = torch.randn(2, 3, 1100, device=device)
-    total = stand_ins.sum_choices(terms, terms.new_empty(2, 1100))
-    torch.testing.assert_close(total, terms.sum(1))
-
-
-def test_the_stand_ins_interpreted():
-    interpreted(check_stand_ins, CPU)
-
-
-def test_the_stand_ins_on_a_gpu(cuda):
-    pytest.importorskip("triton")
-    check_stand_ins(cuda)
-
-
-def faults_of_peers(folder):
-    cases.MODELS["small"] = Model("small", 8, 2, 96, 48)
-    base.MAX_CALLS, faults = 1, {}
-    for (case,) in SUITES["layer"](Subset(["small"], tokens=[1, 9, 400], dtype="float16")):
-        call = calls_of(case, LayerWorkload(case.key, CPU))[0]
-        for peer in (VllmLayer, SglangLayer):
-            for entry in peer(folder).entries(case, call):
-                name = f"{peer.__name__} {entry.variant} at {case.tokens}"
-                faults[name] = Reference(call).check(entry.bind(call).run)
-    return faults
-
-
-@needs_peers
-def test_the_peers_layers_interpreted():
-    faults = interpreted(faults_of_peers, PEERS_FOLDER)
-    assert faults == dict.fromkeys(faults)
-    assert any("-tma" in name for name in faults)

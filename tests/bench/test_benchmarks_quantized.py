@@ -1,7 +1,6 @@
 """The `fp8`, `quantized-layer` and `int8` suites, and what their peers are given."""
 
 import csv
-import importlib
 import sys
 import types
 from dataclasses import replace
@@ -12,21 +11,20 @@ from harness.markdown import cells
 from harness.peers import PEERS_FOLDER, interpreted, needs_peers
 from harness.versions import require_torch
 
-from benchmarks import cases, contestants, lineup, records
+from benchmarks import cases, contestants, lineup, peers, records
 from benchmarks.__main__ import main
-from benchmarks.cases import SUITES, Subset
+from benchmarks.cases import SUITES, Subset, layer_formats
+from benchmarks.entry import Bound, Entry
 from benchmarks.floor import PEAKS, floor_us
 from benchmarks.lineup import Lineup, calls_of
-from benchmarks.peers import triton_kernels
 from benchmarks.peers.deepgemm import DeepGemm
 from benchmarks.peers.triton_moe import FP8_BLOCK_CONFIGS, tuned_config
 from benchmarks.peers.vllm import Vllm
 from benchmarks.race import Track
-from benchmarks.records import OURS, UNQUANTIZED, Record
+from benchmarks.records import OURS, PEERS, UNQUANTIZED, Record
 from benchmarks.report import markdown
 from benchmarks.summary import rows_of
 from gemm_dispatch.formats import FORMATS
-from gemm_dispatch.formats.nibbles import unpack
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune import timer
 from gemm_dispatch.tune.workloads import base, workload_for
@@ -49,9 +47,10 @@ def calls(case):
 
 def test_the_rows():
     fp8, layers, int8 = (SUITES[suite](Subset()) for suite in QUANTIZED_SUITES)
-    assert (len(fp8), len(layers), len(int8)) == (16, 12, 5)
+    assert (len(fp8), len(layers), len(int8)) == (16, 18 * len(layer_formats()), 5)
     assert str(fp8[-1][0].key) == "group_gemm bfloat16 E=256 N=7168 K=256 x:fp8_block w:fp8_block"
-    assert [case.format for case in layers[0]] == ["", "fp8_block", "int8", "int4", "mxfp4"]
+    assert [case.format for case in layers[0]] == ["", "fp8_block"]
+    assert {case.format for _, case in layers} >= {"fp8", "int8", "int4", "mxfp4", "nvfp4"}
     assert [case.key.w_layout for (case,) in int8] == ["row", "row", "col", "row", "row"]
 
 
@@ -65,15 +64,35 @@ def test_the_suites_run_and_outlive_their_peers(device, tmp_path, capsys, monkey
     assert main(["run", *QUANTIZED_SUITES, *words.split(), "--csv", str(path)]) == 0
 
     rows = [row for row in rows_of(records.read(path)) if row.case.format]
-    assert len(rows) == 8 and all(row.speedup("floor") and row.candidates[0].us for row in rows)
-    assert all(row.speedup(UNQUANTIZED) for row in rows[1:5])
-    assert all(row.speedup("torch") for row in rows[5:])
-    assert [(str(r.case), r.contestant) for row in rows for r in row.records if r.error] == [
-        ("tiny w2 at 32", "deepgemm"),
-        ("tiny w2 at 32", "vllm"),
-        ("tiny mxfp4 at 32", "triton_kernels"),
-    ]
+    assert len(rows) == 4 + len(layer_formats())
+    assert all(row.speedup("floor") and row.candidates[0].us for row in rows)
+    assert all(row.speedup(UNQUANTIZED) for row in rows[1:-3])
+    assert all(row.speedup("torch") for row in rows[-3:])
+    failed = [record for row in rows for record in row.records if record.error]
+    assert [record.contestant for record in failed[:2]] == ["deepgemm", "vllm"]
+    assert all(record.case.is_layer and record.contestant in PEERS for record in failed[2:])
     assert cells(capsys.readouterr().out, "int_scaled_matmul 32x32x64")
+
+
+def test_a_format_has_its_own_peers_at_any_group_size_and_its_yardstick_has_none():
+    (heat,) = SUITES["quantized-layer"](Subset(["tiny"], tokens=[3], formats=["int4-g32"]))
+    assert [list(Lineup().of(case)) for case in heat] == [[OURS], ["marlin", "humming", OURS]]
+
+
+def test_a_peer_that_keeps_its_activations_is_held_to_their_precision(monkeypatch):
+    def entries(name, folder, case, first):
+        def plain(call):
+            unpacked = replace(call, w13=call.w13.dequantize(), w2=call.w2.dequantize())
+            return Bound(unpacked.baseline())
+
+        (ours,) = contestants.installed_layer(case, first)
+        binds = {"plain": plain, "quantising": ours.bind}
+        return [Entry(variant, bind, keeps_activations=True) for variant, bind in binds.items()]
+
+    monkeypatch.setattr(peers, "entries", entries)
+    (heat,) = SUITES["quantized-layer"](Subset(["tiny"], tokens=[32], formats=["fp8_block"]))
+    plain, quantising = Track(CPU, Lineup(["humming"]), rounds=1).run(heat)
+    assert plain.us and "wrong result" in quantising.error
 
 
 def test_every_format_meets_the_same_routing():
@@ -96,10 +115,17 @@ def test_the_floor_counts_packed_bytes_and_8_bit_flops(format, expert_bytes, flo
 
 def test_the_summary_compares_formats_within_their_own_race():
     (heat,) = SUITES["quantized-layer"](Subset(["tiny"], tokens=[8], formats=["mxfp4"]))
-    times = {UNQUANTIZED: 90.0, "triton_kernels": 45.0, OURS: 30.0}
+    times = {UNQUANTIZED: 90.0, "marlin": 45.0, OURS: 30.0}
     later_race = Record(heat[0], OURS, us=1.0)
     text = markdown([later_race, *(Record(heat[1], name, us=us) for name, us in times.items())])
-    assert cells(text, "mxfp4") == [UNQUANTIZED, "3.000", "1/1", "3.000", "tiny mxfp4 at 8"]
+    assert cells(text, "mxfp4") == [
+        UNQUANTIZED,
+        "3.000",
+        "3.000",
+        "1/1",
+        "3.000",
+        "tiny mxfp4 at 8",
+    ]
     assert cells(text, "tiny mxfp4")[:6] == ["8", "90.0", "45.0", "**30.0**", "3.00", "1.50"]
 
 
@@ -156,29 +182,3 @@ def faults_of_vllm(folder):
 def test_vllms_fp8_gemm_interpreted():
     faults = interpreted(faults_of_vllm, PEERS_FOLDER)
     assert faults and faults == dict.fromkeys(faults)
-
-
-@needs_peers
-def test_triton_kernels_is_given_what_its_own_conversion_makes(monkeypatch):
-    monkeypatch.syspath_prepend(PEERS_FOLDER)
-    tensor, layout = map(
-        importlib.import_module, ("triton_kernels.tensor", "triton_kernels.tensor_details.layout")
-    )
-    (heat,) = SUITES["quantized-layer"](Subset(["tiny"], tokens=[1], formats=["mxfp4"]))
-    w = calls(heat[1])[0].w13
-    order = torch.arange(256).view(2, 128).T.flatten()
-    nibbles = unpack(w.values, 256)[:, order]
-    values = tensor.wrap_torch_tensor((nibbles[..., ::2] + 16 * nibbles[..., 1::2]).mT, tensor.FP4)
-    scales = tensor.wrap_torch_tensor(w.scales[:, order].contiguous().mT)
-    for ours, theirs in (
-        (
-            triton_kernels._hopper_values(w, gated=True),
-            tensor.convert_layout(values, layout.HopperMXValueLayout, mx_axis=1),
-        ),
-        (
-            triton_kernels._hopper_scales(w, gated=True, warps=4),
-            tensor.convert_layout(scales, layout.HopperMXScaleLayout, mx_axis=1, num_warps=4),
-        ),
-    ):
-        assert ours.data.equal(theirs.data) and ours.stride() == theirs.stride()
-        assert replace(ours, storage=theirs.storage) == theirs

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
 FILES = sorted(RESULTS.glob("*/*.csv"))
 PERFORMANCE = "docs/performance.md"
+MEASURED_FORMATS = "fp8_block", "int8", "int4", "mxfp4"
 ROUNDING_US = 0.05  # the coarsest stored times have one decimal
 
 
@@ -61,7 +62,8 @@ def assert_agrees(figure, bounds, what=""):
 def test_a_file_has_our_time_on_every_row_of_its_suite_and_card(path):
     found = records.read(path)
     timed = {record.case for record in found if record.contestant == OURS and record.us}
-    assert timed == {case for heat in SUITES[path.stem](Subset()) for case in heat}
+    formats = MEASURED_FORMATS if path.stem == "quantized-layer" else ()
+    assert timed == {case for heat in SUITES[path.stem](Subset(formats=formats)) for case in heat}
     assert all(path.parent.name.upper() in record.card for record in found)
 
 
@@ -70,7 +72,7 @@ def test_the_report_prints_every_row(capsys):
     text = capsys.readouterr().out
     for path in FILES:
         for row in rows_of(records.read(path)):
-            assert f"{row.us(OURS):.1f}" in text, row.case
+            assert row.case.is_yardstick or f"{row.us(OURS):.1f}" in text, row.case
     assert "chose the kernel:  " not in text  # an empty source is not counted
 
 
@@ -108,17 +110,20 @@ def test_the_readme_s_table():
         "`group_gemm` in FP8": "fp8",
         "`masked_group_gemm` in bf16 and FP8": "masked",
     }
+    formats = {f"`fused_moe` in {name}": name.lower() for name in ("INT4", "MXFP4")}
+    formats["`fused_moe` in FP8"] = "fp8_block"
     lines = table("README.md", "Speed")
     assert lines
     for line in lines:
         if line[""] != "the same":
             op, shapes = re.match(r"(.*), (\d+) shapes", line[""]).groups()
-        rows = stored(suites[op], line["Card"])
+        rows = stored("quantized-layer" if op in formats else suites[op], line["Card"])
+        rows = [row for row in rows if op not in formats or row.case.format == formats[op]]
         assert len(rows) == int(shapes)
-        peer = line["Against the fastest peer of each row"]
-        assert_agrees(peer.rstrip("×"), speedup(rows, BEST_PEER), line)
-        if line["Against torch"]:
-            assert_agrees(line["Against torch"].rstrip("×"), speedup(rows, "torch"), line)
+        rivals = {"Against the fastest peer of each row": BEST_PEER, "Against torch": "torch"}
+        for column, over in rivals.items():
+            if line[column]:
+                assert_agrees(line[column].rstrip("×"), speedup(rows, over), line)
 
 
 def test_the_readme_s_gains_from_quantising():
@@ -135,12 +140,14 @@ def test_the_readme_s_gains_from_quantising():
     [
         ("README.md", "Limits", "a peer's GEMM is up to #% faster", "grid", "H200"),
         ("README.md", "Limits", "DeepGEMM is up to #% faster", "fp8", "H100"),
+        ("README.md", "Limits", "quantised layers is up to #% faster", "quantized-layer", "H100"),
         (PERFORMANCE, "The GEMM grid", "of one token, by up to #%", "grid", "H200"),
     ],
 )
 def test_the_losses(page, heading, phrase, suite, card):
     (percent,) = quoted(page, heading, phrase)
-    bounds = speedup(stored(suite, card), OURS, max, of=BEST_PEER)
+    rows = [row for row in stored(suite, card) if not row.case.is_yardstick]
+    bounds = speedup(rows, OURS, max, of=BEST_PEER)
     assert_agrees(percent, [100 * (bound - 1) for bound in bounds])
 
 
