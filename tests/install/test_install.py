@@ -176,6 +176,7 @@ def test_a_toolkit_too_new_for_the_driver_is_named_before_anything_compiles(tmp_
 
 
 @pytest.mark.install
+@pytest.mark.xdist_group("sdist")
 def test_incomplete_sdist_builds_and_runs(sdist_install, tmp_path):
     python, _, build = sdist_install
     check_installed(python, build.architectures, tmp_path)
@@ -208,6 +209,7 @@ def test_an_install_from_git_runs(new_python, tmp_path):
 
 
 @pytest.mark.install
+@pytest.mark.xdist_group("sdist")
 def test_the_ops_pass_their_tests_on_the_oldest_torch(sdist_install, tmp_path):
     python, *_ = sdist_install
     shutil.copytree(ROOT / "tests", tmp_path / "tests")  # away from the source tree's package
@@ -216,6 +218,7 @@ def test_the_ops_pass_their_tests_on_the_oldest_torch(sdist_install, tmp_path):
 
 
 @pytest.mark.install
+@pytest.mark.xdist_group("sdist")
 def test_torch_abi_built_beside_one_torch_and_imported_under_another(sdist_install, tmp_path):
     python, log, _ = sdist_install
     (built_beside,) = re.findall(r"Successfully installed .*\btorch-(\d+\.\d+)", log)
