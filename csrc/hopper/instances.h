@@ -1,4 +1,5 @@
-// The kernels are compiled in instances/, a few to a file, so that they build in parallel.
+// The kernels are compiled in instances/, a few to a file, so that they build in parallel. Each
+// file pays for parsing CUTLASS, so only the slowest kinds have one for each dtype.
 #pragma once
 
 #include "hopper/hopper.h"

@@ -3,5 +3,6 @@
 namespace gemm_dispatch::hopper {
 
 template struct ActivatedKernels<DType::kBFloat16, W13::kUngatedNK>;
+template struct ActivatedKernels<DType::kFloat16, W13::kUngatedNK>;
 
 }  // namespace gemm_dispatch::hopper

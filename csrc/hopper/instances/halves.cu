@@ -2,6 +2,7 @@
 
 namespace gemm_dispatch::hopper {
 
+template struct ActivatedKernels<DType::kBFloat16, W13::kHalvesKN>;
 template struct ActivatedKernels<DType::kFloat16, W13::kHalvesKN>;
 
 }  // namespace gemm_dispatch::hopper

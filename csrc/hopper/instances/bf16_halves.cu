@@ -1,7 +1,0 @@
-#include "hopper/instances/activated.cuh"
-
-namespace gemm_dispatch::hopper {
-
-template struct ActivatedKernels<DType::kBFloat16, W13::kHalvesKN>;
-
-}  // namespace gemm_dispatch::hopper
