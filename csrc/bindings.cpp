@@ -214,7 +214,9 @@ void bind_common(py::module_& module) {
       .value("int4", Format::kInt4)
       .value("int4_zp", Format::kInt4Zp)
       .value("mxfp4", Format::kMxfp4)
-      .value("nvfp4", Format::kNvfp4);
+      .value("nvfp4", Format::kNvfp4)
+      .value("int4_fp8", Format::kInt4Fp8)
+      .value("mxfp4_fp8", Format::kMxfp4Fp8);
   py::class_<Quantization>(module, "Quantization")
       .def(py::init<>())
       .def(py::init(&make_quantization));
@@ -320,7 +322,8 @@ PYBIND11_MODULE(_kernels, module) {
       .value("kNibble", hopper::MainloopKind::kNibble)
       .value("kZeroPoint", hopper::MainloopKind::kZeroPoint)
       .value("kWideFp8", hopper::MainloopKind::kWideFp8)
-      .value("kRowFp8", hopper::MainloopKind::kRowFp8);
+      .value("kRowFp8", hopper::MainloopKind::kRowFp8)
+      .value("kNibbleFp8", hopper::MainloopKind::kNibbleFp8);
   py::class_<hopper::Variant>(module, "HopperVariant")
       .def(py::init([](hopper::MainloopKind mainloop, int rows, int cols, int multicast,
                        int k_split, bool on_demand, bool is_copied) {

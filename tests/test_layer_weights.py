@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import FORMATS
+from harness.formats import input_format
 from torch.nn.functional import pad
 
 from gemm_dispatch import QuantizedTensor, fused_moe, join_experts, quantize, shard_experts
@@ -104,7 +105,7 @@ def test_shards_hold_the_layer_and_sum_to_it(device, first, second, activation, 
     expected = fused_moe(hidden, w13, w2, *choices, activation=activation, **biases)
     # Each rank has its own scale for a row of fp8 or int8. Moved fp8 blocks would cost 3%.
     assert (total - expected).norm() < (
-        0.04 if second in ("fp8", "int8") else 0.003
+        0.04 if input_format(w2) in ("fp8", "int8") else 0.003
     ) * expected.norm()
 
 

@@ -33,6 +33,8 @@ PAIRS = {
     "fp8*fp8": ("fp8_block", MANY, "row"),
     "int8*int8": ("int8", MANY, "row"),
     "fp8*fp8 by row": ("fp8", MANY, "row"),
+    "fp8*int4": ("int4_fp8", MANY, "row"),
+    "fp8*mxfp4": ("mxfp4_fp8", MANY, "row"),
     "plain*int4": ("int4", MANY, None),
     "plain*int4_zp": ("int4_zp", MANY, None),
     "plain*nvfp4": ("nvfp4", MANY, None),
@@ -91,10 +93,10 @@ def test_few_rows_and_a_long_k(device, format, rows):
 @pytest.mark.parametrize("scales_dtype", [FP16, BF16, FP32], ids=["fp16s", "bf16s", "fp32s"])
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("group_size", [32, 64, 128, 0])
-@pytest.mark.parametrize("format", ["int4", "int4_zp"])
-def test_int4_groups_and_scales(device, format, group_size, dtype, scales_dtype):
+@pytest.mark.parametrize("pair", ["plain*int4", "plain*int4_zp", "fp8*int4"])
+def test_int4_groups_and_scales(device, pair, group_size, dtype, scales_dtype):
     options = {"group_size": group_size, "scales_dtype": scales_dtype}
-    case = pair_case(device, f"plain*{format}", 136, 608, dtype, **options)
+    case = pair_case(device, pair, 136, 608, dtype, **options)
     case.w.scales[..., ::2, :] *= -1.013  # signed, and with all their bits in use
     check_every_kernel(case)
 
@@ -106,7 +108,7 @@ def test_every_byte_of_weights(device, pair, dtype):
     case = pair_case(device, pair, 64, 256, dtype)
     stored = bits(case.w.values)
     stored.copy_((torch.arange(stored.numel(), device=device) * 37 % 257).view(stored.shape))
-    if "fp8" in case.w.format:
+    if case.w.format.startswith("fp8"):
         stored.masked_fill_(stored & 0x7F == 0x7F, 0)  # NaN
     check_every_kernel(case)
 
@@ -264,6 +266,8 @@ def test_linear_takes_leading_dimensions_and_a_broadcast_bias(device, format, le
         ("fp8_block_ue8m0", 17, "fp8_block_ue8m0"),
         ("int4_zp", 100, None),
         ("nvfp4", 100, None),
+        ("int4_fp8", 1, "fp8"),
+        ("mxfp4_fp8", 100, "fp8"),
     ],
 )
 def test_which_calls_quantise_their_activations(device, op, format, rows, x_format):
@@ -274,7 +278,7 @@ def test_which_calls_quantise_their_activations(device, op, format, rows, x_form
             result = case()
             case.check(result)
             if x_format:
-                assert_equal(result, case.but(x=quantize_activations(case.x, format))())
+                assert_equal(result, case.but(x=quantize_activations(case.x, x_format))())
 
 
 @pytest.mark.parametrize("scales", ["row", "strided"])
@@ -316,16 +320,17 @@ def test_every_zero_point(device, dtype):
 
 @pytest.mark.parametrize("scales_dtype", [FP16, FP32], ids=str)
 @pytest.mark.parametrize(("k", "group_size"), [(128, 128), (32, 64), (1024, 0), (2880, 128)])
-@pytest.mark.parametrize("format", ["int4", "int4_zp"])
+@pytest.mark.parametrize("format", ["int4", "int4_zp", "int4_fp8"])
 def test_any_groups_and_scales_get_the_fast_kernels(format, k, group_size, scales_dtype):
     case = make_case("group_gemm", torch.device("cpu"), MANY, 136, k, FP16)
     problem = case.but(w=quantize(case.w, format, group_size=group_size).to(scales_dtype)).problem()
     assert not refusals(present(BACKENDS["hopper"]), problem.but(device=H100))
 
 
-def test_fp8_sums_of_the_longest_k_are_as_good_as_fp8_blocks(device):
+@pytest.mark.parametrize("format", ["fp8", "int4_fp8", "mxfp4_fp8"])
+def test_fp8_sums_of_the_longest_k_are_as_good_as_fp8_blocks(device, format):
     check_every_kernel(
-        quantized(make_case("group_gemm", device, [3, 130], 136, 14336, FP16), "fp8")
+        quantized(make_case("group_gemm", device, [3, 130], 136, 14336, FP16), format)
     )
 
 

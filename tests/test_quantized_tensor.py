@@ -13,7 +13,6 @@ from torch.utils import _pytree as pytree
 from gemm_dispatch import QuantizedTensor, formats, linear, quantize
 from gemm_dispatch.formats import slices
 from gemm_dispatch.formats.groups import grouped
-from gemm_dispatch.formats.nibbles import unpack
 from gemm_dispatch.torch_versions import is_at_least
 
 FORMATS = list(formats.FORMATS)
@@ -24,7 +23,7 @@ every_format = pytest.mark.parametrize("format", FORMATS)
 
 
 def raw_values(format, packs, k, dtype):
-    return formats.FORMATS[format].numbers(unpack(packs, k), dtype)
+    return formats.FORMATS[format].numbers(formats.FORMATS[format].unpack(packs, k), dtype)
 
 
 def random_weights(*shape, dtype=torch.bfloat16):
@@ -57,15 +56,22 @@ def assert_same(q, expected):
         assert all(step * q.scales.element_size() % 16 == 0 for step in (*leading, pitch))
 
 
-def test_nibbles_lie_where_formats_h_says():
+@pytest.mark.parametrize(
+    ("format", "place_of"),
+    [
+        ("int4", lambda k: k % 8 // 2 * 8 + k % 2 * 4 + k // 8),
+        ("int4_fp8", lambda k: k % 16 // 4 * 8 + k // 16 * 4 + k % 4),
+    ],
+)
+def test_nibbles_lie_where_formats_h_says(format, place_of):
     nibbles = torch.randint(16, (3, 70), dtype=torch.uint8, generator=torch.Generator())
-    packs = formats.FORMATS["int4"].pack(nibbles)
+    packs = formats.FORMATS[format].pack(nibbles)
     assert packs.shape == (3, 48)
     for k in range(96):
-        place = k // 32 * 32 + k % 8 // 2 * 8 + k % 2 * 4 + k % 32 // 8
+        place = k // 32 * 32 + place_of(k % 32)
         stored = packs[:, place // 2] >> place % 2 * 4 & 15
         assert stored.tolist() == (nibbles[:, k].tolist() if k < 70 else [8] * 3)
-    assert torch.equal(unpack(packs, 70), nibbles)
+    assert torch.equal(formats.FORMATS[format].unpack(packs, 70), nibbles)
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32, torch.float64], ids=str)
@@ -172,7 +178,7 @@ def test_a_non_finite_weight_spoils_its_own_block_only(device, format, bad):
     weights[1, 129, 199] = bad
     q = quantize(weights, format)
     spoiled = torch.zeros(weights.shape, dtype=torch.bool)
-    first = {"int8": 0, "fp8": 0, "nvfp4": 0, "mxfp4": 192}.get(format, 128)
+    first = {"int8": 0, "fp8": 0, "nvfp4": 0, "mxfp4": 192, "mxfp4_fp8": 192}.get(format, 128)
     spoiled[1, 129 // q.block_rows * q.block_rows :, first:] = True
     assert torch.equal(~q.dequantize().isfinite().cpu(), spoiled)
 
@@ -320,7 +326,13 @@ def test_repr():
 @pytest.mark.parametrize(
     ("weights", "format", "group_size", "error", "message"),
     [
-        (torch.ones(2, 2), "fp4", None, ValueError, "int4_zp, mxfp4, nvfp4, got 'fp4'"),
+        (
+            torch.ones(2, 2),
+            "fp4",
+            None,
+            ValueError,
+            "int4_zp, nvfp4, int4_fp8, mxfp4_fp8, got 'fp4'",
+        ),
         (torch.ones(2, 2), "int4", 16, ValueError, "128, 64, 32 or 0 for int4, got 16"),
         (torch.ones(2, 2), "int4", 32.0, ValueError, "got 32.0"),
         (torch.ones(2, 2), "mxfp4", 64, ValueError, "must be 32 for mxfp4"),

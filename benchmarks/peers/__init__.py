@@ -38,6 +38,7 @@ LAYER_PEERS = {
     "int8": ("vllm",),
     "int4_zp": ("marlin",),
     **dict.fromkeys(("int4", "mxfp4", "nvfp4"), ("marlin", "humming")),
+    **dict.fromkeys(("int4_fp8", "mxfp4_fp8"), ("humming",)),
 }
 """By format."""
 _APART = "vLLM and --peers each bring a DeepGEMM, so layers and GEMMs need a command each"

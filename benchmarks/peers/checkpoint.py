@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_dispatch.formats.nibbles import unpack
+from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.formats.nibbles import NibbleFormat
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
@@ -30,7 +31,7 @@ def quantization_config(format: str, group_size: int) -> dict[str, Any]:
         "mxfp4": {"quant_method": "mxfp4"},
         "nvfp4": _compressed("nvfp4-pack-quantized", fp4),
     }
-    return configs[format]
+    return configs[FORMATS[format].published_name]
 
 
 def _by_row(kind: str) -> dict[str, Any]:
@@ -63,10 +64,10 @@ def published(w: AnyTensor) -> dict[str, Tensor]:
         return {"weight": w}
     if w.format == "fp8_block":
         return {"weight": w.values, "weight_scale_inv": w.scales}
-    if w.format in ("fp8", "int8"):
+    if not isinstance(format := FORMATS[w.format], NibbleFormat):
         return {"weight": w.values, "weight_scale": w.scales}
-    pairs = _pairs(unpack(w.values, w.shape[1]))
-    if w.format == "mxfp4":
+    pairs = _pairs(format.unpack(w.values, w.shape[1]))
+    if format.published_name == "mxfp4":
         return {"weight": pairs, "weight_scale": w.scales}
     if w.format == "nvfp4":
         scales, inverse = w.scales.view(torch.float8_e4m3fn), 1 / w.extras[0][0]

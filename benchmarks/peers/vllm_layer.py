@@ -22,12 +22,13 @@ from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry
 from benchmarks.peers.checkpoint import expert_tensors, quantization_config
 from benchmarks.peers.triton_moe import tuned_config
-from gemm_dispatch.formats import activation_format
+from gemm_dispatch.formats import FORMATS, activation_format
 from gemm_dispatch.problem import Device
 from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.tune.workloads.layer import LayerOperands
 
 _WEIGHT_ONLY = "marlin", "humming"
+_HUMMING_INPUTS = "VLLM_HUMMING_INPUT_QUANT_CONFIG"
 _TILES = Path(fused_moe.__file__).with_name("configs")
 
 
@@ -50,7 +51,10 @@ class VllmLayer:
         """A config and a layer for each copy of the weights, for as long as that lives."""
 
     def entries(self, case: Case, first: LayerOperands) -> list[Entry]:
-        keeps = self._backend in _WEIGHT_ONLY and bool(activation_format(case.format_name))
+        is_w4a8 = bool(case.format_name and FORMATS[case.format_name].variant_of)
+        os.environ[_HUMMING_INPUTS] = '{"dtype": "float8e4m3"}' if is_w4a8 else "{}"
+        is_weight_only = self._backend in _WEIGHT_ONLY and not is_w4a8
+        keeps = is_weight_only and bool(activation_format(case.format_name))
         entries = [Entry("default", functools.partial(self._bind, None), keeps_activations=keeps)]
         is_untuned = "H200" not in Device.of(first.x.device).name
         if self._backend == "triton" and case.format in ("", "fp8_block") and is_untuned:

@@ -32,7 +32,18 @@ GD_HOST_DEVICE constexpr int size_of(DType dtype) {
 }
 
 // How x or w is stored: see quant/formats.h.
-enum class Format { kPlain, kFp8Block, kFp8, kInt8, kInt4, kInt4Zp, kMxfp4, kNvfp4 };
+enum class Format {
+  kPlain,
+  kFp8Block,
+  kFp8,
+  kInt8,
+  kInt4,
+  kInt4Zp,
+  kMxfp4,
+  kNvfp4,
+  kInt4Fp8,
+  kMxfp4Fp8
+};
 
 // How rows are dealt to groups.
 enum class Grouping {

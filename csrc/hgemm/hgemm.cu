@@ -51,9 +51,12 @@ std::unique_ptr<Plan> plan_tiled(const GemmShape& shape) {
   constexpr Loading kPlain = Loading::kPlain, kDecoded = Loading::kDecoded, kInt8 = Loading::kInt8;
   const Format x = shape.x_quantization.format, w = shape.w_quantization.format;
   if (x == Format::kPlain && w == x) return plan_loading<Tile, kPlain, kPlain>(shape);
-  if (x == Format::kPlain && quant::has_nibbles(w))
+  if (quant::has_nibbles_for_fp8(w) ? x == Format::kFp8 : quant::is_fp8(x) && w == x) {
+    return plan_loading<Tile, kDecoded, kDecoded>(shape);
+  }
+  if (x == Format::kPlain && quant::has_nibbles(w) && !quant::has_nibbles_for_fp8(w)) {
     return plan_loading<Tile, kPlain, kDecoded>(shape);
-  if (quant::is_fp8(x) && w == x) return plan_loading<Tile, kDecoded, kDecoded>(shape);
+  }
   if (x == Format::kInt8 && w == x) return plan_loading<Tile, kInt8, kInt8>(shape);
   throw std::invalid_argument("hgemm does not multiply this pair of formats");
 }

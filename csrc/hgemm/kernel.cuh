@@ -12,11 +12,12 @@ namespace gemm_dispatch::hgemm {
 // How an operand reaches shared memory. kDecoded serves the fp8 and the 4-bit formats.
 enum class Loading { kPlain, kDecoded, kInt8 };
 
-template <Loading kLoading, class T, class Side, class Tile>
+template <Loading kLoading, Loading kX, class T, class Side, class Tile>
 using Loader =
     std::conditional_t<kLoading == Loading::kPlain, PlainLoader<T, Side, Tile>,
                        std::conditional_t<kLoading == Loading::kDecoded,
-                                          DecodingLoader<T, Side, Tile>, Int8Loader<Side, Tile>>>;
+                                          DecodingLoader<T, Side, Tile, kX == Loading::kDecoded>,
+                                          Int8Loader<Side, Tile>>>;
 
 __device__ __forceinline__ float multiply_add(float x, float w, float sum) {
   return fmaf(x, w, sum);
@@ -60,8 +61,8 @@ __global__ void __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile, kW>)
     hgemm_kernel(const GemmShape shape, const GemmOperands operands) {
   using Rows = typename Tile::Rows;
   using Cols = typename Tile::Cols;
-  using XLoader = Loader<kX, T, Rows, Tile>;
-  using WLoader = Loader<kW, T, Cols, Tile>;
+  using XLoader = Loader<kX, kX, T, Rows, Tile>;
+  using WLoader = Loader<kW, kX, T, Cols, Tile>;
   using Cell = typename XLoader::Cell;
   static_assert(XLoader::kStep == WLoader::kStep && quant::kFp8Block % Cols::kSize == 0);
   __shared__ RowTiles<Rows::kSize> row_tiles;

@@ -138,7 +138,7 @@ class Int8Loader {
 
 // An item is four fp8 or 4-bit values of a row, with their scale and any third part, which become
 // four cells. They are decoded only when they are published, so that a fetch waits for nothing.
-template <class T, class Side, class Tile>
+template <class T, class Side, class Tile, bool kHasFp8Inputs>
 class DecodingLoader {
   using Items = Share<Side, Tile, Tile::kDepth / 4>;
 
@@ -163,12 +163,9 @@ class DecodingLoader {
     const bool is_fp8 = quant::is_fp8(format());
     if (!is_fp8) depth = (depth + 3) & ~3;  // a pack's padding decodes to 0; a zero byte may not
     const int first_k = k_ + 4 * items_.first_item;
-    // Nibbles are stored along K, so a thread's items differ only by row. An item's own lie in the
-    // same half of every other byte.
-    const uint8_t* at =
-        first_row_ + (is_fp8 ? first_k * strides.col : quant::nibble_of(first_k) / 2);
+    // Nibbles are stored along K, so a thread's items differ only by row.
+    const uint8_t* at = first_row_ + (is_fp8 ? first_k * strides.col : nibble_of(first_k) / 2);
     const int64_t step = strides.at(0, items_.row_step, 4 * items_.item_step);
-    const int64_t byte_step = is_fp8 ? strides.col : 2;
     const Strides& extra = source_.quantization.extra;
     const int shift = __ffs(source_.quantization.group_size) - 1;
     const bool has_zeros = format() == Format::kInt4Zp;
@@ -176,7 +173,9 @@ class DecodingLoader {
     for (int i = 0; i < Items::kSize; ++i, at += step) {
       const int left = items_.row(i) < rows ? depth - 4 * items_.item(i) : 0;
       GD_UNROLL
-      for (int j = 0; j < 4; ++j) bytes_[i][j] = j < left ? at[j * byte_step] : 0;
+      for (int j = 0; j < 4; ++j) {
+        bytes_[i][j] = j < left ? at[is_fp8 ? j * strides.col : nibble_of(j) / 2] : 0;
+      }
       const int row = source_.block_rows == 1 ? i * items_.row_step : 0;
       const int block = (k_ + 4 * items_.item(i)) >> shift;
       scales_[i] = extras_[i] = 0;
@@ -193,31 +192,41 @@ class DecodingLoader {
   __device__ void publish(Slice<Cell, Side, Tile::kDepth>& slice) const {
     GD_UNROLL
     for (int i = 0; i < Items::kSize; ++i) {
-      const int k = 4 * items_.item(i), shift = 4 * (quant::nibble_of(k) % 2);
+      const int k = 4 * items_.item(i);
       const float scale = decode_scale(scales_[i], extras_[i]);
       GD_UNROLL
       for (int j = 0; j < 4; ++j) {
+        const int shift = 4 * ((nibble_of(k) + nibble_of(j)) % 2);
         slice.write(k + j, items_.row(i), decode(bytes_[i][j], shift, scale, extras_[i]));
       }
     }
   }
 
  private:
+  // In either order an item's four nibbles lie as a row's first four do.
+  __device__ static constexpr int nibble_of(int k) {
+    return kHasFp8Inputs ? quant::nibble_for_fp8_of(k) : quant::nibble_of(k);
+  }
+
   __device__ Format format() const { return source_.quantization.format; }
 
   __device__ DType scales_dtype() const { return source_.quantization.scales_dtype; }
 
   __device__ float decode_scale(uint32_t bits, uint32_t extra) const {
     if (format() == Format::kNvfp4) return decode_e4m3(bits) * float_with_bits(extra);
-    if (format() == Format::kMxfp4) return decode_e8m0(bits);
+    if (format() == (kHasFp8Inputs ? Format::kMxfp4Fp8 : Format::kMxfp4)) return decode_e8m0(bits);
     return quant::scale_from(bits, scales_dtype());
   }
 
   __device__ float decode(uint32_t byte, int shift, float scale, uint32_t extra) const {
     if (quant::is_fp8(format())) return decode_e4m3(byte) * scale;
     const uint32_t nibble = byte >> shift & 0xf;
-    if (format() == Format::kNvfp4) return decode_e2m1(nibble) * scale;
     const auto rounded = [](float value) { return to_float(round_to<T>(value)); };
+    if constexpr (kHasFp8Inputs) {
+      return format() == Format::kMxfp4Fp8 ? decode_e2m1(nibble) * scale
+                                           : decode_int4(nibble) * rounded(scale);
+    }
+    if (format() == Format::kNvfp4) return decode_e2m1(nibble) * scale;
     const float value = format() == Format::kMxfp4  ? decode_e2m1(nibble)
                         : format() == Format::kInt4 ? decode_int4(nibble)
                                                     : decode_int4(nibble, extra);

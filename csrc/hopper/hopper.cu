@@ -29,6 +29,8 @@ std::unique_ptr<Plan> with_quantized_kernels(const GemmShape& shape, Use use) {
   if (format == Format::kInt4Zp) return with_dtype<Quantized, Format::kInt4Zp>(shape, use);
   if (format == Format::kMxfp4) return with_dtype<Quantized, Format::kMxfp4>(shape, use);
   if (format == Format::kNvfp4) return with_dtype<Quantized, Format::kNvfp4>(shape, use);
+  if (format == Format::kInt4Fp8) return with_dtype<Quantized, Format::kInt4Fp8>(shape, use);
+  if (format == Format::kMxfp4Fp8) return with_dtype<Quantized, Format::kMxfp4Fp8>(shape, use);
   throw std::invalid_argument("hopper has no kernels for this format");
 }
 

@@ -5,6 +5,7 @@
 #include "hopper/tile.h"
 #include "hopper/tilings.h"
 #include "hopper/wgmma.cuh"
+#include "quant/formats.h"
 
 namespace gemm_dispatch::hopper {
 
@@ -27,32 +28,32 @@ struct Seat {
   }
 };
 
+// A consumer's threads meet at a barrier of its own. 0 is the block's, and CUTLASS's start at 8.
+__device__ __forceinline__ bool all_of_warpgroup(bool holds, Seat seat) {
+  uint32_t all;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.and.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(all)
+      : "r"(uint32_t(holds)), "r"(1 + seat.consumer), "n"(kWarpgroup));
+  return all;
+}
+
 // CUDA's own type for one of CUTLASS's 16-bit floats.
 template <class T>
 using NativeOf = std::conditional_t<std::is_same_v<T, cutlass::half_t>, __half, __nv_bfloat16>;
 
-// The element of x and of the weights in a stage. T is the result's, and a plain operand's.
-template <class T, Format kFormat>
-struct Elements {
-  using X = T;
-  using W = std::conditional_t<kFormat == Format::kPlain, T, uint8_t>;
-};
-
-template <class T>
-struct Elements<T, Format::kFp8Block> : Elements<cutlass::float_e4m3_t, Format::kPlain> {};
-
-template <class T>
-struct Elements<T, Format::kFp8> : Elements<T, Format::kFp8Block> {};
-
-template <class T>
-struct Elements<T, Format::kInt8> : Elements<int8_t, Format::kPlain> {};
+// The element of x in a stage. T is the result's, and a plain operand's.
+template <class T, Format kWeights>
+using InputOf = std::conditional_t<quant::is_fp8(kWeights) || quant::has_nibbles_for_fp8(kWeights),
+                                   cutlass::float_e4m3_t,
+                                   std::conditional_t<kWeights == Format::kInt8, int8_t, T>>;
 
 template <class T, Format kStored, Major kWeights, class Tiling_>
 struct Stages {
   using Tiling = Tiling_;
   using Result = T;
-  using X = typename Elements<T, kStored>::X;
-  using W = typename Elements<T, kStored>::W;
+  using X = InputOf<T, kStored>;
+  using W = std::conditional_t<quant::has_nibbles(kStored), uint8_t, X>;
   static constexpr Format kFormat = kStored;
   static constexpr Major kWeightsMajor = kWeights;
   // wgmma transposes only 16-bit operands.

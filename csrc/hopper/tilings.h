@@ -9,7 +9,7 @@ constexpr int kWarpgroup = 128;  // threads
 constexpr int kSlab = 64;        // wgmma's fixed side, which takes weights
 constexpr int kRowUnit = 8;      // its free side comes in multiples of this many rows of x
 
-enum class MainloopKind { kWgmma, kFp8, kInt8, kNibble, kZeroPoint, kWideFp8, kRowFp8 };
+enum class MainloopKind { kWgmma, kFp8, kInt8, kNibble, kZeroPoint, kWideFp8, kRowFp8, kNibbleFp8 };
 
 // Whether a mainloop multiplies weights in a format.
 constexpr bool takes(MainloopKind mainloop, Format weights) {
@@ -28,6 +28,8 @@ constexpr bool takes(MainloopKind mainloop, Format weights) {
       return weights == Format::kInt4 || weights == Format::kMxfp4 || weights == Format::kNvfp4;
     case MainloopKind::kZeroPoint:
       return weights == Format::kInt4Zp;
+    case MainloopKind::kNibbleFp8:
+      return weights == Format::kInt4Fp8 || weights == Format::kMxfp4Fp8;
   }
   return false;
 }

@@ -5,8 +5,11 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cute/atom/mma_traits_sm90_gmma.hpp>
 #include <cute/numeric/numeric_types.hpp>
-// The widths that are no multiple of 32. This must come last.
+
+// The widths that are no multiple of 32. This must come last, and the host's pass is spared it.
+#ifdef __CUDA_ARCH__
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
+#endif
 
 namespace gemm_dispatch::hopper {
 
@@ -18,6 +21,7 @@ using gmma::Major;
 template <class X, int kWidth, Major kWeights>
 struct Wgmma;
 
+#ifdef __CUDA_ARCH__
 #define GD_WGMMA_16_BIT(width, X, types)                                                 \
   template <Major kWeights>                                                              \
   struct Wgmma<X, width, kWeights> {                                                     \
@@ -25,12 +29,13 @@ struct Wgmma;
     using FromRegisters = gmma::MMA_64x##width##x16_F32##types##_RS<Major::K, Major::K>; \
   };
 
-#define GD_WGMMA_FLOATS(width)                                        \
-  GD_WGMMA_16_BIT(width, cutlass::half_t, F16F16)                     \
-  GD_WGMMA_16_BIT(width, cutlass::bfloat16_t, BF16BF16)               \
-  template <Major kWeights>                                           \
-  struct Wgmma<cutlass::float_e4m3_t, width, kWeights> {              \
-    using FromMemory = gmma::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<>; \
+#define GD_WGMMA_FLOATS(width)                                           \
+  GD_WGMMA_16_BIT(width, cutlass::half_t, F16F16)                        \
+  GD_WGMMA_16_BIT(width, cutlass::bfloat16_t, BF16BF16)                  \
+  template <Major kWeights>                                              \
+  struct Wgmma<cutlass::float_e4m3_t, width, kWeights> {                 \
+    using FromMemory = gmma::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<>;    \
+    using FromRegisters = gmma::MMA_64x##width##x32_F32E4M3E4M3_RS_TN<>; \
   };
 
 // The integer wgmma has only every other width.
@@ -53,5 +58,6 @@ GD_WGMMA(200, 208) GD_WGMMA(216, 224) GD_WGMMA(232, 240) GD_WGMMA(248, 256)
 #undef GD_WGMMA
 #undef GD_WGMMA_FLOATS
 #undef GD_WGMMA_16_BIT
+#endif
 
 }  // namespace gemm_dispatch::hopper

@@ -9,11 +9,12 @@
 //   int4_zp    less its zero point   as int4                                  a byte for each scale
 //   mxfp4      an e2m1 nibble        e8m0, for 32 of a row
 //   nvfp4      an e2m1 nibble        e4m3, for 16 of a row                    fp32, for a row
+//   int4_fp8, mxfp4_fp8: as int4 and mxfp4, for fp8 activations
 // clang-format on
 //
 // A 4-bit weight is its value times its scale, each of the three rounded to the activations' type.
-// The 8-bit formats' scales, and nvfp4's global one, multiply sums instead, in fp32. Activations
-// have fp32 scales, and no two of their rows share one.
+// Beside fp8 activations only int4's scale is. The 8-bit formats' scales, and nvfp4's global one,
+// multiply sums instead, in fp32. Activations have fp32 scales, and no two of their rows share one.
 #pragma once
 
 #include "common/codes.h"
@@ -28,9 +29,13 @@ GD_HOST_DEVICE constexpr bool is_fp8(Format format) {
 
 GD_HOST_DEVICE constexpr bool has_nibbles(Format format) { return format >= Format::kInt4; }
 
+GD_HOST_DEVICE constexpr bool has_nibbles_for_fp8(Format format) {
+  return format == Format::kInt4Fp8 || format == Format::kMxfp4Fp8;
+}
+
 // Whether the scales are floats of a run-time type, for groups of a run-time size.
 GD_HOST_DEVICE constexpr bool is_int4(Format format) {
-  return format == Format::kInt4 || format == Format::kInt4Zp;
+  return format == Format::kInt4 || format == Format::kInt4Zp || format == Format::kInt4Fp8;
 }
 
 // How many rows of weights share a scale.
@@ -46,6 +51,12 @@ constexpr int kPack = 32, kPackBytes = 16;
 // How many nibbles into its row k lies, a byte's low one first.
 GD_HOST_DEVICE constexpr int nibble_of(int k) {
   return k / kPack * kPack + k % 8 / 2 * 8 + k % 2 * 4 + k % kPack / 8;
+}
+
+// 8-bit tensor cores deal k in fours, so for those half h of `word[t]` runs from k = 16 * h + 4 *
+// t.
+GD_HOST_DEVICE constexpr int nibble_for_fp8_of(int k) {
+  return k / kPack * kPack + k % 16 / 4 * 8 + k % kPack / 16 * 4 + k % 4;
 }
 
 // Activations become `x * (1 / scale)`, rounded to nearest even. A block of zeros gets a tiny scale

@@ -15,6 +15,7 @@ from gemm_dispatch.formats.int4_zp import Int4WithZeroPoints
 from gemm_dispatch.formats.int8 import Int8
 from gemm_dispatch.formats.mxfp4 import Mxfp4
 from gemm_dispatch.formats.nvfp4 import Nvfp4
+from gemm_dispatch.formats.w4a8 import Int4Fp8, Mxfp4Fp8
 from gemm_dispatch.problem import Operand, Quantization
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "kernels_format",
     "quantized_rows",
     "register",
+    "with_inputs",
 ]
 
 FORMATS: dict[str, Format] = {}
@@ -40,13 +42,24 @@ def register(format: Format) -> None:
     FORMATS[format.name] = format
 
 
-for _format in (Fp8Block, Fp8BlockUe8m0, Fp8, Int8, Int4, Int4WithZeroPoints, Mxfp4, Nvfp4):
+for _format in (
+    *(Fp8Block, Fp8BlockUe8m0, Fp8, Int8),
+    *(Int4, Int4WithZeroPoints, Mxfp4, Nvfp4, Int4Fp8, Mxfp4Fp8),
+):
     register(_format())
 
 
 def activation_format(weights: str | None) -> str | None:
     """What plain activations become before they meet weights in this format; None if they stay."""
     return FORMATS[weights].input_format if weights else None
+
+
+def with_inputs(weights: str, inputs: str) -> str | None:
+    """The format with the same weights whose activations are `inputs`, if there is one."""
+    wanted = FORMATS[weights].published_name, inputs
+    return next(
+        (f.name for f in FORMATS.values() if (f.published_name, f.input_format) == wanted), None
+    )
 
 
 def kernels_format(format: str | None) -> str | None:

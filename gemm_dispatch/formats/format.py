@@ -83,6 +83,10 @@ class Format(ABC):
     """Whether `encode` rounds scales up to powers of two."""
     runs_as: str | None = None
     """Another format, whose kernels and timings serve for this one too."""
+    variant_of: str | None = None
+    """Another format with the same weights, which `input_format=` turns into this one."""
+    is_untried = False
+    """Whether its compiled kernels have yet to run on a card, and so must be forced or tuned."""
 
     @abstractmethod
     def encode(self, weights: Tensor, group_size: int, block_rows: int) -> Parts:
@@ -120,6 +124,11 @@ class Format(ABC):
             cols = f"ceil(K / {group_size})" if part.is_grouped and group_size else "1"
             require_shape(part.name, tensor, f"[..., {rows}, {cols}]", sizes)
         return Published(parts, shape, group_size)
+
+    @property
+    def published_name(self) -> str:
+        """That of its weights, whatever their activations are."""
+        return self.variant_of or self.name
 
     @property
     def values_dtype(self) -> torch.dtype:

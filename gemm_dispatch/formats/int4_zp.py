@@ -8,7 +8,7 @@ from torch import Tensor
 from gemm_dispatch.formats.format import Part, Parts, Published, require_shape
 from gemm_dispatch.formats.groups import blocks, grouped, ungrouped
 from gemm_dispatch.formats.int4 import NIBBLES_PER_WORD, Int4, scales_for
-from gemm_dispatch.formats.nibbles import nibbles_of, unpack
+from gemm_dispatch.formats.nibbles import nibbles_of
 
 _ZERO_POINTS = Part("zero_points", (torch.uint8,), is_by_column=True)
 _LARGEST_ZERO = 16
@@ -33,7 +33,7 @@ class Int4WithZeroPoints(Int4):
         self, parts: Parts, k: int, group_size: int, block_rows: int, dtype: torch.dtype
     ) -> Tensor:
         packs, scales, zeros = parts
-        groups = grouped(unpack(packs, k).to(dtype), group_size) - zeros[..., None]
+        groups = grouped(self.unpack(packs, k).to(dtype), group_size) - zeros[..., None]
         return ungrouped(groups.mul_(scales.to(dtype)[..., None]), k).contiguous()
 
     def published_dtypes(self, part: Part) -> tuple[torch.dtype, ...]:

@@ -33,7 +33,7 @@ class NibbleFormat(Format):
     def decode(
         self, parts: Parts, k: int, group_size: int, block_rows: int, dtype: torch.dtype
     ) -> Tensor:
-        groups = grouped(self.numbers(unpack(parts[0], k), dtype), group_size)
+        groups = grouped(self.numbers(self.unpack(parts[0], k), dtype), group_size)
         groups *= self.factors(parts[1]).to(dtype)[..., None]
         return ungrouped(groups, k).contiguous()
 
@@ -43,6 +43,11 @@ class NibbleFormat(Format):
         ordered = torch.unflatten(grouped(nibbles, PACK, self.zero_byte & 0xF), -1, (4, 8)).mT
         return (ordered[..., 0::2] | ordered[..., 1::2] << 4).flatten(-3).contiguous()
 
+    def unpack(self, packs: Tensor, k: int) -> Tensor:
+        """The first `k` nibbles of each row of packs, a byte each."""
+        pairs = packs.unflatten(-1, (packs.shape[-1] // PACK_BYTES, 8, 2)).mT
+        return torch.stack((pairs & 0xF, pairs >> 4), dim=-2).flatten(-4)[..., :k]
+
     def repack(self, values: Tensor, scales: Tensor, k: int) -> Parts:
         """Copies of both. The nibbles of `values` run in order of k, from each element's lowest."""
         rows = values.shape[:-1]
@@ -50,12 +55,6 @@ class NibbleFormat(Format):
         for index, _ in slices((*rows, k), values.device) if k else ():
             packs[index] = self.pack(nibbles_of(values[index])[..., :k])
         return packs, self.parts[1].copied(scales)
-
-
-def unpack(packs: Tensor, k: int) -> Tensor:
-    """The first `k` nibbles of each row of packs, a byte each."""
-    pairs = packs.unflatten(-1, (packs.shape[-1] // PACK_BYTES, 8, 2)).mT
-    return torch.stack((pairs & 0xF, pairs >> 4), dim=-2).flatten(-4)[..., :k]
 
 
 def nibbles_of(words: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from gemm_dispatch.formats import e2m1
 from gemm_dispatch.formats.format import Part, Parts, Published, require_shape
 from gemm_dispatch.formats.groups import blocks, grouped, ungrouped
-from gemm_dispatch.formats.nibbles import VALUES, NibbleFormat, unpack
+from gemm_dispatch.formats.nibbles import VALUES, NibbleFormat
 from gemm_dispatch.formats.rows import one_for_each_row
 
 _GROUP, _E4M3, _LARGEST_SCALE, _NAN = 16, torch.float8_e4m3fn, 448, 0x7F
@@ -53,7 +53,7 @@ class Nvfp4(NibbleFormat):
         self, parts: Parts, k: int, group_size: int, block_rows: int, dtype: torch.dtype
     ) -> Tensor:
         (packs, scales, global_scales), wide = parts, torch.promote_types(dtype, torch.float32)
-        groups = grouped(self.numbers(unpack(packs, k), wide), _GROUP)
+        groups = grouped(self.numbers(self.unpack(packs, k), wide), _GROUP)
         groups *= (self.factors(scales).to(wide) * global_scales)[..., None]
         return ungrouped(groups, k).to(dtype).contiguous()
 

@@ -38,7 +38,7 @@ def require_pair(x_name: str, x: AnyTensor, w_name: str, w: AnyTensor) -> None:
         )
     if not isinstance(w, QuantizedTensor) or activation_format(w.format) != x.format:
         came = w.format if isinstance(w, QuantizedTensor) else f"a plain {w.dtype} tensor"
-        raise TypeError(f"{w_name} must have {x_name}'s format {x.format}, got {came}")
+        raise TypeError(f"{w_name} must take {x_name}'s format {x.format}, got {came}")
 
 
 def x_operand(x: AnyTensor, w: AnyTensor) -> Operand:

@@ -7,17 +7,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gemm_dispatch.formats import FORMATS, Format
+from gemm_dispatch.formats import FORMATS, Format, with_inputs
 from gemm_dispatch.formats.format import one_of
 from gemm_dispatch.problem import dtype_name
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def format_named(format: object) -> Format:
+def format_named(format: object, input_format: object = None) -> Format:
     if not isinstance(format, str) or format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}, got {format!r}")
-    return FORMATS[format]
+    if input_format is None:
+        return FORMATS[format]
+    if isinstance(input_format, str) and (found := with_inputs(format, input_format)):
+        return FORMATS[found]
+    choices = [repr(name) for name in FORMATS if with_inputs(format, name)]
+    raise ValueError(
+        f"input_format must be {one_of(['None', *choices])} for {format}, got {input_format!r}"
+    )
 
 
 def require_group_size(format: Format, group_size: object) -> None:

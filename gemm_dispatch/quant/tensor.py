@@ -74,6 +74,7 @@ class QuantizedTensor:
         group_size: int | None = None,
         dtype: torch.dtype | None = None,
         layout: str | None = None,
+        input_format: str | None = None,
         **extras: Tensor,
     ) -> QuantizedTensor:
         """Weights as published. 8-bit values and scales are used in place; 4-bit ones are copied.
@@ -91,7 +92,9 @@ class QuantizedTensor:
           `weight_scale_2`, in any shape that `fp8`'s scales may have.
 
         `dtype` is by default that of `int4`'s scales, and bf16 for the other formats.
+        `input_format` is as for `quantize`.
         """
+        format = checks.format_named(format, input_format).name
         given = {"values": values, "scales": scales, **extras}
         parts, shape, size = checkpoint.read(format, given, weight_shape, group_size, layout)
         if dtype is None:
@@ -102,6 +105,11 @@ class QuantizedTensor:
     @property
     def parts(self) -> tuple[Tensor, ...]:
         return self.values, self.scales, *self.extras
+
+    @property
+    def input_format(self) -> str | None:
+        """What activations are quantised to before they meet it; None if they stay plain."""
+        return FORMATS[self.format].input_format
 
     @property
     def shape(self) -> torch.Size:

@@ -9,15 +9,20 @@ from gemm_dispatch.quant import checks
 from gemm_dispatch.quant.tensor import QuantizedTensor
 
 
-def quantize(weights: Tensor, format: str, *, group_size: int | None = None) -> QuantizedTensor:
+def quantize(
+    weights: Tensor, format: str, *, group_size: int | None = None, input_format: str | None = None
+) -> QuantizedTensor:
     """`weights[..., N, K]` in a format, on their device.
 
     The formats are `fp8_block`, `fp8_block_ue8m0`, `fp8`, `int8`, `int4`, `int4_zp`, `mxfp4` and
     `nvfp4`. `group_size` is how many of a row share a scale in `int4` and `int4_zp`: 32, 64, by
     default 128, or 0 for all. A NaN or an infinity makes every weight that shares its scale
     non-finite.
+
+    With `input_format="fp8"`, `int4` and `mxfp4` become `int4_fp8` and `mxfp4_fp8`: the same
+    weights, whose activations are quantised to `fp8`.
     """
-    spec = checks.format_named(format)
+    spec = checks.format_named(format, input_format)
     checks.require_group_size(spec, group_size)
     checks.require_tensor("weights", weights, checks.FLOAT_DTYPES)
     checks.require_matrices("weights", weights)
@@ -33,5 +38,5 @@ def quantize(weights: Tensor, format: str, *, group_size: int | None = None) -> 
         for other, own in zip(others, encoded, strict=True):
             other[blocks_of_rows] = own
     return QuantizedTensor.of_parts(
-        format, (values, *others), weights.shape[-1], weights.dtype, *blocking
+        spec.name, (values, *others), weights.shape[-1], weights.dtype, *blocking
     )

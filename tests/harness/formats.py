@@ -7,12 +7,13 @@ from gemm_dispatch.formats import FORMATS
 
 BLOCK = 128
 BYTE_FORMATS = ["fp8_block", "int8", "fp8", "fp8_block_ue8m0"]
+W4A8_FORMATS = ["int4_fp8", "mxfp4_fp8"]
 
 
 def input_format(weights):
     """What the activations that meet `weights` are quantised to, or None."""
     format = weights.format if isinstance(weights, QuantizedTensor) else None
-    return format if format in BYTE_FORMATS else None
+    return format if format in BYTE_FORMATS else "fp8" if format in W4A8_FORMATS else None
 
 
 def as_input(x, format):
@@ -26,9 +27,11 @@ def as_input(x, format):
 
 
 def exact(operand, dtype):
-    """4-bit weights other than nvfp4's are rounded to the activations' `dtype`; nothing else is."""
+    """Some 4-bit weights are rounded to the activations' `dtype`, and int4_fp8's scales are."""
     if not isinstance(operand, QuantizedTensor):
         return operand.detach().double()
+    if operand.format == "int4_fp8":
+        operand = operand.with_parts([operand.values, operand.scales.to(dtype)])
     is_rounded = operand.format in ("int4", "int4_zp", "mxfp4")
     return operand.dequantize(dtype if is_rounded else torch.float64).detach().double()
 

@@ -6,11 +6,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from gemm_dispatch.formats import FORMATS
 from harness import choose, make_layer
 from harness.published import REMARKS, expert_tensors, publish
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 EXPERTS, HIDDEN, INNER = 4, 256, 512
+W4A8_KINDS = ["int4", "gptq", "gpt-oss"]
 
 
 def splits(kinds):
@@ -40,6 +42,16 @@ class PublishedLayer:
             case = case.but(w13=w13, w2=w2)
         save_file(tensors, self.path)
         self.case = case.map(lambda tensor: tensor.to(DEVICE))
+
+    def with_fp8_inputs(self):
+        def repacked(w):
+            format = FORMATS[f"{w.format}_fp8"]
+            values = format.pack(FORMATS[w.format].unpack(w.values, w.shape[-1]))
+            return w.of_parts(
+                format.name, (values, w.scales), w.shape[-1], w.dtype, w.group_size, 1
+            )
+
+        return self.case.but(w13=repacked(self.case.w13), w2=repacked(self.case.w2))
 
     def check_sum_of_ranks(self, results):
         exact, total = self.case.reference.exact, sum(result.double() for result in results)

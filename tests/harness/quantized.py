@@ -13,7 +13,7 @@ from harness.cases import Case
 from harness.memory import Guarded
 from harness.reference import Reference, assert_equal
 
-FORMATS = ["fp8_block", "int8", "int4", "mxfp4", "fp8", "int4_zp", "nvfp4"]
+FORMATS = ["fp8_block", "int8", "int4", "mxfp4", "fp8", "int4_zp", "nvfp4", *formats.W4A8_FORMATS]
 """All that have kernels of their own."""
 BYTE_FORMATS = formats.BYTE_FORMATS
 NARROW_SCALES = [
@@ -89,15 +89,15 @@ def _weights(w, format, layout="row", scales=None, group_size=None, scales_dtype
 def quantized(case, format, *, x=None, w="row", **options):
     """`case` with quantised weights, in guarded memory.
 
-    `w` and `scales` name layouts. With a layout `x`, an 8-bit format's activations are quantised
+    `w` and `scales` name layouts. With a layout `x`, activations that the format quantises are so
     beforehand. The other options are `group_size` and `scales_dtype`.
     """
     rows = case.x.copy_(_uneven(case.x, (1, 128)))
-    if x and format in BYTE_FORMATS:
-        rows = formats.as_input(rows, format)
+    weights = _weights(case.w, format, w, **options)
+    if x and formats.input_format(weights):
+        rows = formats.as_input(rows, formats.input_format(weights))
         scales = _guard(rows.scales, options.get("scales") or "row")
         rows = with_parts(rows, _guard(rows.values, x), scales)
-    weights = _weights(case.w, format, w, **options)
     return QuantizedCase(case.op, rows, weights, case.bias, case.sizes, case.routing)
 
 

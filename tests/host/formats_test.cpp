@@ -5,8 +5,24 @@
 #include <cstdio>
 #include <cstdlib>
 #include <initializer_list>
+#include <random>
 
 #include "common/codes.h"
+
+#define __device__
+#define __forceinline__ inline
+
+// As the instruction is, whose selectors' top bits mean something else and so must be clear.
+uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+  if (selectors & 0x8888) std::abort();
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= uint32_t(bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+#include "quant/nibbles_to_fp8.cuh"
 
 using namespace gemm_dispatch;
 using namespace gemm_dispatch::quant;
@@ -78,7 +94,31 @@ void check_nibble_order() {
       }
     }
     // hgemm finds four in a row from the first.
-    require(nibble_of(k) == nibble_of(k - k % 4) + 4 * (k % 4), "a run of nibbles", k);
+    for (const auto place : {nibble_of, nibble_for_fp8_of}) {
+      require(place(k) == place(k - k % 4) + place(k % 4), "a run of nibbles", k);
+    }
+  }
+}
+
+// Byte i of half h of word t is what an 8-bit tensor core takes for k = 16 * h + 4 * t + i.
+void check_nibbles_to_fp8() {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 4096; ++trial) {
+    uint32_t codes[kPack], words[4] = {};
+    for (int k = 0; k < kPack; ++k) {
+      codes[k] = random() % 16;
+      words[nibble_for_fp8_of(k) / 8] |= codes[k] << nibble_for_fp8_of(k) % 8 * 4;
+    }
+    for (int k = 0; k < kPack; ++k) {
+      const uint32_t word = words[k % 16 / 4];
+      const auto value = [&](uint32_t four) { return e4m3(four >> 8 * (k % 4) & 0xff); };
+      require(value(int4_to_fp8(word, k / 16)) == decode_int4(codes[k]), "int4_to_fp8", codes[k]);
+      for (int halvings = 0; halvings <= kMostHalvings; ++halvings) {
+        const double expected = std::ldexp(decode_e2m1(codes[k]) * kMxfp4Gain, -halvings);
+        require(same(value(mxfp4_to_fp8(word, k / 16, halvings)), expected), "mxfp4_to_fp8",
+                expected);
+      }
+    }
   }
 }
 
@@ -107,5 +147,6 @@ int main() {
   check_decoding();
   check_encoding();
   check_nibble_order();
+  check_nibbles_to_fp8();
   check_scales();
 }

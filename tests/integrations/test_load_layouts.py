@@ -14,7 +14,7 @@ from harness.layouts import LAYOUTS, Layout, by_compressed_tensors  # noqa: E402
 from harness.tiny_models import experts_of, seeded_inference, spy_on_fused_moe  # noqa: E402, F401
 
 from gemm_dispatch.formats import FORMATS  # noqa: E402
-from gemm_dispatch.integrations.transformers import layer, load_model, packed  # noqa: E402
+from gemm_dispatch.integrations.transformers import layer, load_model, packed, quantize_experts  # noqa: E402
 from gemm_dispatch.integrations.transformers.linear import PackedLinear  # noqa: E402
 
 PAGE = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
@@ -101,6 +101,43 @@ def test_the_table_of_models_is_true(tmp_path, monkeypatch, family, layout, form
         assert_close_experts(model, reference, tolerance(formats))
     if format:
         assert_saves_and_loads(model, tmp_path / "saved")
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "format", "options"),
+    [
+        ("deepseek_v4", "DeepSeek's FP4", "mxfp4", {"dense": "DeepSeek's FP8"}),
+        ("gpt_oss", "gpt-oss's MXFP4", "mxfp4", {"stacked": True}),
+        ("qwen3_moe", "GPTQ", "int4", {}),
+    ],
+)
+def test_published_experts_can_take_fp8_activations(tmp_path, family, layout, format, options):
+    reference = publish(tmp_path, family, layout, **options)
+    model = load_model(tmp_path, input_format="fp8")
+    formats = assert_same_weights(model, reference)
+    assert formats == {f"{format}_fp8"}
+    assert_close_experts(model, reference, tolerance(formats))
+    assert_saves_and_loads(model, tmp_path / "saved")
+    with pytest.raises(ValueError, match="keeps the input_format that it had"):
+        load_model(tmp_path / "saved", input_format="fp8")
+
+
+def test_plain_experts_can_be_quantised_for_fp8_activations(tmp_path):
+    reference = publish(tmp_path, "qwen3_moe", "plain")
+    model = load_model(tmp_path, format="int4", group_size=64, input_format="fp8")
+    quantize_experts(reference, "int4", group_size=64, input_format="fp8")
+    assert packed.layout_of(experts_of(model), "down_proj")[:2] == ("int4_fp8", 64)
+    assert torch.equal(logits(model), logits(reference))
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [("plain", "input_format needs a format"), ("AWQ", "input_format must be None for int4_zp")],
+)
+def test_an_input_format_is_never_ignored(tmp_path, layout, message):
+    publish(tmp_path, "qwen3_moe", layout)
+    with pytest.raises(ValueError, match=message):
+        load_model(tmp_path, input_format="fp8")
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in (*OTHERS, "plain")])

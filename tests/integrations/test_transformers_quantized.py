@@ -60,7 +60,7 @@ def rounded_copy(model, format, **options):
 
 def assert_close_but_for_activations(result, expected, format):
     """Rounding activations to e4m3 twice costs about 5%, and to int8 about 1.5%."""
-    if format in ("int8", "fp8_block", "fp8"):
+    if format in ("int8", "fp8_block", "fp8", "int4_fp8", "mxfp4_fp8"):
         error = (result - expected).norm() / expected.norm()
         assert 1e-4 < error < (0.04 if format == "int8" else 0.1)
     else:

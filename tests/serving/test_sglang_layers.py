@@ -11,6 +11,7 @@ from harness.published_layers import (
     EXPERTS,
     HIDDEN,
     INNER,
+    W4A8_KINDS,
     addresses,
     assert_held_once,
     assert_is_ours,
@@ -52,6 +53,13 @@ def test_a_checkpoint_loads_right_and_is_held_once(kind, logged):
     checkpoint.case.check(checkpoint.run(load(layer, checkpoint.tensors)))
     assert_is_ours(logged(), kind)
     assert_held_once(layer.quant_method.operands, layer, allocated)
+
+
+@pytest.mark.parametrize("kind", W4A8_KINDS)
+def test_a_setting_gives_four_bit_weights_fp8_activations(monkeypatch, kind):
+    monkeypatch.setenv("GEMM_DISPATCH_INPUT_FORMAT", "fp8")
+    checkpoint = Checkpoint(kind)
+    checkpoint.with_fp8_inputs().check(checkpoint.run(load(checkpoint.build(), checkpoint.tensors)))
 
 
 def test_fp4_experts_of_an_fp8_checkpoint():

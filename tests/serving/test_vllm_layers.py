@@ -13,6 +13,7 @@ from harness.published_layers import (
     EXPERTS,
     HIDDEN,
     INNER,
+    W4A8_KINDS,
     addresses,
     assert_held_once,
     assert_is_ours,
@@ -34,6 +35,7 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.model_loader import reload
 
 from gemm_dispatch import Activation, batch_invariant, quantize_activations, settings
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.integrations.engines import eligibility as any_engine
 from gemm_dispatch.integrations.vllm import eligibility, method, takeover
 
@@ -67,6 +69,27 @@ def test_a_checkpoint_loads_right_and_is_held_once(kind, logged):
     checkpoint.case.check(checkpoint.run(layer))
     assert_is_ours(logged, kind)
     assert_held_once(layer.quant_method.weights.operands(), layer, allocated)
+
+
+@pytest.mark.parametrize("kind", W4A8_KINDS)
+def test_a_setting_gives_four_bit_weights_fp8_activations(monkeypatch, kind, logged):
+    monkeypatch.setenv("GEMM_DISPATCH_INPUT_FORMAT", "fp8")
+    checkpoint = Checkpoint(kind)
+    layer = checkpoint.layer()
+    checkpoint.with_fp8_inputs().check(checkpoint.run(layer))
+    assert logged[0].endswith("are quantised to 8 bits, though the checkpoint leaves them in 16")
+
+
+def test_that_setting_takes_no_untried_kernel_unasked_and_no_other_value(monkeypatch):
+    monkeypatch.setenv("GEMM_DISPATCH_INPUT_FORMAT", "fp8")
+    monkeypatch.setitem(vars(FORMATS["int4_fp8"]), "is_untried", True)
+    assert not is_ours(Checkpoint("int4").build())
+    monkeypatch.setenv("GEMM_DISPATCH_BACKEND", "hopper")
+    assert is_ours(Checkpoint("int4").build())
+    monkeypatch.setenv("GEMM_DISPATCH_INPUT_FORMAT", "int8")
+    with pytest.raises(ValueError, match="GEMM_DISPATCH_INPUT_FORMAT must be fp8 or unset"):
+        Checkpoint("int4").build()
+    takeover.tally.clear()
 
 
 MXFP4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}

@@ -16,7 +16,7 @@ from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table import entries_for, table_paths
 from gemm_dispatch.dispatch.table_file import read_table
 from gemm_dispatch.dispatch.table_key import Key, LayerKey, key_of, schemes
-from gemm_dispatch.formats.nibbles import unpack
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.ops.grouped import group_gemm_problem
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune import timer
@@ -203,7 +203,7 @@ def test_tp_tunes_the_shards_that_ranks_get(scheme, size, tp, widths):
 @pytest.mark.parametrize("k", [1, 33, 95])
 def test_a_short_pack_is_random_and_then_zero(scheme, zero, k):
     call = GemmWorkload(gemm_key(("", scheme), 2, 999, k), CPU).calls(2)[0]
-    nibbles = unpack(call.w.values, 96)
+    nibbles = FORMATS[call.w.format].unpack(call.w.values, 96)
     assert (nibbles[..., k:] == zero).all() and len(nibbles[..., k - 1].unique()) > 12
 
 

@@ -6,6 +6,7 @@
 #include "hopper/loader.cuh"
 #include "hopper/mainloops/fp8_mainloop.cuh"
 #include "hopper/mainloops/int8_mainloop.cuh"
+#include "hopper/mainloops/nibble_fp8_mainloop.cuh"
 #include "hopper/mainloops/nibble_mainloop.cuh"
 #include "hopper/mainloops/wide_fp8_mainloop.cuh"
 #include "hopper/quantizing_epilogue.cuh"
@@ -19,7 +20,8 @@ using MainloopOf = std::tuple_element_t<
     size_t(Stages::Tiling::kMainloop),
     std::tuple<WgmmaMainloop<Stages>, Fp8Mainloop<Stages, Columns>, Int8Mainloop<Stages, Columns>,
                NibbleMainloop<Stages, Columns>, NibbleMainloop<Stages, Columns>,
-               WideFp8Mainloop<Stages, Columns>, Fp8Mainloop<Stages, Columns>>>;
+               WideFp8Mainloop<Stages, Columns>, Fp8Mainloop<Stages, Columns>,
+               NibbleFp8Mainloop<Stages, Columns>>>;
 
 // Whether a tile has a whole block of each row of a layer's activations.
 template <Format kFormat, class Tiling, class Columns>

@@ -30,6 +30,8 @@ __device__ __forceinline__ void copy_scale(float& to, const void* from, bool exi
       "l"(from), "r"(exists ? 4 : 0));
 }
 
+static __device__ const float kMissingScale = 1;
+
 // Where a tile's rows and columns have their first scales. Those past the last repeat it.
 template <class Columns>
 struct FloatScales {
@@ -65,9 +67,16 @@ struct FloatScales {
     const unsigned source = columns.source(lesser(tile.first_col + col, n - 1));
     return w + w_strides.at(tile.group, source / kBlockRows, 0);
   }
-};
 
-static __device__ const float kMissingScale = 1;
+  template <class Tiling>
+  __device__ __forceinline__ void copy_rows(const Tile& tile, int lane,
+                                            RowScales<Tiling>& to) const {
+    GD_KEEP_LOOP
+    for (int row = lane; row < tile.rows; row += 32) {
+      copy_scale(to.of_row(row), x ? of_row(tile, row) : &kMissingScale);
+    }
+  }
+};
 
 // One for each row and each column. They come with a tile's last stage.
 template <class Tiling, class Columns>
@@ -94,10 +103,7 @@ struct RowAndColumnScales : FloatScales<Columns> {
                                          cutlass::arch::ClusterTransactionBarrier& barrier) const {
       if (step == tile.first_step + tile.steps - 1) {
         scales.w_dtype == DType::kFloat32 ? copy_columns(stage) : widen_columns(stage);
-        GD_KEEP_LOOP
-        for (int row = lane; row < tile.rows; row += 32) {
-          copy_scale(stage.x.of_row(row), scales.x ? scales.of_row(tile, row) : &kMissingScale);
-        }
+        scales.copy_rows(tile, lane, stage.x);
       }
       arrive_when_copied(barrier);
     }

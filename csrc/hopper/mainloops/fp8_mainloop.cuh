@@ -130,9 +130,7 @@ class Fp8Mainloop {
       float& sum = sums.unit(slab, unit)[j];
       sum = scales_[reader_.slot()].scaled(sum, seat_, slab, unit, j);
     }
-    pin(sums.at);  // or the scales would wait in registers for the epilogue
-    __syncwarp();
-    reader_.release();
+    reader_.release_after(sums);
   }
 
   struct NoFactors {

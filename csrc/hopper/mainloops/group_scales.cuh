@@ -12,7 +12,7 @@ namespace gemm_dispatch::hopper {
 template <class Stages, class Columns>
 class GroupScales {
   using Tiling = typename Stages::Tiling;
-  using T = NativeOf<typename Stages::X>;
+  using T = NativeOf<typename Stages::Result>;
   static constexpr Format kFormat = Stages::kFormat;
   static constexpr bool kIsInt4 = quant::is_int4(kFormat), kIsNvfp4 = kFormat == Format::kNvfp4;
   static constexpr bool kHasZeros = kFormat == Format::kInt4Zp;
@@ -94,12 +94,22 @@ class GroupScales {
                                        Widener (&wideners)[kPacks][kCols]) const {
     GD_UNROLL
     for (int i = 0; i < kPacks * kCols; ++i) {
-      const int pack = i / kCols, offset = kIsInt4 ? pack_offsets_[pack] : pack * kBoxSize / kPacks;
-      wideners[pack][i % kCols] = widener(stage, offset + distance_of(i % kCols), place);
+      const int pack = i / kCols, col = i % kCols;
+      wideners[pack][col] = widener(stage, offset_of(pack) + distance_of(col), place);
     }
     if constexpr (kIsInt4) {
       if (step >= first_unusual_step_) mend(step, wideners);
     }
+  }
+
+  // One of those scales, as it is stored.
+  __device__ __forceinline__ Bits bits(const Stage& stage, int pack, int col, int place) const {
+    return reinterpret_cast<const Bits*>(stage.bytes)[offset_of(pack) + distance_of(col) + place];
+  }
+
+  // What int4's bits stand for: a scale is rounded to T before it multiplies.
+  __device__ __forceinline__ float value_of(Bits bits) const {
+    return to_float(conversions_ ? converted(quant::bit_cast<T>(bits)) : quant::bit_cast<T>(bits));
   }
 
   // What nvfp4's finished sums are multiplied by.
@@ -110,6 +120,16 @@ class GroupScales {
 
  private:
   static constexpr int kMaps = 1 + kHasZeros, kZerosAt = 2 * kBoxSize * sizeof(Bits);
+
+  __device__ __forceinline__ int offset_of(int pack) const {
+    return kIsInt4 ? pack_offsets_[pack] : pack * kBoxSize / kPacks;
+  }
+
+  // From the bits of the other 16-bit type.
+  __device__ __forceinline__ static T converted(T scale) {
+    using Other = std::conditional_t<std::is_same_v<T, __half>, __nv_bfloat16, __half>;
+    return round_to<T>(to_float(quant::bit_cast<Other>(scale)));
+  }
 
   // From a thread's first column to another of its own. It is the same for every thread.
   __device__ __forceinline__ int distance_of(int col) const {
@@ -136,13 +156,12 @@ class GroupScales {
   // much.
   template <int kCols>
   __device__ __forceinline__ void mend(int step, Widener (&wideners)[kPacks][kCols]) const {
-    using Other = std::conditional_t<std::is_same_v<T, __half>, __nv_bfloat16, __half>;
     GD_KEEP_LOOP
     for (int left = conversions_; left > 0; --left) {
       GD_UNROLL
       for (int i = 0; i < kPacks * kCols; ++i) {
         T& scale = wideners[i / kCols][i % kCols].scale;
-        scale = round_to<T>(to_float(quant::bit_cast<Other>(scale)));
+        scale = converted(scale);
       }
     }
     // TMA fills a short group's missing packs with nibbles of 0, which mean -8. Times a large scale

@@ -47,9 +47,7 @@ class Int8Mainloop {
         sums.unit(slab, unit)[j] = scaled(totals.unit(slab, unit)[j], slab, unit, j);
       }
     }
-    pin(sums.at);  // or the scales would wait in registers for the epilogue
-    __syncwarp();
-    reader_.release();
+    reader_.release_after(sums);
   }
 
  private:

@@ -133,15 +133,14 @@ class NibbleMainloop {
 
   // ldmatrix hands lane t of a quad word t of a pack: the very k that wgmma wants from it.
   __device__ __forceinline__ void read_words(uint32_t (&words)[kPacks][kCols]) const {
-    const int line = seat_.warp * 16 + seat_.lane % 16, swizzle = line % 8 * kPacks / 8;
+    const int line = seat_.warp * 16 + seat_.lane % 16;
     GD_UNROLL
     for (int i = 0; i < kPacks / 2 * Tiling::kSlabs; ++i) {
       const int slab = i % Tiling::kSlabs, pack = i / Tiling::kSlabs * 2;
-      const auto* packs = reinterpret_cast<const cute::uint128_t*>(
-          reader_.stage().w[seat_.consumer * Tiling::kSlabs + slab][0]);
-      cute::SM75_U32x4_LDSM_N::copy(packs[line * kPacks + ((pack + seat_.lane / 16) ^ swizzle)],
-                                    words[pack][2 * slab], words[pack][2 * slab + 1],
-                                    words[pack + 1][2 * slab], words[pack + 1][2 * slab + 1]);
+      cute::SM75_U32x4_LDSM_N::copy(
+          reader_.pack_at(seat_.consumer * Tiling::kSlabs + slab, line, pack + seat_.lane / 16),
+          words[pack][2 * slab], words[pack][2 * slab + 1], words[pack + 1][2 * slab],
+          words[pack + 1][2 * slab + 1]);
     }
   }
 

@@ -58,6 +58,21 @@ class StageReader {
     cursor_.advance();
   }
 
+  // For a tile's last stage, once its scales have been applied.
+  template <class Sums>
+  __device__ __forceinline__ void release_after(Sums& scaled) {
+    pin(scaled.at);  // or the scales would wait in registers for the epilogue
+    __syncwarp();
+    release();
+  }
+
+  // Where in the stage the 16 bytes lie that hold one pack of one column of a 4-bit slab.
+  __device__ __forceinline__ const cute::uint128_t& pack_at(int slab, int col, int pack) const {
+    constexpr int kPacks = Tiling::kDepth / quant::kPack;
+    const auto* packs = reinterpret_cast<const cute::uint128_t*>(stage().w[slab][0]);
+    return packs[col * kPacks + (pack ^ col % 8 * kPacks / 8)];
+  }
+
   // Starts one wgmma on the stage from `k` on, which adds to a slab's sums or replaces them.
   template <class Sum, int kSums>
   __device__ __forceinline__ void multiply(int slab, int k, Sum (&sums)[kSums],
@@ -72,10 +87,10 @@ class StageReader {
 
   // The same with weights from registers, which must be left alone until it is done.
   template <class Sum, int kSums>
-  __device__ __forceinline__ void multiply(const uint32_t (&w)[4], int k,
-                                           Sum (&sums)[kSums]) const {
+  __device__ __forceinline__ void multiply(const uint32_t (&w)[4], int k, Sum (&sums)[kSums],
+                                           bool adds = true) const {
     using Mma = typename MmaOf<kSums>::FromRegisters;
-    start<Mma>(sums, true, std::make_index_sequence<kSums>{}, w[0], w[1], w[2], w[3], x_at(k));
+    start<Mma>(sums, adds, std::make_index_sequence<kSums>{}, w[0], w[1], w[2], w[3], x_at(k));
   }
 
  private:

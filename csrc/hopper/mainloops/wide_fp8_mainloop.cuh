@@ -72,9 +72,7 @@ class WideFp8Mainloop {
       GD_UNROLL
       for (int i = 0; i < kSumsPerUnit; ++i) unit[i] = unit[i] * rows[i / 2] * cols[i % 2];
     }
-    pin(sums.at);  // or the scales would wait in registers for the epilogue
-    __syncwarp();
-    reader_.release();
+    reader_.release_after(sums);
   }
 
   // While the tensor cores are at work.

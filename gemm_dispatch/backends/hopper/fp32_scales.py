@@ -14,7 +14,9 @@ from gemm_dispatch.problem import VECTOR_BYTES, Array, Operand, Problem, Scaled
 
 def has_fp32_scales(gemm: Problem) -> bool:
     weights = gemm.w.quantization
-    return bool(weights and not gemm.x.format and weights.scales_dtype == torch.float32)
+    return bool(
+        weights and weights.scales_dtype == torch.float32 and FORMATS[weights.format].casts_scales
+    )
 
 
 def with_narrow_scales(gemm: Problem) -> Problem:

@@ -46,7 +46,7 @@ class HopperGemm(NativeGemm[Variant]):
         ]
         if is_integer and w.layout == "col" and problem.n % 16:
             reasons.append(f"N needs to be a multiple of 16, not {problem.n}")
-        if not problem.x.format and (quantization := with_narrow_scales(problem).w.quantization):
+        if quantization := with_narrow_scales(problem).w.quantization:
             reasons += _needs_of_group_scales(quantization)
         return reasons
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gemm_dispatch.backends.contract import FP8, PLAIN, FormatPair
+from gemm_dispatch.backends.contract import FP8, NIBBLES_FP8, PLAIN, FormatPair
 from gemm_dispatch.backends.native.extension import kernels
 
 
@@ -29,6 +29,7 @@ MAINLOOPS = {
     "kInt8": Mainloop([("int8", "int8")], 0.5),
     "kNibble": Mainloop([("int4", None), ("mxfp4", None), ("nvfp4", None)], 1.05, widens=True),
     "kZeroPoint": Mainloop([("int4_zp", None)], 1.05, widens=True),
+    "kNibbleFp8": Mainloop(NIBBLES_FP8, 0.6, widens=True),
 }
 
 

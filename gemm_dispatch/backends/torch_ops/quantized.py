@@ -46,6 +46,8 @@ def multiply(problem: Problem, x: Array, w: Scaled, bias: Tensor | None, out: Te
         cols = slice(first, first + step)
         row_blocks = slice(first // format.block_rows, blocks(cols.stop, format.block_rows))
         part = scaled([w.values[cols], *(other[row_blocks] for other in parts_of(w)[1:])])
+        if format.casts_scales and part.scales is not None:
+            part = part._replace(scales=part.scales.to(problem.dtype))
         if is_integer:
             product = _integer_product(wide_x, x_scales, part)
         else:

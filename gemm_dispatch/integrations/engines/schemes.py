@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemm_dispatch.formats import FORMATS
+from gemm_dispatch import settings
+from gemm_dispatch.formats import FORMATS, with_inputs
 from gemm_dispatch.formats.nibbles import nibbles_of
 from gemm_dispatch.quant.config import QuantizationConfig, WeightFormat
 
@@ -50,7 +51,15 @@ def read(method: Any, readers: Readers, package: str) -> Scheme:
     kind = type(method)
     if kind.__name__ not in readers or not kind.__module__.startswith(f"{package}."):
         raise Unsupported(f"we have no format for {kind.__name__}")
-    return readers[kind.__name__](method)
+    return _with_chosen_inputs(readers[kind.__name__](method))
+
+
+def _with_chosen_inputs(scheme: Scheme) -> Scheme:
+    if (chosen := settings.engine_input_format().lower()) not in ("", "fp8"):
+        raise ValueError(f"GEMM_DISPATCH_INPUT_FORMAT must be fp8 or unset, got {chosen!r}")
+    if scheme.weights and (name := with_inputs(scheme.weights.name, chosen)):
+        return scheme._replace(weights=scheme.weights._replace(name=name))
+    return scheme
 
 
 def fp8(block: list[int] | None, activation_scheme: str, model: Any) -> Scheme:

@@ -92,7 +92,9 @@ class Matrix:
     ) -> QuantizedTensor:
         parts = {part.name: fetch(part.name) for part in FORMATS[format.name].parts}
         values, scales = parts.pop("values"), parts.pop("scales")
-        if format.name == "mxfp4" and values.dtype == torch.int8:  # DeepSeek V4's
+        if (
+            FORMATS[format.name].published_name == "mxfp4" and values.dtype == torch.int8
+        ):  # DeepSeek V4's
             values = values.view(torch.uint8)
         if format.name == "int8" and values.dtype == torch.int32:  # four to a word, from 0 up
             values = (values.view(torch.uint8) ^ 0x80).view(torch.int8)[:, : shape[1]]
@@ -113,6 +115,7 @@ class Matrix:
             group_size=format.group_size,
             dtype=None,
             layout=format.layout,
+            input_format=None,
             **parts,
         )
         if "groups" in self.keys:

@@ -37,6 +37,7 @@ def load_model(
     *,
     format: str | None = None,
     group_size: int | None = None,
+    input_format: str | None = None,
     model_class: Any = None,
     **kwargs: Any,
 ) -> Any:
@@ -45,10 +46,11 @@ def load_model(
     Args:
         name_or_folder: a Hub id, or a folder with a `config.json`.
         format: quantises plain experts as they load; with `group_size`, as for `quantize`.
+        input_format: "fp8" gives `int4` and `mxfp4` experts FP8 activations, published ones too.
         model_class: such as `AutoModelForCausalLM`; by default the one that the config names.
         **kwargs: for `from_pretrained`.
     """
-    name, wanted = _located(name_or_folder), _wanted(format, group_size)
+    name, wanted = _located(name_or_folder), _wanted(format, group_size, input_format)
     if kwargs.pop("experts_implementation", IMPLEMENTATION) != IMPLEMENTATION:
         raise ValueError(f"load_model has only experts_implementation={IMPLEMENTATION!r}")
     if refused := [option for option in _NOT_TAKEN if kwargs.get(option)]:
@@ -65,9 +67,12 @@ def load_model(
     if isinstance(own, dict) and own.get("quant_method") == IMPLEMENTATION:
         if wanted:
             raise ValueError("format is for plain experts, and these are quantised already")
+        if input_format is not None:
+            raise ValueError("a model that gemm_dispatch saved keeps the input_format that it had")
     else:
         _forget_quantization(config)
-        request = {"stated": stated, "wanted": wanted, "key_mapping": kwargs.get("key_mapping")}
+        request = {"stated": stated, "wanted": wanted, "input_format": input_format}
+        request["key_mapping"] = kwargs.get("key_mapping")
         config.quantization_config = {"quant_method": METHOD, **request}
     if (stated or wanted) and (sharding := [o for o in _SHARDING if kwargs.get(o) is not None]):
         raise ValueError(f"transformers cannot shard packed weights, as {sharding[0]} asks")
@@ -103,14 +108,16 @@ def _located(name_or_folder: str | os.PathLike[str]) -> str:
     return name
 
 
-def _wanted(format: str | None, group_size: int | None) -> tuple[str, int] | None:
+def _wanted(
+    format: str | None, group_size: int | None, input_format: str | None
+) -> tuple[str, int] | None:
     if format is None:
         if group_size is not None:
             raise ValueError("group_size needs a format")
         return None
-    spec = checks.format_named(format)
+    spec = checks.format_named(format, input_format)
     checks.require_group_size(spec, group_size)
-    return format, spec.group_sizes[0] if group_size is None else group_size
+    return spec.name, spec.group_sizes[0] if group_size is None else group_size
 
 
 def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:

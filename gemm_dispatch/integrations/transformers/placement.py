@@ -17,6 +17,7 @@ from transformers.core_model_loading import (
 from gemm_dispatch.integrations.transformers.checkpoint import Matrix
 from gemm_dispatch.integrations.transformers.layer import plain_weights, projection_names
 from gemm_dispatch.integrations.transformers.packed import experts_in
+from gemm_dispatch.quant import checks
 from gemm_dispatch.quant.config import QuantizationConfig
 
 _PER_EXPERT = re.compile(r"(.+)\.(\d+)\.(w[123]|(?:gate|up|gate_up|down)_proj)\.weight")
@@ -34,6 +35,12 @@ class Layer:
     """Whether transformers would find all of them, were they plain."""
     is_interleaved: bool = False
     """Whether gate and up alternate here, though the module has them in halves."""
+
+    def take_inputs(self, input_format: str) -> None:
+        for matrix in (each for alike in self.matrices.values() for each in alike.values()):
+            if matrix.format:
+                name = checks.format_named(matrix.format.name, input_format).name
+                matrix.format = matrix.format._replace(name=name)
 
 
 class Placement:

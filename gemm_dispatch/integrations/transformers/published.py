@@ -24,7 +24,8 @@ _log = logging.getLogger("gemm_dispatch")
 
 
 class Request(Config):
-    """`stated` has the config's `FIELDS`; `wanted`, if set, the format for plain experts."""
+    """`stated` has the config's `FIELDS`; `wanted`, if set, the format for plain experts; and
+    `input_format`, if set, that of quantised experts' activations."""
 
 
 class Importer(Loader):
@@ -42,7 +43,7 @@ class Importer(Loader):
             raise ValueError(f"gemm_dispatch does not load {type(model).__name__}: it {cause}")
         self._assemblies: list[assembly.Assembly] = []
         if not files[0].endswith(".safetensors"):
-            if wanted or request.stated:
+            if wanted or request.stated or request.input_format:
                 raise ValueError(f"quantised weights are read from safetensors, not {files[0]}")
             return
 
@@ -51,7 +52,7 @@ class Importer(Loader):
         placement = Placement(model, conversions, QuantizationConfig(request.stated))
         for matrix in checkpoint.matrices_in(self._headers):
             placement.add(matrix, self._headers[matrix.keys["values"]].shape)
-        has_plain_experts = False
+        are_quantized: set[bool] = set()
         for path, experts in layers.items():
             if not (layer := placement.layers.get(path)):
                 if wanted:
@@ -60,12 +61,16 @@ class Importer(Loader):
                     )
                 continue  # transformers has its own way with them, or will miss them
             assembly.require_whole(experts, path, layer, self._headers)
+            if request.input_format is not None:
+                layer.take_inputs(request.input_format)
             kinds = {m.is_quantized for alike in layer.matrices.values() for m in alike.values()}
-            has_plain_experts |= False in kinds
+            are_quantized |= kinds
             if wanted or True in kinds or not layer.is_known:
                 self._assemblies.append(assembly.Experts(experts, path, layer, wanted))
-        if wanted and not has_plain_experts:
+        if wanted and False not in are_quantized:
             raise ValueError("format is for plain experts, and these are quantised already")
+        if request.input_format is not None and not (wanted or True in are_quantized):
+            raise ValueError("input_format needs a format, or experts that are quantised")
 
         others = [assembly.Dense(model, *each) for each in placement.others.items()]
         self._assemblies += others

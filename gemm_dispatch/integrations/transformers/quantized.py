@@ -16,7 +16,9 @@ from gemm_dispatch.integrations.transformers.pretrained import mark_configs
 from gemm_dispatch.quant import checks, storage
 
 
-def quantize_experts(model: nn.Module, format: str, *, group_size: int | None = None) -> None:
+def quantize_experts(
+    model: nn.Module, format: str, *, group_size: int | None = None, input_format: str | None = None
+) -> None:
     """Replaces every expert's weights by `quantize`'s, and switches the model to gemm_dispatch.
 
     Biases, routers, shared experts and attention stay as they are. The model can still be moved,
@@ -24,7 +26,8 @@ def quantize_experts(model: nn.Module, format: str, *, group_size: int | None = 
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    checks.require_group_size(checks.format_named(format), group_size)
+    spec = checks.format_named(format, input_format)
+    checks.require_group_size(spec, group_size)
     if isinstance(model, PreTrainedModel):
         adapt(model)
     layers = packed.experts_in(model)
@@ -38,7 +41,7 @@ def quantize_experts(model: nn.Module, format: str, *, group_size: int | None = 
         switch(IMPLEMENTATION)
     for experts in layers.values():
         experts.config._experts_implementation = IMPLEMENTATION
-        packed.pack(experts, format, group_size)
+        packed.pack(experts, spec.name, group_size)
     mark_configs(model)
 
 

@@ -38,7 +38,8 @@ _HANDLED_FIELDS = frozenset(
 
 def padded(inner: int, scheme: Scheme) -> int:
     """gpt-oss's loader cuts shards between groups."""
-    (multiple,) = FORMATS["mxfp4"].group_sizes if scheme.format == "mxfp4" else (1,)
+    is_mxfp4 = scheme.format and FORMATS[scheme.format].published_name == "mxfp4"
+    (multiple,) = FORMATS["mxfp4"].group_sizes if is_mxfp4 else (1,)
     return multiple * blocks(inner, multiple)
 
 

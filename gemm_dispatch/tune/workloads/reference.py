@@ -69,7 +69,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 def widened(tensor: AnyTensor, dtype: torch.dtype) -> Tensor:
     """Its values in a call whose result is `dtype`, to which some formats round their weights."""
     if isinstance(tensor, QuantizedTensor):
-        tensor = tensor.dequantize(dtype if FORMATS[tensor.format].is_rounded else wide(dtype))
+        is_rounded = FORMATS[tensor.format].is_rounded
+        tensor = tensor.to(dtype).dequantize(dtype if is_rounded else wide(dtype))
     return tensor.to(wide(dtype))
 
 
