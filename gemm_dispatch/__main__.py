@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -18,10 +19,11 @@ from gemm_dispatch.dispatch.table_file import TableError, read_table
 from gemm_dispatch.problem import Device
 
 _COUNTS = [3, 0, 41, 1, 0, 150, 8, 17]
+_OTHER_COMMANDS = "tune", "probe", "compat"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argparse.ArgumentParser("python -m gemm_dispatch", description=__doc__).parse_args(argv)
+    _parse(sys.argv[1:] if argv is None else argv)
     device = Device.current()
     print(f"gemm_dispatch {gemm_dispatch.__version__}, torch {torch.__version__}")
     _section("build", [_build()])
@@ -34,6 +36,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"\nFAILED: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _parse(argv: Sequence[str]) -> None:
+    others = ", ".join(f"%(prog)s.{command}" for command in _OTHER_COMMANDS)
+    parser = argparse.ArgumentParser(
+        "python -m gemm_dispatch", description=__doc__, epilog=f"Other commands: {others}"
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"gemm_dispatch {gemm_dispatch.__version__}"
+    )
+    if argv and argv[0] in _OTHER_COMMANDS:
+        parser.error(f"run `{parser.prog}.{shlex.join(argv)}`, with a dot")
+    parser.parse_args(argv)
 
 
 def _section(title: str, lines: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 import functools
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
@@ -34,9 +35,9 @@ def wrong_last_row(monkeypatch):
         monkeypatch.setattr(gemm_dispatch, op.__name__, functools.partial(spoilt, op))
 
 
-def run_package():
+def run_package(module="gemm_dispatch"):
     with pytest.raises(SystemExit) as stop:
-        runpy.run_module("gemm_dispatch", run_name="__main__")
+        runpy.run_module(module, run_name="__main__")
     return stop.value.code
 
 
@@ -69,6 +70,21 @@ def test_the_package_reports_a_corrupt_table_and_carries_on(capsys):
     with pytest.warns(RuntimeWarning, match="corrupt"):
         assert run_package() == 0
     assert re.search("user table: ignored: .* is corrupt", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("module", ["gemm_dispatch", "gemm_dispatch.tune", "gemm_dispatch.probe"])
+def test_each_command_tells_the_version(module, capsys):
+    sys.argv.append("--version")
+    assert run_package(module) == 0
+    assert capsys.readouterr() == (f"gemm_dispatch {gemm_dispatch.__version__}\n", "")
+
+
+@pytest.mark.parametrize("words", ["tune", "tune --help", "probe -m 1", "compat 'my script.py'"])
+def test_a_command_after_a_space_is_spelled_out(words, capsys):
+    sys.argv += shlex.split(words)
+    assert run_package() == 2
+    out, err = capsys.readouterr()
+    assert out == "" and f"run `python -m gemm_dispatch.{words}`" in err
 
 
 def test_the_example_prints_kernels_and_times(capsys):

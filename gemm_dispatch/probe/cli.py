@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from gemm_dispatch import __version__
 from gemm_dispatch.dispatch.steering import backend_named, forced_backend
 from gemm_dispatch.probe import report, trial
 from gemm_dispatch.probe.entrants import decode_lineup, matmul_lineup
@@ -71,4 +72,5 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help=f"or {', '.join(DTYPES)} (default: float16 on a GPU, float32 on a CPU)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser.add_argument("--version", action="version", version=f"gemm_dispatch {__version__}")
     return parser.parse_args(argv)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from gemm_dispatch import __version__
 from gemm_dispatch.dispatch.table_file import TableError
 from gemm_dispatch.dispatch.table_key import bucket, schemes
 from gemm_dispatch.problem import Device
@@ -108,6 +109,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="batch sizes (default: powers of two to 8192 on a GPU, to 64 on a CPU)",
     )
     parser.add_argument("--force", action="store_true", help="tune finished entries again")
+    parser.add_argument("--version", action="version", version=f"gemm_dispatch {__version__}")
 
     args = parser.parse_args(argv)
     describes_models = args.tp or args.ep or args.format or args.tokens
