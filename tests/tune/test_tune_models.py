@@ -226,14 +226,35 @@ def test_hub_ids(monkeypatch, tmp_path):
         return tmp_path / name
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner").mkdir()  # as downloading another of their models leaves it
     published = ""
     assert find_models("owner/model") == [Model("owner/model", 8, 2, 64, 32)]
     published = '{"quantization": {"quant_algo": "NVFP4"}}'
     assert find_models("owner/model")[0].scheme == "nvfp4"
-    with pytest.raises(ValueError, match="the Hub gave no config: 404"):
+    with pytest.raises(ValueError, match="no such folder, and the Hub gave no config: 404"):
         find_models("owner/other")
     with pytest.raises(ValueError, match="No such file"):
         find_models("folder/config.json")
+
+
+@pytest.mark.parametrize(
+    "name", ["modle", "./modle", "/models/modle", "a/b/modle", "models/modle/", "models/modle"]
+)
+@pytest.mark.parametrize("has_hub", [True, False], ids=["offline", "no huggingface_hub"])
+def test_a_mistyped_folder_is_called_one(monkeypatch, tmp_path, name, has_hub):
+    if has_hub:
+        constants = pytest.importorskip("huggingface_hub.constants")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    else:
+        monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=f"^{name}: no such folder") as caught:
+        find_models(name)
+    assert "connection" not in str(caught.value)
+    if name == "models/modle":  # it could be an id, so the Hub's silence is explained too
+        assert ("offline mode" if has_hub else "pip install") in str(caught.value)
 
 
 def test_one_ranks_shapes():

@@ -103,7 +103,7 @@ def _config_path(name: str, with_formats: bool) -> Path:
         return path
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise ValueError(
-            f"model {name!r} is not a file, a Hub id (owner/name) or a preset "
+            f"{name}: no such folder or file; nor is it a Hub id (owner/name) or a preset "
             f"({', '.join(PRESETS)}, or all)"
         )
     return _download_config(name, with_formats)
@@ -127,10 +127,13 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _download_config(hub_id: str, with_formats: bool) -> Path:
     try:
         from huggingface_hub import hf_hub_download
-        from huggingface_hub.utils import EntryNotFoundError  # type: ignore[attr-defined]
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            EntryNotFoundError,
+            LocalEntryNotFoundError,
+        )
     except ImportError:
         raise ValueError(
-            f"{hub_id} is not a file, and the Hub needs `pip install huggingface_hub`"
+            f"{hub_id}: no such folder, and a Hub id needs `pip install huggingface_hub`"
         ) from None
     try:
         path = Path(hf_hub_download(hub_id, _CONFIG))
@@ -138,6 +141,8 @@ def _download_config(hub_id: str, with_formats: bool) -> Path:
             with contextlib.suppress(EntryNotFoundError):
                 hf_hub_download(hub_id, MODELOPT_FILE)  # into the same folder
     except Exception as error:  # its errors share no base class with its HTTP client's
-        cause = " ".join(str(error).split())
-        raise ValueError(f"{hub_id} is not a file, and the Hub gave no config: {cause}") from None
+        # That one's own text blames the connection, where a mistyped folder is as likely.
+        is_unanswered = isinstance(error, LocalEntryNotFoundError)
+        cause = " ".join(str((is_unanswered and error.__cause__) or error).split())
+        raise ValueError(f"{hub_id}: no such folder, and the Hub gave no config: {cause}") from None
     return path
