@@ -112,8 +112,22 @@ def ints(*shape):
         ("int4_zp", ints(1, 128), {"zero_points": ints(2, 8)}, "zero_points must have shape"),
         ("int4_zp", ints(1, 128), {"zero_points": ints(1, 8).byte() + 248}, "0 to 16, got 248"),
         ("int8", ints(1, 8).char(), {"layout": "awq"}, "is for int4 and int4_zp, not int8"),
+        ("int4", ints(60, 1), {"layout": "awq", "weight_shape": (8, 64)}, r"= \[8, 60\], got"),
+        ("int4", ints(64, 1), {"layout": "awq", "weight_shape": (8, 60)}, r"= \[8, 64\], got"),
+        ("int4", ints(1, 0), {"weight_shape": (1, -3)}, "weight_shape must have no negative"),
     ],
 )
 def test_what_does_not_fit_is_named(format, values, options, message):
     with pytest.raises(ValueError, match=message):
         from_checkpoint(format, values, torch.ones(1, 8), **options)
+
+
+@pytest.mark.parametrize("given", [ints(2).to("meta"), ints(2).to_sparse(), ints(500, 500)])
+def test_a_tensor_that_holds_no_shape_is_named_briefly(given):
+    with pytest.raises(TypeError, match=r"(?s)^weight_shape must be the integers .{,100}$"):
+        from_checkpoint("int4", ints(8, 8), torch.ones(8, 1), weight_shape=given)
+
+
+def test_empty_awq_matrices_take_no_time():
+    q = from_checkpoint("int4", ints(10**9, 32, 0), torch.ones(10**9, 1, 0), layout="awq")
+    assert q.shape == (10**9, 0, 32)

@@ -37,13 +37,13 @@ def read(
             )
     checks.require_matrices("values", values)
 
-    stated = _sizes(weight_shape)
+    unpadded = stated = _sizes(weight_shape)
     if layout is not None:
         given = transposed.by_row(format, layout, given)
-        if layout == "awq" and stated is None:
-            stated = given["values"].shape[-2], values.shape[-2]
+        if layout == "awq":  # it packs along N, so its K is exact
+            unpadded = given["values"].shape[-2], values.shape[-2]
     weights = spec.read(
-        [e8m0.as_bytes(given[part.name].detach()) for part in spec.parts], stated, group_size
+        [e8m0.as_bytes(given[part.name].detach()) for part in spec.parts], unpadded, group_size
     )
     if stated not in (None, weights.shape, weights.shape[-2:]):
         raise ValueError(
@@ -53,9 +53,13 @@ def read(
 
 
 def _sizes(weight_shape: Tensor | Sequence[int] | None) -> tuple[int, ...] | None:
-    sizes = weight_shape.tolist() if isinstance(weight_shape, Tensor) else weight_shape
-    if sizes is None:
+    if weight_shape is None:
         return None
+    sizes: object = weight_shape
+    if isinstance(sizes, Tensor) and sizes.dim() == 1 and not (sizes.is_meta or sizes.is_sparse):
+        sizes = sizes.tolist()
     if not isinstance(sizes, Sequence) or not all(type(size) is int for size in sizes):
-        raise TypeError(f"weight_shape must be the integers [N, K], got {sizes!r}")
+        raise TypeError(f"weight_shape must be the integers [N, K], got {sizes!r:.80}")
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"weight_shape must have no negative size, got {sizes!r:.80}")
     return tuple(sizes)

@@ -56,6 +56,8 @@ def _awq_values(values: Tensor, n: int) -> Tensor:
     """A matrix at a time, which bounds the temporaries."""
     *leading, k, _ = values.shape
     rows = values.new_empty((*leading, n, blocks(k, NIBBLES_PER_WORD)))
+    if not rows.numel():
+        return rows
     for row_words, matrix in zip(
         rows[None].flatten(0, -3), values[None].flatten(0, -3), strict=True
     ):
