@@ -191,6 +191,15 @@ def test_a_bad_table_is_reported_once_and_breaks_no_op(content, message):
     assert message in complaint_about(content)
 
 
+def test_an_unknown_field_must_be_shallow_enough_to_write_back():
+    def with_field(depth):
+        field = b'"new":' + b"[" * depth + b"]" * depth
+        return FORMAT_1.read_bytes().replace(b'"heuristic"', field + b',"heuristic"')
+
+    assert complaint_about(with_field(32)) is None
+    assert "malformed" in complaint_about(with_field(33))
+
+
 def test_a_huge_table_is_refused_without_being_read():
     path = table.table_paths(CPU)["user table"]
     with path.open("wb") as file:

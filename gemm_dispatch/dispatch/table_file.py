@@ -10,6 +10,7 @@ from typing import Any
 
 FORMAT = 1
 MAX_BYTES = 64 << 20
+_MAX_FIELD_DEPTH = 32
 
 Table = dict[str, dict[str, dict[str, Any]]]
 """Checked JSON by key, then by bucket. Kept as it was read, so unknown fields survive a merge."""
@@ -127,7 +128,16 @@ def _is_entry(entry: object) -> bool:
         and _is_time(entry.get("torch_us"))
         and len(kernels) > 0
         and all(map(_is_timing, kernels))
+        and all(_is_shallow(value) for name, value in entry.items() if name != "kernels")
     )
+
+
+def _is_shallow(value: object, depth: int = 0) -> bool:
+    """Unknown fields are written back, and `json` can read deeper ones than it can write."""
+    if not isinstance(value, dict | list):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return depth < _MAX_FIELD_DEPTH and all(_is_shallow(item, depth + 1) for item in items)
 
 
 def _is_timing(timing: object) -> bool:
