@@ -85,6 +85,19 @@ def test_a_size_is_never_misread(tmp_path_factory, rows, order, delimiter, form)
         assert delimiter != "," and ",000', where ',' may mark" in str(error)
 
 
+@seeded
+@given(
+    st.integers(0, len(CLEAN)), st.integers(0, 3), st.text(',;\t\r\n"#.-e 09k\0\xa0', max_size=4)
+)
+def test_stray_text_is_refused_or_spoils_only_its_own_line(tmp_path_factory, start, length, stray):
+    path = tmp_path_factory.getbasetemp() / "stray.csv"
+    path.write_bytes(f"{CLEAN[:start]}{stray}{CLEAN[start + length :]}\n7,8,9\n".encode())
+    try:
+        assert read_shapes(path)[-1] == Shape(7, 8, 9)
+    except ValueError as error:
+        assert str(error).startswith(f"{path}: ")
+
+
 def test_optional_columns(write, capsys):
     text = (
         "Experts,OP,m,k,n,DType,batch,count\n"
