@@ -84,7 +84,7 @@ class QuantizationConfig:
         use the checkpoint's, transformers' or an engine's.
         """
         stated = self._stated
-        if not stated or stated.get("dequantize") is True:
+        if not stated or flag(stated, "dequantize", False):
             return None
         method = str(stated.get("quant_method")).strip().lower()
         has_algorithm = stated.get("moe_quant_algo") or stated.get("quant_algo")
@@ -139,7 +139,7 @@ def compressed_format(weights: Fields, inputs: Fields | None = None) -> WeightFo
     given = {"type": "int"} | weights
     is_symmetric = flag(given, "symmetric", True)
     usage = "plain" if not inputs else "dynamic" if inputs.get("dynamic") else "static"
-    if given.get("actorder") not in ("group", "dynamic", True):
+    if given.get("actorder") in (None, False, "weight", "static"):  # those that move no column
         match given:
             case {"type": "int", "num_bits": 4}:
                 size = 0 if given.get("strategy") == "channel" else given.get("group_size")
@@ -275,6 +275,8 @@ def _awq(stated: Fields, names: Names) -> WeightFormat:
 
 
 def _int4(group_size: Any, is_symmetric: bool) -> WeightFormat | None:
+    if isinstance(group_size, bool):  # false would pass for 0, a whole row
+        return None
     name, size = "int4" if is_symmetric else "int4_zp", 0 if group_size == -1 else group_size
     return WeightFormat(name, int(size)) if size in FORMATS[name].group_sizes else None
 

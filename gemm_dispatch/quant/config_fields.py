@@ -13,18 +13,20 @@ Names = Collection[str]
 """The spellings of one module's name."""
 
 _NAME = re.compile(r"[\w.]*")
-_QUOTED = re.compile(r"\s*(true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?)\s*")
+_QUOTED = re.compile(r"true|false|-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?(e[-+]?[0-9]+)?")
+_MAX_DEPTH = 64
 
 
-def unquoted(value: Any) -> Any:
+def unquoted(value: Any, depth: int = 0) -> Any:
     """JSON with each quoted number or boolean, at any depth, as what it spells."""
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"the config is nested over {_MAX_DEPTH} deep")
     if isinstance(value, dict):
-        return {name: unquoted(item) for name, item in value.items()}
+        return {name: unquoted(item, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [unquoted(item) for item in value]
-    return (
-        json.loads(value.strip()) if isinstance(value, str) and _QUOTED.fullmatch(value) else value
-    )
+        return [unquoted(item, depth + 1) for item in value]
+    spelled = isinstance(value, str) and _QUOTED.fullmatch(value.strip().lower())
+    return json.loads(spelled[0]) if spelled else value
 
 
 def section(fields: Fields, name: str) -> Fields:
@@ -42,7 +44,7 @@ def strings(fields: Fields, name: str) -> list[str]:
 
 def flag(fields: Fields, name: str, default: bool) -> bool:
     if (value := fields.get(name)) not in (None, True, False):
-        raise ValueError(f"quantization_config's {name} must be true or false, got {value!r:.60}")
+        raise ValueError(f"{name} must be true or false, got {value!r:.60}")
     return default if value is None else bool(value)
 
 
@@ -78,7 +80,9 @@ def first_listed(entries: Collection[str], names: Names, wildcards: bool = False
 def matches(pattern: str, names: Names, to_ignore: bool = False) -> bool:
     try:
         compiled = re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"quantization_config has a bad pattern, {pattern!r}: {error}") from None
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(
+            f"quantization_config has a bad pattern, {pattern!r:.200}: {error}"
+        ) from None
     # "All but this" fits every spelling that the model does not use.
     return (all if to_ignore and "(?!" in pattern else any)(map(compiled.match, names))

@@ -42,7 +42,8 @@ def schemes(method, config=CONFIG, **fields):
         (None, ""),
         (FP8, "fp8_block"),
         (FP8 | {"weight_block_size": ["128", "128.0"]}, "fp8_block"),
-        (FP8 | {"dequantize": True}, ""),
+        *((FP8 | {"dequantize": yes}, "") for yes in (True, 1, "True")),
+        (FP8 | {"checksum": "9" * 5000}, "fp8_block"),
         (FP8 | {"modules_to_not_convert": ["gate", "model.layers.1.mlp.gate"]}, "fp8_block"),
         (FP8 | {"ignored_layers": ["mlp.experts"]}, ""),
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.attn"]}, "mxfp4"),
@@ -133,7 +134,8 @@ def test_activations_that_we_treat_otherwise_get_a_remark():
 def test_each_combination_that_the_layers_have():
     first_plain = FP8 | {"modules_to_not_convert": ["model.layers.0"]}
     assert schemes(first_plain) == [("", ""), ("fp8_block", "fp8_block")]
-    assert schemes(first_plain, first_k_dense_replace=1) == [("fp8_block", "fp8_block")]
+    for one in (1, 1.0):
+        assert schemes(first_plain, first_k_dense_replace=one) == [("fp8_block", "fp8_block")]
     assert schemes(compressed(INT8, ignore=["re:.*experts.*"]), DENSE) == [("int8", "int8")]
     assert schemes(compressed(INT8, ignore=["re:.*down_proj"]), DENSE) == [("int8", "")]
 
@@ -170,7 +172,14 @@ def test_each_combination_that_the_layers_have():
         (compressed(), "config_groups={}"),
         (compressed() | {"config_groups": {"W4A16": ["Linear"]}}, "W4A16 must be an object"),
         (compressed(INT4 | {"actorder": "group"}), "actorder='group'"),
-        (compressed(INT4, ignore=["re:("]), "bad pattern"),
+        (compressed(INT4 | {"actorder": "GROUP"}), "actorder='GROUP'"),
+        (GPTQ | {"group_size": False}, "group_size=False"),
+        (FP8 | {"dequantize": "yes"}, "dequantize must be true or false, got 'yes'"),
+        (compressed(ignore=["Linear"]) | {"config_groups": {"W4": "x"}}, "W4 must be an object"),
+        *(
+            (compressed(INT4, ignore=[f"re:{pattern}"]), "bad pattern")
+            for pattern in ("(", "(?a)(?u)", "a{99999999999999999999}", "(" * 2000 + ")" * 2000)
+        ),
         (compressed(INT4, ignore=["re:.*gate_proj"]), "mixes plain and int4-g32"),
         (compressed(("re:.*novel_block.experts.*", INT4)), "novel_block"),
     ],

@@ -71,6 +71,7 @@ def test_dense_and_biased_models(read):
     gpt2 = {"model_type": "gpt2", "n_embd": 8, "n_inner": None}
     assert read(gpt2) == (1, 1, {"w13": (32, 8), "w2": (8, 32)}, True)
     assert read(MIXTRAL | {"model_type": "gpt_oss"})[3]
+    assert all(read(BASE | {"mlp_bias": yes})[3] for yes in (True, 1, "true", "TRUE"))
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,11 @@ def test_dense_and_biased_models(read):
         (MIXTRAL | {"expert_intermediate_dim": 8}, "no expert's intermediate size"),
         (MIXTRAL | {"moe_latent_dim": 8}, "cannot tell what moe_latent_dim means"),
         (MIXTRAL | {"num_hidden_layers": 10**6}, "at most 1024 layers"),
+        (MIXTRAL | {"first_k_dense_replace": -(10**9)}, "first_k_dense_replace must"),
+        (MIXTRAL | {"is_moe": "no"}, "is_moe must be true or false, got 'no'"),
+        (BASE | {"mlp_bias": "yes"}, "mlp_bias must be true or false, got 'yes'"),
+        ({"model_type": "gpt2", "n_embd": 2**20}, "intermediate size must be from 1"),
+        ('{"a": ' * 100 + "1" + "}" * 100, "nested over 64 deep"),
         (BASE | {"text_config": "llama"}, "text_config must be an object"),
         (BASE | {"model_type": "mamba"}, "no feed-forward layer"),
         (MIXTRAL | {"model_type": "doge", "is_moe": True}, "make no GEMM"),
@@ -105,7 +111,8 @@ def test_a_bad_config_names_its_file_and_cause(read, config, message):
 
 
 @pytest.mark.parametrize(
-    "off", [{"is_moe": False}, {"enable_moe_block": False}, {"num_local_experts": "1"}]
+    "off",
+    [{"is_moe": False}, {"is_moe": 0}, {"enable_moe_block": "False"}, {"num_local_experts": "1"}],
 )
 def test_experts_that_are_switched_off(read, off):
     assert read(MIXTRAL | off) == read(BASE)
@@ -192,6 +199,7 @@ def test_transformers_module_gives_the_layer(tmp_path, config, layer):
         ({"hidden_size": 256, "moe_hidden_size": 64}, "does not make this model's experts 64 wide"),
         ({"num_local_experts": None, "moe_num_experts": 8}, "does not give this model 8 experts"),
         ({"hidden_act": "unheard_of"}, "cannot build this model (KeyError"),
+        ({"vision_config": {"depth": 10**9}}, "depth is over 16384"),
     ],
 )
 def test_a_model_that_transformers_would_get_wrong(tmp_path, capsys, change, note):
@@ -200,6 +208,21 @@ def test_a_model_that_transformers_would_get_wrong(tmp_path, capsys, change, not
     config = {name: value for name, value in config.items() if value is not None}
     assert layer_of(tmp_path, config)[-1] == "fused_moe bfloat16 E=8 top=2 H=64 I=32"
     assert note in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "field"), [("mixtral", "hidden_size"), ("switch_transformers", "num_experts")]
+)
+def test_a_size_that_transformers_would_try_to_build_is_refused(tmp_path, family, field):
+    pytest.importorskip("transformers")
+    with pytest.raises(ValueError, match=f"{field} must be one whole number"):
+        layer_of(tmp_path, BASE | {"model_type": family, field: 2**24})
+
+
+def test_a_classifiers_labels_are_not_made(tmp_path):
+    pytest.importorskip("transformers")
+    config = MIXTRAL | {"model_type": "mixtral", "num_labels": 10**9}
+    assert layer_of(tmp_path, config)[-1] == "fused_moe bfloat16 E=8 top=2 H=64 I=32"
 
 
 @pytest.mark.parametrize("family", ["mixtral", "its_own"])

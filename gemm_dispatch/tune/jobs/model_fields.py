@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from gemm_dispatch.quant.config import FIELDS
+from gemm_dispatch.quant.config_fields import flag
 from gemm_dispatch.tune.jobs import model_families as families
 from gemm_dispatch.tune.jobs.presets import Model
 
@@ -28,7 +29,7 @@ _LAYERS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 _MOE_SWITCHES = ("enable_moe_block", "is_moe")
 
 _TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
-_MAX_SIZE = 1 << 20
+MAX_SIZE = 1 << 20
 _MAX_LAYERS = 1024
 
 
@@ -43,7 +44,8 @@ def model_from_fields(name: str, config: dict[str, Any]) -> Model:
         experts, top_k, intermediate = _expert_sizes(config, family)
     else:
         experts, top_k, intermediate = 1, 1, _dense_intermediate(config, family, hidden)
-    bias = config.get(families.BIAS_FIELD.get(family, "mlp_bias"), family in families.BIASED)
+    if not 1 <= intermediate <= MAX_SIZE:  # some families work it out
+        raise ValueError(f"the intermediate size must be from 1 to {MAX_SIZE}, got {intermediate}")
     return Model(
         name,
         experts,
@@ -51,7 +53,7 @@ def model_from_fields(name: str, config: dict[str, Any]) -> Model:
         hidden,
         intermediate,
         gated=family not in families.UNGATED,
-        bias=bias is True,
+        bias=_is_on(config, families.BIAS_FIELD.get(family, "mlp_bias"), family in families.BIASED),
         interleaved=family == "gpt_oss",
         transposed=family in families.TRANSPOSED,
         gemms_transposed=family in families.TRANSPOSED,
@@ -92,8 +94,10 @@ def layer_count(config: dict[str, Any]) -> int:
 
 def layers_like(model: Model, config: dict[str, Any]) -> range:
     """The numbers of the layers that have this feed-forward layer."""
-    count, dense = layer_count(config), config.get("first_k_dense_replace")
-    return range(dense if model.experts > 1 and type(dense) is int and dense < count else 0, count)
+    count, dense = layer_count(config), 0
+    if model.experts > 1 and config.get("first_k_dense_replace"):
+        dense = _size(config, ("first_k_dense_replace",), "number of dense layers")
+    return range(dense if dense < count else 0, count)
 
 
 def text_model(config: dict[str, Any]) -> dict[str, Any]:
@@ -112,6 +116,11 @@ def _stated(config: dict[str, Any], keep: tuple[str, ...] = ()) -> dict[str, Any
     return {name: value for name, value in config.items() if value is not None or name in keep}
 
 
+def _is_on(config: dict[str, Any], name: str, default: bool) -> bool:
+    """Null is off, as transformers takes it."""
+    return flag(config, name, False) if name in config else default
+
+
 def _dense_intermediate(config: dict[str, Any], family: str, hidden: int) -> int:
     is_unsaid = all(config.get(name) is None for name in _INTERMEDIATE)
     if is_unsaid and ("n_embd" in config or family in families.FOUR_TIMES_HIDDEN):
@@ -124,12 +133,12 @@ def _dense_intermediate(config: dict[str, Any], family: str, hidden: int) -> int
 
 def _lfm2_intermediate(config: dict[str, Any]) -> int:
     size = _size(config, ("block_ff_dim", *_INTERMEDIATE), "intermediate size")
-    if not config.get("block_auto_adjust_ff_dim", True):
+    if not _is_on(config, "block_auto_adjust_ff_dim", True):
         return size
     size, factor = 2 * size // 3, config.get("block_ffn_dim_multiplier", 1)
     if factor is None:
         return size
-    if type(factor) not in (int, float) or not 1 <= factor * size <= _MAX_SIZE:
+    if type(factor) not in (int, float) or not 1 <= factor * size <= MAX_SIZE:
         raise ValueError(f"block_ffn_dim_multiplier gives no usable size, got {factor!r:.60}")
     step = _size({"block_multiple_of": 256} | config, ("block_multiple_of",), "multiple")
     return -(-int(factor * size) // step) * step
@@ -156,7 +165,7 @@ def _expert_sizes(config: dict[str, Any], family: str) -> tuple[int, int, int]:
 
 
 def _has_experts(config: dict[str, Any], family: str) -> bool:
-    if any(config.get(name) is False for name in _MOE_SWITCHES):
+    if not all(flag(config, name, True) for name in _MOE_SWITCHES):
         return False
     if stated := stated_experts(config):
         return any(str(value) not in ("0", "1", "0.0", "1.0") for value in stated)
@@ -182,8 +191,8 @@ def _size(config: dict[str, Any], names: tuple[str, ...], meaning: str) -> int:
     value = config[name]
     if isinstance(value, list) and value and value.count(value[0]) == len(value):
         value = value[0]  # one per layer, all alike
-    if type(value) not in (int, float) or not 1 <= value <= _MAX_SIZE or value % 1:
+    if type(value) not in (int, float) or not 1 <= value <= MAX_SIZE or value % 1:
         raise ValueError(
-            f"{name} must be one whole number from 1 to {_MAX_SIZE}, got {config[name]!r:.60}"
+            f"{name} must be one whole number from 1 to {MAX_SIZE}, got {config[name]!r:.60}"
         )
     return int(value)

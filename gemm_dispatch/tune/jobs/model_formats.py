@@ -10,6 +10,7 @@ from typing import Any
 
 from gemm_dispatch.dispatch.table_key import scheme_name
 from gemm_dispatch.quant.config import QuantizationConfig
+from gemm_dispatch.quant.config_fields import section
 
 _STACKS = (
     *("layers", "model.layers", "model.language_model.layers", "language_model.model.layers"),
@@ -59,8 +60,7 @@ def _refuse_unknown_names(config: dict[str, Any]) -> None:
     """Experts that a group targets under another name must not pass for plain."""
     match config.get("quantization_config") or config.get("compression_config"):
         case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
-            targets = json.dumps(
-                [g.get("targets") for g in groups.values() if g and g.get("weights")]
-            )
+            each = (section(groups, name) for name in groups)
+            targets = json.dumps([group.get("targets") for group in each if group.get("weights")])
             if found := re.search(r'"[^"]*(?<!shared_)expert[^"]*"', targets):
                 raise ValueError(f"cannot tell whether the target {found[0]} means its experts")

@@ -9,9 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 from gemm_dispatch.quant.config import FIELDS
+from gemm_dispatch.tune.jobs.model_fields import MAX_SIZE
 
 # These could have it fetch code, or have no bearing on shapes.
-_LEFT_OUT = re.compile(rf"auto_map|.*_implementation.*|id2label|.*_version|{'|'.join(FIELDS)}")
+_LEFT_OUT = re.compile(
+    rf"auto_map|.*_implementation.*|id2label|num_labels|.*_version|{'|'.join(FIELDS)}"
+)
+# Each of these may become so many Python objects, even on the meta device.
+_COUNTS = re.compile(r".*(layers|n_layer|depth|blocks|experts)")
+_MAX_COUNT = 16384  # the most that a known family has
 _OTHER_EXPERTS = re.compile(r"vision|visual|audio|talker|attention|attn")
 
 
@@ -73,6 +79,9 @@ def _for_shapes(value: Any) -> Any:
         case {"__float__": str(name)}:  # how transformers saves an infinity
             return float(name)
         case dict():
+            for field, count in value.items():
+                if _COUNTS.fullmatch(field) and type(count) in (int, float) and count > _MAX_COUNT:
+                    raise ValueError(f"{field} is over {_MAX_COUNT}")
             return {k: _for_shapes(v) for k, v in value.items() if not _LEFT_OUT.fullmatch(k)}
         case list():
             return list(map(_for_shapes, value))
@@ -89,7 +98,8 @@ def _experts(module: torch.nn.Module) -> Experts | None:
     transposed = getattr(module, "is_transposed", (up, hidden) == (inner, 2 * out))
     if transposed:
         up, hidden, out, inner = hidden, up, inner, out
-    if out != hidden or up not in (inner, 2 * inner) or min(hidden, inner) < 1:
+    is_in_range = all(1 <= size <= MAX_SIZE for size in (hidden, inner))
+    if out != hidden or up not in (inner, 2 * inner) or not is_in_range:
         raise ValueError(f"its experts' weights are {list(stacks[0])} and {list(stacks[1])}")
     bias = any(name.endswith("bias") for name in parameters)
     interleaved = not getattr(module, "is_concatenated", True)
