@@ -39,7 +39,7 @@ def read(
 
     unpadded = stated = _sizes(weight_shape)
     if layout is not None:
-        given = transposed.by_row(format, layout, given)
+        given = transposed.by_row(spec.published_name, layout, given)
         if layout == "awq":  # it packs along N, so its K is exact
             unpadded = given["values"].shape[-2], values.shape[-2]
     weights = spec.read(
