@@ -301,8 +301,9 @@ def test_a_mistyped_folder_is_called_one(tmp_path, monkeypatch):
         "modle",
         "my/modle",
     ):
-        with pytest.raises(OSError, match=f"there is no folder {name}"):
+        with pytest.raises(OSError, match=f"{name}: no such folder") as raised:
             load_model(name, local_files_only=True)
+        assert "connection" not in str(raised.value)
     (tmp_path / "config.json").touch()
     with pytest.raises(NotADirectoryError, match="pass the folder"):
         load_model("config.json")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils.hub import cached_file
@@ -104,7 +105,7 @@ def _located(name_or_folder: str | os.PathLike[str]) -> str:
     if path.exists():
         raise NotADirectoryError(f"{name} is a file; pass the folder that has the config.json")
     if not isinstance(name_or_folder, str) or not _HUB_ID.fullmatch(name):
-        raise FileNotFoundError(f"there is no folder {name}")
+        raise FileNotFoundError(f"{name}: no such folder")
     return name
 
 
@@ -131,7 +132,10 @@ def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     except OSError as error:
         if Path(source).exists():
             raise
-        raise OSError(f"there is no folder {source}, and the Hub gave no config: {error}") from None
+        # Without an answer transformers blames the connection, where a typo is as likely.
+        is_unanswered = isinstance(error.__cause__, LocalEntryNotFoundError)
+        cause = "it was not reached" if is_unanswered else error
+        raise OSError(f"{source}: no such folder, and the Hub gave no config: {cause}") from None
     if not isinstance(family := fields.get("model_type"), str):
         raise ValueError(f"{source} has no config.json with a model_type")
     read: Callable[..., Any]
