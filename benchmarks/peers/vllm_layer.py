@@ -52,7 +52,6 @@ class VllmLayer:
 
     def entries(self, case: Case, first: LayerOperands) -> list[Entry]:
         is_w4a8 = bool(case.format_name and FORMATS[case.format_name].variant_of)
-        os.environ[_HUMMING_INPUTS] = '{"dtype": "float8e4m3"}' if is_w4a8 else "{}"
         is_weight_only = self._backend in _WEIGHT_ONLY and not is_w4a8
         keeps = is_weight_only and bool(activation_format(case.format_name))
         entries = [Entry("default", functools.partial(self._bind, None), keeps_activations=keeps)]
@@ -82,9 +81,12 @@ class VllmLayer:
     def _build(self, call: LayerOperands) -> tuple[Any, Any]:
         (experts, hidden, inner), top_k = call.w2.shape, call.topk_ids.shape[1]
         quantization = None
+        os.environ.pop(_HUMMING_INPUTS, None)
         if isinstance(call.w2, QuantizedTensor):
             stated = quantization_config(call.w2.format, call.w2.group_size)
             quantization = get_quantization_config(stated["quant_method"]).from_config(stated)
+            if FORMATS[call.w2.format].variant_of:
+                os.environ[_HUMMING_INPUTS] = '{"dtype": "float8e4m3"}'
         config = VllmConfig(
             kernel_config=KernelConfig(moe_backend=self._backend),
             compilation_config=CompilationConfig(mode=0),  # or it leaves small ops to the compiler

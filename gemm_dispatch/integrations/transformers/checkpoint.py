@@ -92,9 +92,8 @@ class Matrix:
     ) -> QuantizedTensor:
         parts = {part.name: fetch(part.name) for part in FORMATS[format.name].parts}
         values, scales = parts.pop("values"), parts.pop("scales")
-        if (
-            FORMATS[format.name].published_name == "mxfp4" and values.dtype == torch.int8
-        ):  # DeepSeek V4's
+        is_mxfp4 = FORMATS[format.name].published_name == "mxfp4"
+        if is_mxfp4 and values.dtype == torch.int8:  # DeepSeek V4's
             values = values.view(torch.uint8)
         if format.name == "int8" and values.dtype == torch.int32:  # four to a word, from 0 up
             values = (values.view(torch.uint8) ^ 0x80).view(torch.int8)[:, : shape[1]]
