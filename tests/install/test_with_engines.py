@@ -45,6 +45,8 @@ def test_the_plug_in(engine, version, tmp_path):
     wanted = (pin for pin, name in asked if name.lower().replace("_", "-") in needed)
     # SGLang imports dill without asking for it. The pin finds the torchvision for this torch.
     run(*pip, *wanted, "dill", f"torch=={metadata.version('torch')}", cwd=tmp_path)
-    log = run(python, "-m", "pytest", "-q", "tests/serving", cwd=ROOT)
+    # A plugin of the outer environment may belong to a package that the engine has replaced.
+    pytest_run = python, "-m", "pytest", "-q", "tests/serving"
+    log = run(*pytest_run, cwd=ROOT, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
     print(log.splitlines()[-1])
     assert " passed" in log
