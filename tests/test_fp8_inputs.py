@@ -120,8 +120,8 @@ def test_the_least_scale_of_mxfp4_is_zero_even_beside_the_next(device):
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_untried_kernels_run_only_when_forced_or_tuned(monkeypatch, key, batch_invariant):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    for name in ("hopper", "hgemm"):
-        monkeypatch.setitem(BACKENDS, name, present(BACKENDS[name]))
+    for name, backend in BACKENDS.items():
+        monkeypatch.setitem(BACKENDS, name, present(backend))
     problem = dataclasses.replace(problem_for(key, 4096, H100), batch_invariant=batch_invariant)
     assert resolve(problem).candidate.backend.name == "hopper"
 
