@@ -20,7 +20,7 @@ NEEDED = {
         prometheus-client py-cpuinfo pybase64 pyzmq requests uvloop xgrammar meteorjson oss-harmony
     """,
     "sglang": """
-        aiohttp compressed-tensors einops fastapi gguf ipython msgspec openai orjson
+        aiohttp compressed-tensors einops fastapi gguf ipython kernels msgspec openai orjson
         partial-json-parser pillow pybase64 pyzmq requests sentencepiece torchvision
         transformers xgrammar
     """,
