@@ -90,8 +90,8 @@ GOOD = {
 }
 # In a message, `*` stands for any text.
 WRONG_TYPES = [
-    (group_gemm, {"x": FP8_X}, "weights must have x's format fp8_block, got int8"),
-    (group_gemm, {"x": INT8_X, "weights": INT4}, "weights must have x's format int8, got int4"),
+    (group_gemm, {"x": FP8_X}, "weights must take x's format fp8_block, got int8"),
+    (group_gemm, {"x": INT8_X, "weights": INT4}, "weights must take x's format int8, got int4"),
     (group_gemm, {"x": INT8_X, "weights": ones(2, 4, 64)}, "format int8, got a plain * tensor"),
     (group_gemm, {"x": FP8[0], "weights": FP8}, "x must * quantize_activations, got fp8_block w"),
     (group_gemm, {"x": INT4[0], "weights": INT4}, "x must * quantize_activations, got int4 w"),
@@ -104,13 +104,13 @@ WRONG_TYPES = [
         "weights.scales * dtype",
     ),
     (linear, {"weight": FP8_X}, "weight must come from quantize *, got fp8_block activations"),
-    (linear, {"x": INT8_X, "weight": ones(4, 64)}, "weight must have x's format int8"),
+    (linear, {"x": INT8_X, "weight": ones(4, 64)}, "weight must take x's format int8"),
     (linear, {"x": None}, "x must be a tensor, got NoneType"),
     (linear, {"backend": ["torch"]}, "backend must be a name, got list"),
     (gemm, {"b": INT8[0]}, "b must be a plain tensor, got a QuantizedTensor: * linear"),
     (gemm, {"a": INT8_X}, "a must be a plain tensor"),
     (batched_gemm, {"b": INT8}, "b must be a plain tensor"),
-    (fused_moe, {"hidden": INT8_X, "w13": ones(2, 4, 64)}, "w13 must have hidden's format int8"),
+    (fused_moe, {"hidden": INT8_X, "w13": ones(2, 4, 64)}, "w13 must take hidden's format int8"),
     (fused_moe, {"w13": quantize_activations(ones(2, 4, 64), "fp8_block")}, "w13 must come from"),
     (fused_moe, {"w2": ones(2, 64, 2).half()}, "w2 must have hidden's dtype"),
     (route, {"logits": INT8_X}, "logits must be a plain tensor"),

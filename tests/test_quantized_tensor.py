@@ -331,7 +331,7 @@ def test_repr():
             "fp4",
             None,
             ValueError,
-            "int4_zp, nvfp4, int4_fp8, mxfp4_fp8, got 'fp4'",
+            "int4_zp, mxfp4, nvfp4, int4_fp8, mxfp4_fp8, got 'fp4'",
         ),
         (torch.ones(2, 2), "int4", 16, ValueError, "128, 64, 32 or 0 for int4, got 16"),
         (torch.ones(2, 2), "int4", 32.0, ValueError, "got 32.0"),
