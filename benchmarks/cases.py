@@ -190,8 +190,8 @@ def _masked(subset: Subset) -> list[Heat]:
 
 
 def layer_formats() -> list[str]:
-    """Every one with kernels of its own that a call gets unasked."""
-    return [name for name, format in FORMATS.items() if name in schemes() and not format.is_untried]
+    """Every one but those that run on another's kernels, and so have no scheme of their own."""
+    return [name for name in FORMATS if name in schemes()]
 
 
 def _quantized_layer(subset: Subset) -> list[Heat]:

@@ -56,8 +56,8 @@ Quantization make_quantization(Format format, int group_size, Triple scales, Tri
 GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k, Triple x,
                      Triple w, Triple out, std::optional<Triple> bias, int alignment,
                      Grouping grouping, bool counts_are_int64, int64_t counts_stride,
-                     Quantization x_quantization, Quantization w_quantization,
-                     bool streams_weights) {
+                     Quantization x_quantization, Quantization w_quantization, bool streams_weights,
+                     bool has_settled_counts, bool zeroes_tail) {
   return {device,
           dtype,
           groups,
@@ -75,7 +75,9 @@ GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k
           counts_stride,
           x_quantization,
           w_quantization,
-          streams_weights};
+          streams_weights,
+          has_settled_counts,
+          zeroes_tail};
 }
 
 moe::ChoicesShape make_choices(int tokens, int top_k, int experts, Pair ids, Pair weights,

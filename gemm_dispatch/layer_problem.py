@@ -87,6 +87,12 @@ class LayerProblem(Changeable):
         return self.tokens * self.top_k
 
     @property
+    def own_share(self) -> float:
+        """Of those, how many to expect that are not another rank's."""
+        mapped = self.choices.map_size
+        return self.experts / mapped if 0 < self.experts < mapped else 1
+
+    @property
     def projected(self) -> int:
         """The rows of an expert's `w13`."""
         return self.activation.width * self.intermediate

@@ -162,6 +162,12 @@ class Counts(NamedTuple):
     stride: int = 1
     capacity: int | None = None
     """With one, the groups are masked: each has so many rows in memory, and uses the first few."""
+    are_settled: bool = False
+    """Whether another kernel runs between the one that wrote them and this GEMM."""
+    zeroes_tail: bool = True
+    """Whether anyone reads the results of the rows that no group has."""
+    share: float = 1
+    """Of the rows, how many to expect in the groups."""
 
 
 class Changeable:

@@ -12,7 +12,6 @@ pytest.register_assert_rewrite("harness")
 from harness import kernels  # noqa: E402
 
 from gemm_dispatch.dispatch.plans import forget_plans  # noqa: E402
-from gemm_dispatch.formats import FORMATS  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -68,12 +67,6 @@ def no_tables_or_plans_from_other_tests(monkeypatch, tmp_path_factory):
     folder = tempfile.mkdtemp(prefix="tables", dir=tmp_path_factory.getbasetemp())
     monkeypatch.setenv("GEMM_DISPATCH_CACHE_DIR", folder)
     forget_plans()
-
-
-@pytest.fixture(autouse=True)
-def untried_kernels_are_tried_like_any_other(monkeypatch):
-    for format in FORMATS.values():
-        monkeypatch.setitem(vars(format), "is_untried", False)
 
 
 @pytest.fixture(autouse=True)

@@ -110,7 +110,7 @@ def test_every_line_of_the_tile_list_is_offered():
 
 
 def test_a_new_tile_is_one_line():
-    line = "TILE(kFp8, 48, 128, 256, 4, 16, 32, 3, 8, kGemm | kGather, kDynamic | kSplit2)"
+    line = "TILE(kFp8, 48, 128, 256, 4, 16, 32, 3, 8, 2, kGemm | kGather, kDynamic | kSplit2)"
     assert {variant.name: uses for variant, uses in tiles.listed(line)} == {
         name: {"kGemm", "kGather"} for name in ("48x128", "48x128_dynamic", "48x128_split2")
     }

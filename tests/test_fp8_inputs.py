@@ -13,8 +13,6 @@ from harness.shipped import problem_for
 
 from gemm_dispatch import QuantizedTensor, linear, quantize, quantize_activations
 from gemm_dispatch.backends import BACKENDS
-from gemm_dispatch.dispatch import plans
-from gemm_dispatch.dispatch.candidates import opt_in_candidates
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.formats import FORMATS
 
@@ -58,10 +56,11 @@ def test_a_checkpoint_is_not_requantised(format, values, scales, options):
 @pytest.mark.parametrize(
     ("format", "input_format", "message"),
     [
-        ("int4", "int8", "must be None or 'fp8' for int4, got 'int8'"),
-        ("mxfp4", torch.float8_e4m3fn, "must be None or 'fp8' for mxfp4, got torch.float8_e4m3fn"),
-        ("nvfp4", "fp8", "must be None for nvfp4, got 'fp8'"),
-        ("int4_zp", "fp8", "must be None for int4_zp, got 'fp8'"),
+        ("int4", "int8", "must be None, 'fp8' or 'plain' for int4, got 'int8'"),
+        ("mxfp4", torch.float8_e4m3fn, "must be .* for mxfp4, got torch.float8_e4m3fn"),
+        ("nvfp4", "fp8", "must be None or 'plain' for nvfp4, got 'fp8'"),
+        ("int4_zp", "fp8", "must be None or 'plain' for int4_zp, got 'fp8'"),
+        ("fp8", "plain", "must be None or 'fp8' for fp8, got 'plain'"),
         ("fp8_block", "fp8", "must be None or 'fp8_block' for fp8_block, got 'fp8'"),
     ],
 )
@@ -118,19 +117,9 @@ def test_the_least_scale_of_mxfp4_is_zero_even_beside_the_next(device):
     ],
 )
 @pytest.mark.parametrize("batch_invariant", [False, True])
-def test_untried_kernels_run_only_when_forced_or_tuned(monkeypatch, key, batch_invariant):
+def test_a_hopper_card_gets_its_own_kernels(monkeypatch, key, batch_invariant):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for name, backend in BACKENDS.items():
         monkeypatch.setitem(BACKENDS, name, present(backend))
     problem = dataclasses.replace(problem_for(key, 4096, H100), batch_invariant=batch_invariant)
     assert resolve(problem).candidate.backend.name == "hopper"
-
-    plans.forget_plans()
-    (format,) = problem.formats
-    monkeypatch.setitem(vars(FORMATS[format]), "is_untried", True)
-    assert resolve(problem).candidate.backend.name == "torch"
-    assert resolve(problem, "hopper").candidate.family.kind in ("gemm", "sorted")
-    assert {each.backend.name for each in opt_in_candidates(problem)} == {"hopper", "hgemm"}
-    monkeypatch.setattr(plans, "_warned_of_torch", False)
-    with pytest.warns(RuntimeWarning, match=f"the kernels for {format} are untested"):
-        plans._warn_of_torch(problem)

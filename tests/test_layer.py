@@ -199,7 +199,7 @@ def test_the_sort_is_stable(device, pairs, experts):
     ids[: len(ids) // 3] = experts - 1  # whole segments of one expert fill every counter
     case = make_layer(device, ids, experts, 1, 1, torch.float16)
     steps = fastest_steps(case.problem())
-    counts, row_tokens, pair_rows, row_weights = steps.sort(case.ids, case.weights, None)
+    counts, row_tokens, pair_rows, row_weights, _ = steps.sort(case.ids, case.weights, None)
 
     local = torch.tensor(local_experts(ids, None, experts))
     order = local.remainder(experts + 1).argsort(stable=True)
@@ -207,6 +207,9 @@ def test_the_sort_is_stable(device, pairs, experts):
     assert_equal(row_tokens.cpu(), (order // top_k).int())
     assert_equal(pair_rows.cpu(), order.argsort().where(local >= 0, -1).int())
     assert_equal(row_weights.cpu(), case.weights.cpu().flatten()[order])
+    if isinstance(steps, CompiledSteps):
+        counting = CompiledSteps(case.problem(), counts_valid=True)
+        assert counting.sort(case.ids, case.weights, None).valid.item() == (local >= 0).sum()
 
 
 @pytest.mark.parametrize(

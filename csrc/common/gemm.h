@@ -90,7 +90,9 @@ struct GemmShape {
   bool counts_are_int64;
   int64_t counts_stride;
   Quantization x_quantization = {}, w_quantization = {};
-  bool streams_weights = false;  // each is read about once, and L2 is better left to x and out
+  bool streams_weights = false;     // each is read about once, and L2 is better left to x and out
+  bool has_settled_counts = false;  // they were complete before the previous kernel admitted this
+  bool zeroes_tail = true;          // the rows of out that no group has
 
   // How many matrices x and out each are.
   int batches() const { return is_ragged() ? 1 : groups; }

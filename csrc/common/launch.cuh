@@ -10,7 +10,7 @@
 namespace gemm_dispatch {
 
 // The previous kernel may still be writing any operand, weights included, so a kernel must touch
-// none before this. Only a decode step's second GEMM, which knows the kernel before it, reads some.
+// none before this. Only a layer's later kernels, which know those before them, read its routing.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

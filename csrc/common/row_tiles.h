@@ -7,13 +7,13 @@ namespace gemm_dispatch {
 
 // The groups' boundaries. Counts cannot be trusted: a negative one is 0, an offset never moves
 // backwards, and no group ends past the last row. One extra group, the tail, takes the rows that
-// are left over, so that whoever writes the output zeroes them on the way. Masked groups all
-// start at row 0, and have no tail.
+// are left over, so that whoever writes the output zeroes them on the way, unless nobody reads
+// them. Masked groups all start at row 0, and have no tail.
 struct Groups {
   const int32_t* words;  // an int64 is two, the low one first
   int64_t stride;        // in words
   int size, rows;
-  bool is_uniform, is_int64;
+  bool is_uniform, is_int64, has_tail;
   unsigned summed;  // all ones for counts, zero for offsets
   int packed;       // all ones if groups follow one another, zero if a stride tells them apart
 
@@ -24,6 +24,7 @@ struct Groups {
             shape.rows,
             shape.grouping == Grouping::kUniform,
             shape.counts_are_int64,
+            shape.is_ragged() && shape.zeroes_tail,
             shape.grouping == Grouping::kOffsets ? 0u : ~0u,
             shape.is_ragged() ? ~0 : 0};
   }
@@ -151,7 +152,7 @@ class RowTiles {
 
   GD_HOST_DEVICE Group tail(const Groups& groups) const {
     const int first_row = row_end_[kRowTileChunks - 1];
-    const int rows = (groups.rows - first_row) & groups.packed;
+    const int rows = groups.has_tail ? groups.rows - first_row : 0;
     return {groups.size, first_row, rows, tile_end_[kRowTileChunks - 1]};
   }
 

@@ -2,14 +2,12 @@
 // scale each block's fp32 sums: a scale for a whole row just has a stride of 0.
 #pragma once
 
-#include "gemv/strips.cuh"
+#include "gemv/fp8_rows.cuh"
 #include "quant/narrow.cuh"
 #include "quant/scales.cuh"
 #include "quant/widen.cuh"
 
 namespace gemm_dispatch::gemv {
-
-enum class E4m3 : uint8_t {};
 
 using quant::widen_fp8;
 
@@ -78,67 +76,38 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
   const uint8_t* scales_;
 };
 
-// For an x that is quantised already.
-class Fp8Strip : public Fp8Weights<E4m3> {
+class Fp8Strip : public QuantizedRows<Fp8Weights<E4m3>> {
  public:
+  using QuantizedRows::QuantizedRows;
 #if __CUDA_ARCH__ >= 900
   static constexpr int kResidentWarps = 32;
 #else  // older cards need more registers for the same code
   static constexpr int kResidentWarps = 24;
 #endif
 
-  __device__ __forceinline__ Fp8Strip(const GemmShape& shape, const GemmOperands& operands,
-                                      Rows rows, Column low, Column high)
-      : Fp8Weights(shape, operands, rows, low, high),
-        x_scales_(kept(operands.x_scales +
-                       shape.x_quantization.scales.at(rows.group, rows.first + quad(), 0))) {}
-
   __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
-    const int64_t at = block_of(first_k) * shape_.x_quantization.scales.col;
-    const uint32_t scale = load_bits(x_scales_ + at, has_row(0) && first_k < shape_.k);
+    const uint32_t scale = fetch_x_scale(first_k);
     const auto x = fetch_inputs(first_k);
-    const auto of_row = [&](int i) {
-      return __uint_as_float(__shfl_sync(~0u, scale, 4 * (2 * lane_in_quad() + i)));
-    };
     add(weights, [&](int word, int j) { return widen_fp8(x.at[word / 4][0].word[word % 4], j); },
-        {of_row(0), of_row(1)});
+        {of_sum(scale, 0), of_sum(scale, 1)});
   }
-
- private:
-  const float* x_scales_;
 };
 
-// For one or two rows of 16-bit T, which it quantises as it goes: that spares a decode step two
-// launches. Conversions are what it runs short of, so each value is converted by one lane only. A
-// row takes four of the mma's eight columns, and each of those has a quarter of the block and zeros
-// elsewhere:
-//
-//              k ->
-//   quad 0, 4  | x | . | . | . |     quads 0 to 3 are row 0, and 4 to 7 row 1
-//   quad 1, 5  | . | x | . | . |
-//   ...
 template <class T, Format kFormat>
-class QuantizingStrip : public Fp8Weights<T> {
-  static constexpr int kRowLanes = 16;
+class QuantizingStrip : public QuarteredRows<Fp8Weights<T>> {
+  using Base = QuarteredRows<Fp8Weights<T>>;
 
  public:
-  using typename Fp8Weights<T>::Weights;
+  using typename Base::Weights;
   static constexpr int kResidentWarps = 24;
   static constexpr bool kNeedsRowScales = kFormat == Format::kFp8;
 
   __device__ __forceinline__ QuantizingStrip(const GemmShape& shape, const GemmOperands& operands,
                                              Rows rows, Column low, Column high)
-      : Fp8Weights<T>(shape, operands, rows, low, high),
-        x_(kept(static_cast<const T*>(operands.x) + offset() +
-                shape.x.at(rows.group, rows.first + lesser(quad() / 4, rows.count - 1), 0))) {}
-
-  // Those of its first row and its last.
-  __device__ __forceinline__ void use_row_scales(float first, float last) {
-    row_scale_ = quad() < 4 ? first : last;
-  }
+      : Base(shape, operands, rows, low, high, offset()) {}
 
   __device__ __forceinline__ Vector fetch_plain(int first_k) const {
-    return load(x_ + first_k, offset() < this->shape_.k - first_k);
+    return load(this->own_x_ + first_k, offset() < this->shape_.k - first_k);
   }
 
   __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
@@ -146,9 +115,10 @@ class QuantizingStrip : public Fp8Weights<T> {
   }
 
   __device__ __forceinline__ void accumulate(const Weights& weights, const Vector& plain) {
-    using Share = quant::Fp8Share<T, kRowLanes>;
+    using Share = typename Base::Share;
     const bool is_power = this->shape_.w_quantization.has_power_scales;
-    const float own_scale = kNeedsRowScales ? row_scale_ : Share::block_scale(plain.word, is_power);
+    const float own_scale =
+        kNeedsRowScales ? this->row_scale_ : Share::block_scale(plain.word, is_power);
     const Share share(plain.word, own_scale);
     uint32_t pairs[4];
     GD_UNROLL
@@ -156,27 +126,15 @@ class QuantizingStrip : public Fp8Weights<T> {
     const auto input = [&](int word, int j) {
       return quad() % 4 == word / 2 ? pairs[word % 2 * 2 + j] : 0;
     };
-    const float scale = __shfl_sync(~0u, own_scale, lane_in_quad() / 2 * kRowLanes);
+    const float scale = Base::of_sums(own_scale);
     this->add(weights, input, {scale, scale});
   }
-
-  // For all of a warp's lanes.
-  __device__ __forceinline__ float low_sum(int row) const { return total(0, row); }
-  __device__ __forceinline__ float high_sum(int row) const { return total(1, row); }
 
  private:
   // Where a lane's 8 values lie in a block: they meet two words of its weights.
   __device__ __forceinline__ static int offset() {
     return quad() / 2 % 2 * 64 + lane_in_quad() * 16 + quad() % 2 * 8;
   }
-
-  __device__ __forceinline__ float total(int side, int row) const {
-    const float own = this->sum_[0][2 * side] + this->sum_[0][2 * side + 1];
-    return __shfl_sync(~0u, own, 2 * row, 4) + __shfl_sync(~0u, own, 2 * row + 1, 4);
-  }
-
-  const T* x_;
-  float row_scale_ = 0;
 };
 
 // Loads come back in order, so x goes first, and is quantised while the weights are on their way.

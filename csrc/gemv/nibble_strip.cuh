@@ -1,4 +1,4 @@
-// The strip for 4-bit weights. A lane's load is one pack, and so has one Widener.
+// 4-bit weights, and their strip for a 16-bit x. A lane's load is one pack, and so has one scale.
 #pragma once
 
 #include "common/codes.h"
@@ -7,14 +7,14 @@
 
 namespace gemm_dispatch::gemv {
 
-template <class T, Format kFormat>
-class NibbleStrip : public RowMajorStrip<T, 4, 2> {
-  using Base = RowMajorStrip<T, 4, 2>;
+template <class X, Format kFormat>
+class NibbleWeights : public RowMajorStrip<X, 4, 2> {
+  using Base = RowMajorStrip<X, 4, 2>;
   static_assert(Base::kLaneDepth == quant::kPack);
 
+ protected:
   static constexpr bool kIsInt4 = quant::is_int4(kFormat), kIsNvfp4 = kFormat == Format::kNvfp4;
   static constexpr bool kHasZeros = kFormat == Format::kInt4Zp;
-  using Widener = quant::Widener<T, kFormat>;
   using Part = std::conditional_t<kIsInt4, uint16_t, uint8_t>;
 
   // As it was loaded: converting it there would wait for it. The second is the rest of an fp32, or
@@ -31,8 +31,8 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
     Scale scales[Base::kLoads][2];
   };
 
-  __device__ __forceinline__ NibbleStrip(const GemmShape& shape, const GemmOperands& operands,
-                                         Rows rows, Column low, Column high)
+  __device__ __forceinline__ NibbleWeights(const GemmShape& shape, const GemmOperands& operands,
+                                           Rows rows, Column low, Column high)
       : Base(shape, operands, rows, low, high) {
     GD_UNROLL
     for (int side = 0; side < 2; ++side) {
@@ -75,33 +75,18 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
     return weights;
   }
 
-  __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
-    const auto x = this->fetch_inputs(first_k);
-    GD_UNROLL
-    for (int i = 0; i < Base::kLoads; ++i) {
-      const Widener wideners[] = {widener(weights.scales[i][0]), widener(weights.scales[i][1])};
-      GD_UNROLL
-      for (int t = 0; t < 4; t += 2) {
-        GD_UNROLL
-        for (int j = 0; j < 4; ++j) {
-          const auto weight = [&](int side, int word) {
-            return quant::bit_cast<uint32_t>(
-                wideners[side](weights.values.at[i][side].word[word], j));
-          };
-          mma<T>(this->sum_[0], {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
-                 x.at[i][j].word + t);
-        }
-      }
-    }
+ protected:
+  __device__ __forceinline__ float global_scale(int side) const {
+    return kIsNvfp4 ? __uint_as_float(global_scales_[side]) : 1;
   }
 
-  __device__ __forceinline__ void finish() {
-    if constexpr (kIsNvfp4) {
-      GD_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        this->sum_[0][i] *= __uint_as_float(global_scales_[i / 2]) * quant::kNvfp4Rest;
-      }
-    }
+  __device__ __forceinline__ float value_of(Scale scale) const {
+    if constexpr (!kIsInt4) return decode_e8m0(Part(scale.first));
+    const DType dtype = this->shape_.w_quantization.scales_dtype;
+    const float as_half = __half2float(__ushort_as_half(scale.first));
+    const uint32_t order = dtype == DType::kFloat32 ? 0x5410 : 0x1054;
+    const float as_float = __uint_as_float(__byte_perm(scale.first, scale.second, order));
+    return dtype == DType::kFloat16 ? as_half : as_float;
   }
 
  private:
@@ -114,28 +99,56 @@ class NibbleStrip : public RowMajorStrip<T, 4, 2> {
     return k >> (31 - __clz(kIsInt4 ? this->shape_.w_quantization.group_size : kFixed));
   }
 
-  __device__ __forceinline__ Widener widener(Scale scale) const {
-    if constexpr (kIsNvfp4) {
-      return Widener::of(int8_t(scale.first), int8_t(scale.second));
-    } else if constexpr (kHasZeros) {
-      return {round_to<T>(value_of(scale)), scale.zero};
-    } else {
-      return {round_to<T>(value_of(scale))};
-    }
-  }
-
-  __device__ __forceinline__ float value_of(Scale scale) const {
-    if constexpr (!kIsInt4) return decode_e8m0(Part(scale.first));
-    const DType dtype = this->shape_.w_quantization.scales_dtype;
-    const float as_half = __half2float(__ushort_as_half(scale.first));
-    const uint32_t order = dtype == DType::kFloat32 ? 0x5410 : 0x1054;
-    const float as_float = __uint_as_float(__byte_perm(scale.first, scale.second, order));
-    return dtype == DType::kFloat16 ? as_half : as_float;
-  }
-
   const Part* scales_[2];
   const uint8_t* zeros_[2];
   uint32_t global_scales_[2];
+};
+
+template <class T, Format kFormat>
+class NibbleStrip : public NibbleWeights<T, kFormat> {
+  using Base = NibbleWeights<T, kFormat>;
+  using Widener = quant::Widener<T, kFormat>;
+
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void accumulate(const typename Base::Weights& weights, int first_k) {
+    const auto x = this->fetch_inputs(first_k);
+    GD_UNROLL
+    for (int i = 0; i < Base::kLoads; ++i) {
+      const Widener wideners[] = {widener(weights.scales[i][0]), widener(weights.scales[i][1])};
+      GD_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        GD_UNROLL
+        for (int t = 0; t < 4; t += 2) {
+          const auto weight = [&](int side, int word) {
+            return quant::bit_cast<uint32_t>(
+                wideners[side](weights.values.at[i][side].word[word], j));
+          };
+          mma<T>(this->sum_[0], {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
+                 x.at[i][j].word + t);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish() {
+    GD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      this->sum_[0][i] *= this->global_scale(i / 2) * quant::kRest<T, kFormat>;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Widener widener(typename Base::Scale scale) const {
+    if constexpr (Base::kIsNvfp4) {
+      return Widener::of(int8_t(scale.first), int8_t(scale.second));
+    } else if constexpr (Base::kHasZeros) {
+      return Widener::of(round_to<T>(this->value_of(scale)), scale.zero);
+    } else {
+      return {round_to<T>(this->value_of(scale))};
+    }
+  }
 };
 
 }  // namespace gemm_dispatch::gemv

@@ -3,6 +3,7 @@
 
 #include "common/plan.h"
 #include "gemv/fp8_strip.cuh"
+#include "gemv/nibble_fp8_strip.cuh"
 #include "gemv/nibble_strip.cuh"
 #include "gemv/strips.cuh"
 
@@ -46,23 +47,34 @@ std::unique_ptr<Plan> with_row_major_strip(const GemmShape& shape, Use use) {
 template <class Use>
 std::unique_ptr<Plan> with_decode_strip(const GemmShape& shape, Use use) {
   const Format format = shape.w_quantization.format;
-  if (!quant::is_fp8(format)) return with_row_major_strip(shape, use);
   return with_16_bit_type(shape.dtype, [&](auto element) {
     using T = typename decltype(element)::Type;
-    return format == Format::kFp8 ? use(Kind<QuantizingStrip<T, Format::kFp8>>{})
-                                  : use(Kind<QuantizingStrip<T, Format::kFp8Block>>{});
+    switch (format) {
+      case Format::kFp8:
+        return use(Kind<QuantizingStrip<T, Format::kFp8>>{});
+      case Format::kFp8Block:
+        return use(Kind<QuantizingStrip<T, Format::kFp8Block>>{});
+      case Format::kInt4Fp8:
+        return use(Kind<QuantizingNibbleStrip<T, Format::kInt4Fp8>>{});
+      case Format::kMxfp4Fp8:
+        return use(Kind<QuantizingNibbleStrip<T, Format::kMxfp4Fp8>>{});
+      default:
+        return with_row_major_strip(shape, use);
+    }
   });
 }
 
 // For any pair of formats. Only int8 has a strip of more than 8 rows.
 template <class Use>
 std::unique_ptr<Plan> with_strip(const GemmShape& shape, int rows, Use use) {
-  const Format x = shape.x_quantization.format;
+  const Format x = shape.x_quantization.format, w = shape.w_quantization.format;
   if (x == Format::kInt8 && rows == 32) return use(Kind<PlainStrip<int8_t, 2, 32>>{});
   if (rows != 8) {
     throw std::invalid_argument("gemv has no tile of " + std::to_string(rows) + " rows for this x");
   }
   if (x == Format::kInt8) return use(Kind<PlainStrip<int8_t>>{});
+  if (w == Format::kInt4Fp8) return use(Kind<NibbleFp8Strip<Format::kInt4Fp8>>{});
+  if (w == Format::kMxfp4Fp8) return use(Kind<NibbleFp8Strip<Format::kMxfp4Fp8>>{});
   if (quant::is_fp8(x)) return use(Kind<Fp8Strip>{});
   if (shape.w.col == 1) return with_row_major_strip(shape, use);
   return with_16_bit_type(shape.dtype, [&](auto element) {

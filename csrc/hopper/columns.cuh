@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/operands.cuh"
+#include "hopper/result_type.cuh"
 #include "moe/gate.h"
 #include "quant/formats.h"
 
@@ -131,7 +132,8 @@ class Bias {
   Bias(const GemmShape& shape, const GemmOperands& operands)
       : values_(shape.has_bias ? static_cast<const T*>(operands.bias) : nullptr),
         strides_(shape.bias),
-        n_(shape.n) {}
+        n_(shape.n),
+        type_(shape) {}
 
   template <class Columns>
   __device__ __forceinline__ Terms fetch(const Tile& tile, Seat seat,
@@ -142,18 +144,22 @@ class Bias {
     for (int i = 0; i < 2 * Tiling::kSlabs; ++i) {
       const int col = tile.first_col + seat.col<Tiling>(i / 2, i % 2);
       if (col >= n_) continue;
-      terms.at[i / 2][i % 2] = float(values_[strides_.at(tile.group, 0, columns.source(col))]);
+      terms.at[i / 2][i % 2] = at(tile.group, columns.source(col));
     }
     return terms;
   }
 
-  template <int kUnits>
-  __device__ __forceinline__ void add(const Terms& terms, Sums<Tiling, kUnits>& sums) const {
-    constexpr int kPerSlab = Sums<Tiling, kUnits>::kPerSlab;
+  // To `count` of the units from `first` on.
+  __device__ __forceinline__ void add(const Terms& terms, TileSums<Tiling>& sums, int first = 0,
+                                      int count = Tiling::kUnits) const {
     if (!values_) return;
     GD_UNROLL
-    for (int i = 0; i < Tiling::kSlabs * kPerSlab; ++i) {
-      sums.at[i / kPerSlab][i % kPerSlab] += terms.at[i / kPerSlab][i / 2 % 2];
+    for (int unit = first; unit < lesser(first + count, Tiling::kUnits); ++unit) {
+      GD_UNROLL
+      for (int i = 0; i < Tiling::kSlabs * kSumsPerUnit; ++i) {
+        const int slab = i / kSumsPerUnit, j = i % kSumsPerUnit;
+        sums.unit(slab, unit)[j] += terms.at[slab][j / 2];
+      }
     }
   }
 
@@ -166,7 +172,7 @@ class Bias {
     GD_UNROLL
     for (int first = 0; first < Tiling::kCols; first += 32) {  // a lane loads one of these
       const int col = columns.source(lesser(tile.first_col + first + seat.lane, n_ - 1));
-      const float own = float(values_[strides_.at(tile.group, 0, col)]);
+      const float own = at(tile.group, col);
       int i = 0;
       for_each_row(sums.unit(first / kHalf, first % kHalf / 8), 4, [&](float& near, float& far) {
         const float term = __shfl_sync(~0u, own, i / 2 * 8 + seat.lane % 4 * 2 + i % 2);
@@ -176,9 +182,15 @@ class Bias {
   }
 
  private:
+  __device__ __forceinline__ float at(int group, int col) const {
+    const T value = values_[strides_.at(group, 0, col)];
+    return type_.widened(value);
+  }
+
   const T* values_;
   Strides strides_;
   int n_;
+  ResultType<T> type_;
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -12,7 +12,7 @@ class DirectEpilogue {
   using Terms = typename Bias<T, Tiling>::Terms;
 
  public:
-  static constexpr bool kHasStorer = false, kHasFinish = false;
+  static constexpr bool kHasStorer = false;
 
   struct Storage {};
 
@@ -31,9 +31,9 @@ class DirectEpilogue {
     return kIsInteger ? Terms{} : bias_.fetch(tile, seat, columns_);
   }
 
-  template <int kUnits, class Cursor>
-  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, kUnits>& sums,
-                                        const Terms& bias, Seat seat, Storage&, Cursor&) const {
+  template <class Cursor>
+  __device__ __forceinline__ void write(const Tile& tile, TileSums<Tiling>& sums, const Terms& bias,
+                                        Seat seat, Storage&, Cursor&) const {
     if (Tiling::kSlabCols < kSlab && seat.warp * 16 >= Tiling::kSlabCols) return;
     if constexpr (!kIsInteger) bias_.add(bias, sums);
     row_weights_.apply(tile, seat, sums);
@@ -41,8 +41,9 @@ class DirectEpilogue {
     const int first_col = columns_.source(tile.first_col + seat.col<Tiling>(0, 0));
     T* out = out_ + strides_.at(tile.batch, tile.first_row + first_row, first_col);
     GD_UNROLL
-    for (int i = 0; i < 2 * kUnits; ++i) {
+    for (int i = 0; i < 2 * Tiling::kUnits; ++i) {
       const int row = i / 2 * kRowUnit + i % 2;
+      if (row % Tiling::kRowStep == 0 && row >= tile.rows) break;
       GD_UNROLL
       for (int j = 0; j < 2 * Tiling::kSlabs; ++j) {
         const int col = j / 2 * kSlab + columns_.source(j % 2 * 8);

@@ -2,8 +2,6 @@
 // in each. Its storer sends them on with TMA while the consumer is at work on the next tile.
 #pragma once
 
-#include <cutlass/numeric_conversion.h>
-
 #include <cute/arch/copy_sm90.hpp>
 
 #include "hopper/columns.cuh"
@@ -12,25 +10,22 @@
 
 namespace gemm_dispatch::hopper {
 
-template <class T>
-__device__ __forceinline__ uint32_t rounded_pair(const float* two) {
-  const auto rounded = cutlass::NumericArrayConverter<T, float, 2>{}({two[0], two[1]});
-  return reinterpret_cast<const uint32_t&>(rounded);
-}
-
 // Sums are (column, row) and out is (row, column): stmatrix transposes four 8 x 8 blocks on the
 // way, each a warp's 8 outputs of one unit. A lane's `to` is where row `lane % 8` of block
 // `lane / 8` goes.
 template <class T, class Columns>
 __device__ __forceinline__ void round_and_transpose(float* sums, int units, const Columns& columns,
-                                                    void* to) {
+                                                    ResultType<T> type, void* to) {
   constexpr int kOutputs = Columns::kOutputs;
   columns.activate(sums, lesser(units, 4 / kOutputs));
   uint32_t blocks[4] = {};
-  GD_UNROLL
-  for (int i = 0; i < lesser(units * kOutputs, 4); ++i) {
-    blocks[i] = rounded_pair<T>(sums + i / kOutputs * kSumsPerUnit + i % kOutputs * 2);
-  }
+  type.with([&](auto element) {
+    GD_UNROLL
+    for (int i = 0; i < lesser(units * kOutputs, 4); ++i) {
+      const float* two = sums + i / kOutputs * kSumsPerUnit + i % kOutputs * 2;
+      blocks[i] = rounded_pair<decltype(element)>(two);
+    }
+  });
   cute::SM90_U16x8_STSM_T::copy(blocks[0], blocks[1], blocks[2], blocks[3],
                                 *static_cast<cute::uint128_t*>(to));
 }
@@ -81,7 +76,7 @@ class StoreEpilogue {
   using Terms = typename Bias<T, Tiling>::Terms;
 
  public:
-  static constexpr bool kHasStorer = true, kHasFinish = false;
+  static constexpr bool kHasStorer = true;
 
   struct alignas(1024) Storage {
     T buffers[Tiling::kConsumers][Tiling::kStoreBuffers][kBoxRows][kBoxCols];
@@ -94,7 +89,8 @@ class StoreEpilogue {
                          shape.n / 2 * kOutputs, kBoxCols)),
         bias_(shape, operands),
         row_weights_(operands),
-        columns_(columns) {}
+        columns_(columns),
+        type_(shape) {}
 
   __device__ __forceinline__ void prefetch_descriptors() const {
     cute::prefetch_tma_descriptor(&out_);
@@ -106,24 +102,26 @@ class StoreEpilogue {
   }
 
   // The consumer's half.
-  template <int kUnits>
-  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, kUnits>& sums,
-                                        const Terms& bias, Seat seat, Storage& storage,
-                                        Cursor& cursor) const {
-    if constexpr (Columns::kActivates) row_weights_.apply(tile, seat, sums);
-    bias_.add(bias, sums);
+  __device__ __forceinline__ void write(const Tile& tile, TileSums<Tiling>& sums, const Terms& bias,
+                                        Seat seat, Storage& storage, Cursor& cursor) const {
+    constexpr int kBoxUnits = kBoxRows / kRowUnit;
+    const int rows = tile.rows;
     GD_UNROLL
-    for (int top = 0; top < kUnits * kRowUnit; top += kBoxRows) {
-      if constexpr (!Columns::kActivates)
-        row_weights_.apply(tile, seat, sums, top / kRowUnit, kBoxRows / kRowUnit);
+    for (int top = 0; top < Tiling::kRows; top += kBoxRows) {
+      if (top > 0 && top >= rows) break;
+      const int first = top / kRowUnit;
+      if constexpr (Columns::kActivates) row_weights_.apply(tile, seat, sums, first, kBoxUnits);
+      bias_.add(bias, sums, first, kBoxUnits);
+      if constexpr (!Columns::kActivates) row_weights_.apply(tile, seat, sums, first, kBoxUnits);
       GD_UNROLL
       for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
         cursor.await_emptied();
         GD_UNROLL
-        for (int row = 0; row < lesser(kBoxRows, kUnits * kRowUnit - top);
+        for (int row = 0; row < lesser(kBoxRows, Tiling::kRows - top);
              row += kUnitsAtOnce * kRowUnit) {
+          if (row > 0 && top + row >= rows) break;
           const int unit = (top + row) / kRowUnit;
-          write_units(sums.unit(slab, unit), kUnits - unit, seat,
+          write_units(sums.unit(slab, unit), Tiling::kUnits - unit, seat,
                       storage.buffers[seat.consumer][cursor.slot()] + row);
         }
         cute::tma_store_fence();
@@ -151,13 +149,14 @@ class StoreEpilogue {
     const int block = seat.lane / 8, row = block / kOutputs * kRowUnit + seat.lane % 8;
     const int swizzled =
         (seat.warp * kOutputs + block % kOutputs) ^ (seat.lane % 8 * kBoxCols / kSlab);
-    round_and_transpose<T>(sums, units, columns_, rows[row] + 8 * swizzled);
+    round_and_transpose(sums, units, columns_, type_, rows[row] + 8 * swizzled);
   }
 
   CUtensorMap out_;
   Bias<T, Tiling> bias_;
   RowWeights<T, Tiling, Columns> row_weights_;
   Columns columns_;
+  ResultType<T> type_;
 };
 
 }  // namespace gemm_dispatch::hopper

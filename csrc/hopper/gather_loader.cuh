@@ -55,6 +55,7 @@ class GatherLoader {
       cursor.await_emptied();
       GD_UNROLL
       for (int slice = 0; slice < Stages::kSlices; ++slice) {
+        if (kPasses == 1 && rows_left <= 0) break;  // consumers that widen need every cycle
         const uint32_t k = step * Tiling::kDepth + slice * kLine + vector * kVector;
         const uint32_t along = k < k_ ? k / kVector : 0;
         const uint32_t to =

@@ -16,21 +16,19 @@ template <DType kType, auto kStored>
 using Plain = PlainKernels<kType, kStored>;
 template <DType kType, auto kW13>
 using Activated = ActivatedKernels<kType, kW13>;
-template <DType kType, auto kFormat>
-using Quantized = QuantizedKernels<kType, kFormat>;
 
 template <class Use>
 std::unique_ptr<Plan> with_quantized_kernels(const GemmShape& shape, Use use) {
   const Format format = shape.w_quantization.format;
-  if (format == Format::kFp8Block) return with_dtype<Quantized, Format::kFp8Block>(shape, use);
-  if (format == Format::kFp8) return with_dtype<Quantized, Format::kFp8>(shape, use);
-  if (format == Format::kInt8) return with_dtype<Quantized, Format::kInt8>(shape, use);
-  if (format == Format::kInt4) return with_dtype<Quantized, Format::kInt4>(shape, use);
-  if (format == Format::kInt4Zp) return with_dtype<Quantized, Format::kInt4Zp>(shape, use);
-  if (format == Format::kMxfp4) return with_dtype<Quantized, Format::kMxfp4>(shape, use);
-  if (format == Format::kNvfp4) return with_dtype<Quantized, Format::kNvfp4>(shape, use);
-  if (format == Format::kInt4Fp8) return with_dtype<Quantized, Format::kInt4Fp8>(shape, use);
-  if (format == Format::kMxfp4Fp8) return with_dtype<Quantized, Format::kMxfp4Fp8>(shape, use);
+  if (format == Format::kFp8Block) return use(QuantizedKernels<Format::kFp8Block>{});
+  if (format == Format::kFp8) return use(QuantizedKernels<Format::kFp8>{});
+  if (format == Format::kInt8) return use(QuantizedKernels<Format::kInt8>{});
+  if (format == Format::kInt4) return use(QuantizedKernels<Format::kInt4>{});
+  if (format == Format::kInt4Zp) return use(QuantizedKernels<Format::kInt4Zp>{});
+  if (format == Format::kMxfp4) return use(QuantizedKernels<Format::kMxfp4>{});
+  if (format == Format::kNvfp4) return use(QuantizedKernels<Format::kNvfp4>{});
+  if (format == Format::kInt4Fp8) return use(QuantizedKernels<Format::kInt4Fp8>{});
+  if (format == Format::kMxfp4Fp8) return use(QuantizedKernels<Format::kMxfp4Fp8>{});
   throw std::invalid_argument("hopper has no kernels for this format");
 }
 

@@ -1,5 +1,4 @@
-// The kernels are compiled in instances/, a few to a file, so that they build in parallel. Each
-// file pays for parsing CUTLASS, so only the slowest kinds have one for each dtype.
+// The kernels are compiled in instances/, a kind to a file, so that they build in parallel.
 #pragma once
 
 #include "hopper/hopper.h"
@@ -28,8 +27,8 @@ struct ActivatedKernels {
                                      const moe::ChoicesShape& choices, const Variant& variant);
 };
 
-// For quantised weights stored [N, K].
-template <DType kType, Format kFormat>
+// For quantised weights stored [N, K]. With 8-bit activations, one kernel has both types of result.
+template <Format kFormat>
 struct QuantizedKernels {
   static std::unique_ptr<Plan> grouped(const GemmShape& shape, const Variant& variant);
   static std::unique_ptr<Plan> gathered(const GemmShape& shape, moe::Activation activation,

@@ -11,7 +11,7 @@ template <class Tiling>
 class KSplit {
  public:
   // One consumer's sums, by unit and thread.
-  using Mailbox = float4[Tiling::kSlabs][Tiling::kRows / kRowUnit][kWarpgroup];
+  using Mailbox = float4[Tiling::kSlabs][Tiling::kUnits][kWarpgroup];
 
   __device__ __forceinline__ static void init(RingBarriers<1>& barriers, int ways) {
     barriers.init(greater(ways - 1, 1) * kWarpgroup, kWarpgroup);

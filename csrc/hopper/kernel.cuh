@@ -5,7 +5,7 @@
 //                      |      | stages
 //                      +--> consumer warpgroups: mainloop, K split, epilogue
 //                      |      | buffers
-//                      +--> a storer for each consumer
+//                      +--> storers
 //
 // Each role runs ahead of the next as far as its ring allows, so the search for the next tile and
 // its first loads, and the last tile's stores, all hide behind the arithmetic.
@@ -17,6 +17,7 @@
 #include "common/shuffle_scan.cuh"
 #include "hopper/dealer.cuh"
 #include "hopper/k_split.cuh"
+#include "hopper/mainloops/stage_reader.cuh"
 
 // For lambdas: a real call would make ptxas serialise the wgmmas inside it.
 #define GD_INLINE __attribute__((always_inline))
@@ -26,7 +27,7 @@ namespace gemm_dispatch::hopper {
 // A thread must outlive its cp.async copies.
 __device__ __forceinline__ void drain_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A wgmma's width is part of the instruction, so a consumer has a copy of its work for every
+// A wgmma's width is part of the instruction, so a consumer has a copy of its mainloop for every
 // width, and bisects its way to the one that a tile needs.
 template <int kLeast, int kMost, class Work>
 __device__ __forceinline__ void with_constant(int value, Work work) {
@@ -47,11 +48,16 @@ struct Kernel {
   using Mailboxes = typename KSplit<Tiling>::Mailbox[Tiling::kConsumers];
 
   static constexpr int kGatherers = Loader::kGatherThreads;
-  static constexpr int kStorers = Epilogue::kHasStorer ? Tiling::kConsumers : 0;
+  static constexpr int kStorers = Epilogue::kHasStorer ? lesser(Tiling::kConsumers, 2) : 0;
   static constexpr int kThreads = (Tiling::kConsumers + 1) * kWarpgroup + kGatherers;
+  // A thread's registers. The consumers take those that the other roles do not need.
+  static constexpr int kAtLaunch = 8192 / (kThreads * Tiling::kResident) * 8, kFewest = 40;
+  static constexpr int kMost =
+      (kFewest + (kAtLaunch - kFewest) * kThreads / (Tiling::kConsumers * kWarpgroup)) / 8 * 8;
   // Blocks that hand their sums over store nothing, so their epilogue's memory is free for it.
-  static constexpr bool kCanSplitK = !kGatherers && Mainloop::kHasPartialSums &&
-                                     sizeof(Mailboxes) <= sizeof(typename Epilogue::Storage);
+  static constexpr bool kCanSplitK = Tiling::kSplitsK && !kGatherers;
+  static_assert(!kCanSplitK || (Mainloop::kHasPartialSums &&
+                                sizeof(Mailboxes) <= sizeof(typename Epilogue::Storage)));
 
   Loader loader;
   Scales scales;
@@ -100,14 +106,17 @@ struct Kernel {
     const auto prefetch = [&](int group, int first_col) {
       if (rank == 0) loader.weights.prefetch(group, first_col);
     };
-    if constexpr (Scheduler::kFollowsOwnKernel) scheduler.look_ahead(first, threadIdx.x, prefetch);
-    await_previous_kernel();
-    if (warp == kConsumerWarps) Dealer::open(counter, lane);
-    scheduler.prepare(shared.scheduler, shared.scan, first, prefetch);
+    const auto await_operands = [&] {
+      await_previous_kernel();
+      if (warp == kConsumerWarps) Dealer::open(counter, lane);
+    };
+    // A layer's second GEMM finds its tiles, and has L2 start on them, while the first drains.
+    if (!scheduler.is_settled()) await_operands();
+    scheduler.prepare(shared.scheduler, shared.scan, first, threadIdx.x, prefetch);
+    if (scheduler.is_settled()) await_operands();
 
-    // Part ways, the consumers taking the registers that the others do not need.
     if (warp >= kConsumerWarps) {
-      if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
+      if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<kFewest>();
       const int role = warp - kConsumerWarps;
       if (role >= 4) {
         gather(shared, threadIdx.x % kWarpgroup);
@@ -123,8 +132,7 @@ struct Kernel {
         }
       }
     } else {
-      if constexpr (Tiling::kConsumers > 1)
-        cutlass::arch::warpgroup_reg_alloc<kGatherers ? 216 : 232>();
+      if constexpr (Tiling::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<kMost>();
       consume(shared, Seat{warp / 4, warp % 4, lane, rank});
     }
 
@@ -196,28 +204,42 @@ struct Kernel {
     KSplit<Tiling> split(shared.split_rings[seat.consumer], &mailbox, cluster.k_split, seat);
 
     for_each_tile(shared, [&](const Tile& tile, auto& queue) GD_INLINE {
-      const auto prefetched = epilogue.prefetch(tile, seat);
+      // Before the mainloop, which hides the latency, unless that has no registers to spare.
+      constexpr bool kIsFull = Tiling::kMainloop == MainloopKind::kNibbleFp8 && Tiling::kRows > 32;
+      decltype(epilogue.prefetch(tile, seat)) prefetched;
+      if constexpr (!kIsFull) prefetched = epilogue.prefetch(tile, seat);
       constexpr int kWidths = Tiling::kRows / Tiling::kRowStep;
+      TileSums<Tiling> sums;
+      pin(sums.at);
+      bool has_total = true;
       with_constant<Tiling::kIsWide ? kWidths : 1, kWidths>(
           ceil_div(tile.rows, Tiling::kRowStep), [&](auto width) GD_INLINE {
-            Sums<Tiling, width * Tiling::kRowStep / kRowUnit> sums;
-            mainloop.accumulate(tile, sums);
-            if constexpr (kCanSplitK) {
-              if (!split.reduce(sums)) return;
-            }
-            epilogue.write(tile, sums, prefetched, seat, shared.epilogue, buffer);
+            Sums<Tiling, width * Tiling::kRowStep / kRowUnit> own;
+            own.copy_from(sums);
+            mainloop.accumulate(tile, own);
+            if constexpr (kCanSplitK) has_total = split.reduce(own);
+            sums.copy_from(own);
           });
-      if constexpr (Epilogue::kHasFinish) epilogue.finish(tile, seat, shared.epilogue);
+      if constexpr (Mainloop::kScalesLast) {
+        if (tile.steps > 0) mainloop.scale_and_release(tile, sums);
+      }
+      if constexpr (kIsFull) prefetched = epilogue.prefetch(tile, seat);
+      if (has_total) epilogue.write(tile, sums, prefetched, seat, shared.epilogue, buffer);
       arrive_as_warp(queue.emptied(), seat.lane);
     });
   }
 
-  __device__ __forceinline__ void store(Shared& shared, int consumer, int rank) const {
+  __device__ __forceinline__ void store(Shared& shared, int storer, int rank) const {
     if constexpr (kStorers > 0) {
-      RingCursor buffer(shared.store_rings[consumer]);
+      // With four consumers it has two. They fill the same number of buffers for each tile.
+      RingCursor buffer(shared.store_rings[storer]);
       for_each_tile(shared, [&](const Tile tile, auto& queue) {
         if (cluster.k_split == 1 || rank == 0) {
-          epilogue.store(tile, consumer, shared.epilogue, buffer);
+          if constexpr (Tiling::kConsumers > kStorers) {
+            auto other = buffer.in(shared.store_rings[storer + kStorers]);
+            epilogue.store(tile, storer + kStorers, shared.epilogue, other);
+          }
+          epilogue.store(tile, storer, shared.epilogue, buffer);
         }
         queue.emptied().arrive();
       });
@@ -242,7 +264,7 @@ struct Kernel {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, 1)
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::Tiling::kResident)
     hopper_gemm_kernel(const __grid_constant__ Kernel kernel) {
   extern __shared__ __align__(1024) unsigned char shared[];
   kernel.run(*reinterpret_cast<typename Kernel::Shared*>(shared));
@@ -250,7 +272,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
 
 template <class Kernel>
 Launch launch_of(Cluster cluster) {
-  static_assert(sizeof(typename Kernel::Shared) <= 227 * 1024);
+  static_assert(sizeof(typename Kernel::Shared) <= (228 / Kernel::Tiling::kResident - 1) * 1024);
   if (lesser(cluster.multicast, cluster.k_split) != 1) {
     throw std::invalid_argument("a cluster either multicasts or splits K");
   }

@@ -35,7 +35,7 @@ __device__ __forceinline__ bool all_of_warpgroup(bool holds, Seat seat) {
       "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.and.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
       : "=r"(all)
       : "r"(uint32_t(holds)), "r"(1 + seat.consumer), "n"(kWarpgroup));
-  return all;
+  return __all_sync(~0u, all);  // tells ptxas that lanes agree, which spares it registers
 }
 
 // CUDA's own type for one of CUTLASS's 16-bit floats.
@@ -100,6 +100,21 @@ struct Sums {
   __device__ __forceinline__ Sum* unit(int slab, int unit) {
     return at[slab] + unit * kSumsPerUnit;
   }
+
+  // The units that both have.
+  template <int kOthers>
+  __device__ __forceinline__ void copy_from(const Sums<Tiling, kOthers>& other) {
+    constexpr int kShared = lesser(kUnits, kOthers) * kSumsPerUnit;
+    GD_UNROLL
+    for (int i = 0; i < Tiling::kSlabs * kShared; ++i) {
+      at[i / kShared][i % kShared] = other.at[i / kShared][i % kShared];
+    }
+  }
 };
+
+// What an epilogue gets, however few rows its tile has. A copy of it for each width would only
+// take longer to compile.
+template <class Tiling>
+using TileSums = Sums<Tiling, Tiling::kUnits>;
 
 }  // namespace gemm_dispatch::hopper

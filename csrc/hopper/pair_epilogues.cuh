@@ -12,7 +12,7 @@ class RowWriter {
   static_assert(Tiling::kConsumers == 1 && Tiling::kSlabs == 1);
 
  public:
-  static constexpr bool kHasStorer = false, kHasFinish = false;
+  static constexpr bool kHasStorer = false;
 
   struct Prefetched {
     typename Bias<T, Tiling>::Terms bias;
@@ -69,7 +69,7 @@ class ActivationEpilogue : public RowWriter<T, Tiling, Columns> {
   struct Storage {};
 
   template <class Prefetched, class Cursor>
-  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, 1>& sums,
+  __device__ __forceinline__ void write(const Tile& tile, TileSums<Tiling>& sums,
                                         const Prefetched& prefetched, Seat seat, Storage&,
                                         Cursor&) const {
     for (float& sum : sums.at[0]) sum *= prefetched.weight;
@@ -92,7 +92,7 @@ class WeightedSumEpilogue : public RowWriter<T, Tiling, PlainColumns> {
   using RowWriter<T, Tiling, PlainColumns>::RowWriter;
 
   template <class Prefetched, class Cursor>
-  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, 1>& sums,
+  __device__ __forceinline__ void write(const Tile& tile, TileSums<Tiling>& sums,
                                         const Prefetched& prefetched, Seat seat, Storage& storage,
                                         Cursor&) const {
     this->bias_.add(prefetched.bias, sums);

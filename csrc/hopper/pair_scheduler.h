@@ -13,10 +13,6 @@ namespace gemm_dispatch::hopper {
 template <class Tiling, bool kIsSecond>
 class PairScheduler {
  public:
-  // The second GEMM starts once the first is past its own wait, and the first writes neither ids
-  // nor weights. So the second may look at those before it waits.
-  static constexpr bool kFollowsOwnKernel = kIsSecond;
-
   struct Storage {};
 
   PairScheduler(const GemmShape& shape, const moe::Choices& choices)
@@ -28,16 +24,17 @@ class PairScheduler {
   int blocks_per_choice() const { return per_choice_; }
   GD_HOST_DEVICE int size(const Storage& = {}) const { return choices_.shape.top_k * per_choice_; }
 
-  // Tells `wanted(group, first_col)` of a block's tiles, one for each of its first threads.
-  template <class Wanted>
-  GD_HOST_DEVICE void look_ahead(int block, int thread, Wanted wanted) const {
-    if (thread >= choices_.shape.top_k) return;
+  // The second GEMM starts once the first is past its own wait, and the first writes no ids.
+  GD_HOST_DEVICE bool is_settled() const { return kIsSecond; }
+
+  // The second tells `wanted(group, first_col)` of a block's tiles, one for each of its first
+  // threads.
+  template <class Scan, class Wanted>
+  GD_HOST_DEVICE void prepare(Storage&, Scan&&, int block, int thread, Wanted wanted) const {
+    if (!kIsSecond || thread >= choices_.shape.top_k) return;
     const Tile coming = tile({}, block + thread * per_choice_, 0);
     if (!coming.is_tail) wanted(coming.group, coming.first_col);
   }
-
-  template <class... Unused>
-  GD_HOST_DEVICE void prepare(Unused&&...) const {}
 
   GD_HOST_DEVICE Tile tile(const Storage&, int index, int) const {
     const int choice = index / per_choice_, in_choice = index - choice * per_choice_;

@@ -14,7 +14,7 @@ class QuantizingEpilogue {
   using Terms = typename Bias<T, Tiling>::Terms;
 
  public:
-  static constexpr bool kHasStorer = false, kHasFinish = true;
+  static constexpr bool kHasStorer = false;
 
   struct Storage {
     uint4 rows[Tiling::kRows][kBlock / 8 + 1];  // one more spreads a column over the banks
@@ -24,6 +24,7 @@ class QuantizingEpilogue {
       : bias_(shape, operands),
         row_weights_(operands),
         columns_(columns),
+        type_(shape),
         values_(static_cast<uint8_t*>(operands.out)),
         scales_(operands.out_scales),
         cols_(shape.n / 2),
@@ -36,30 +37,34 @@ class QuantizingEpilogue {
     return bias_.fetch(tile, seat, columns_);
   }
 
-  template <int kUnits, class Cursor>
-  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, kUnits>& sums,
-                                        const Terms& bias, Seat seat, Storage& storage,
-                                        Cursor&) const {
-    row_weights_.apply(tile, seat, sums);
-    bias_.add(bias, sums);
+  template <class Cursor>
+  __device__ __forceinline__ void write(const Tile& tile, TileSums<Tiling>& sums, const Terms& bias,
+                                        Seat seat, Storage& storage, Cursor&) const {
     sync_consumers<Tiling>();  // the last tile has been read
     GD_UNROLL
-    for (int unit = 0; unit < kUnits; unit += 4) {
+    for (int unit = 0; unit < Tiling::kUnits; unit += 4) {
+      if (unit > 0 && unit * kRowUnit >= tile.rows) break;
+      row_weights_.apply(tile, seat, sums, unit, 4);
+      bias_.add(bias, sums, unit, 4);
       GD_UNROLL
       for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
         // Lanes past the tile's last row put their zeros in its padding.
         const int row = unit * kRowUnit + seat.lane;
         const int vector = (seat.consumer * Tiling::kSlabs + slab) * 4 + seat.warp;
-        round_and_transpose<T>(sums.unit(slab, unit), kUnits - unit, columns_,
-                               row < Tiling::kRows ? &storage.rows[row][vector]
-                                                   : &storage.rows[seat.lane % 16][kBlock / 8]);
+        round_and_transpose(sums.unit(slab, unit), Tiling::kUnits - unit, columns_, type_,
+                            row < Tiling::kRows ? &storage.rows[row][vector]
+                                                : &storage.rows[seat.lane % 16][kBlock / 8]);
       }
     }
+    sync_consumers<Tiling>();
+    type_.with([&](auto element) { quantize_rows<decltype(element)>(tile, seat, storage); });
   }
 
-  // What does not depend on the tile's width. Eight lanes take a row.
-  __device__ __forceinline__ void finish(const Tile& tile, Seat seat, Storage& storage) const {
-    sync_consumers<Tiling>();
+ private:
+  // Eight lanes take a row.
+  template <class Element>
+  __device__ __forceinline__ void quantize_rows(const Tile& tile, Seat seat,
+                                                const Storage& storage) const {
     const int thread = seat.consumer * kWarpgroup + seat.thread(), part = thread % 8;
     const int block = tile.first_col / Tiling::kCols, blocks = ceil_div(cols_, kBlock);
     GD_UNROLL
@@ -68,7 +73,7 @@ class QuantizingEpilogue {
       const int row = top + thread / 8;
       const uint4* from = storage.rows[lesser(row, tile.rows - 1)];
       const uint4 a = from[part], b = from[part + 8];
-      using Share = quant::Fp8Share<NativeOf<T>, 8>;
+      using Share = quant::Fp8Share<NativeOf<Element>, 8>;
       const uint32_t pairs[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
       const float scale = Share::block_scale(pairs, has_power_scales_);
       const Share share(pairs, scale);
@@ -85,10 +90,10 @@ class QuantizingEpilogue {
     }
   }
 
- private:
   Bias<T, Tiling> bias_;
   RowWeights<T, Tiling, Columns> row_weights_;
   Columns columns_;
+  ResultType<T> type_;
   uint8_t* values_;  // contiguous, as are the scales
   float* scales_;
   int cols_;

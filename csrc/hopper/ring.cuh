@@ -38,6 +38,13 @@ class RingCursor {
   __device__ __forceinline__ explicit RingCursor(RingBarriers<kSlots>& barriers)
       : barriers_(barriers) {}
 
+  // The same place in another ring.
+  __device__ __forceinline__ RingCursor in(RingBarriers<kSlots>& barriers) const {
+    RingCursor other(barriers);
+    other.slot_ = slot_, other.lap_ = lap_;
+    return other;
+  }
+
   __device__ __forceinline__ int slot() const { return slot_; }
   __device__ __forceinline__ auto& filled() const { return barriers_.filled[slot_]; }
   __device__ __forceinline__ auto& emptied() const { return barriers_.emptied[slot_]; }

@@ -1,15 +1,17 @@
 // The routing weights, where the combine cannot apply them. A layer's first GEMM does if they
 // multiply its input, and so before the bias. A float16 layer's second does after the bias, since
-// an expert's output may overflow where its weighted term does not. No other kernel pays for that.
+// an expert's output may overflow where its weighted term does not.
 #pragma once
 
 #include "hopper/operands.cuh"
+#include "hopper/result_type.cuh"
 
 namespace gemm_dispatch::hopper {
 
 template <class T, class Tiling, class Columns>
 class RowWeights {
-  static constexpr bool kIsCompiled = std::is_same_v<T, cutlass::half_t> || Columns::kActivates;
+  static constexpr bool kIsCompiled =
+      std::is_same_v<T, cutlass::half_t> || std::is_same_v<T, EitherHalf> || Columns::kActivates;
 
  public:
   explicit RowWeights(const GemmOperands& operands) : weights_(operands.routing.row_weights) {}
@@ -22,14 +24,13 @@ class RowWeights {
   }
 
   // To `count` of the units from `first` on. A tall tile has no registers for all its weights.
-  template <int kUnits>
-  __device__ __forceinline__ void apply(const Tile& tile, Seat seat, Sums<Tiling, kUnits>& sums,
-                                        int first = 0, int count = kUnits) const {
+  __device__ __forceinline__ void apply(const Tile& tile, Seat seat, TileSums<Tiling>& sums,
+                                        int first = 0, int count = Tiling::kUnits) const {
     if (!kIsCompiled || !weights_ || tile.is_tail) return;
     const int top = seat.lane % 4 * 2, rows = tile.rows - top;
     const float* weights = weights_ + tile.first_row + top;
     GD_UNROLL
-    for (int i = 2 * first; i < 2 * lesser(first + count, kUnits); ++i) {
+    for (int i = 2 * first; i < 2 * lesser(first + count, Tiling::kUnits); ++i) {
       const int row = i / 2 * kRowUnit + i % 2;
       const float weight = row < rows ? weights[row] : 0;
       GD_UNROLL

@@ -20,7 +20,6 @@ template <class Tiling>
 class GroupScheduler {
  public:
   using Storage = RowTiles<Tiling::kRows>;
-  static constexpr bool kFollowsOwnKernel = false;
 
   GroupScheduler(const GemmShape& shape, const GemmOperands& operands, Cluster cluster,
                  int clusters)
@@ -29,7 +28,11 @@ class GroupScheduler {
         col_tiles_(ceil_div(shape.n, Tiling::kCols * cluster.multicast)),
         clusters_(clusters),
         steps_(ceil_div(shape.k, Tiling::kDepth)),
-        early_groups_(count_early_groups()) {}
+        early_groups_(count_early_groups()),
+        is_settled_(shape.has_settled_counts) {}
+
+  // Whether prepare() need not wait for the previous kernel.
+  GD_HOST_DEVICE bool is_settled() const { return is_settled_; }
 
   // No routing makes more tiles than this.
   int64_t max_size() const { return groups_.max_tiles(Tiling::kRows) * col_tiles_; }
@@ -42,7 +45,7 @@ class GroupScheduler {
   // first waves are likely to have. Each comes up in one cluster, seldom the one that will compute
   // it.
   template <class Scan, class Wanted>
-  GD_HOST_DEVICE void prepare(Storage& table, Scan&& scan, int cluster, Wanted wanted) const {
+  GD_HOST_DEVICE void prepare(Storage& table, Scan&& scan, int cluster, int, Wanted wanted) const {
     table.build(groups_, scan, [&](int group) {
       if (group >= early_groups_) return;
       const int turn = (cluster + unsigned(group) * col_tiles_) & INT32_MAX;
@@ -120,6 +123,7 @@ class GroupScheduler {
   Cluster cluster_;
   Divisor col_tiles_, clusters_;
   int steps_, early_groups_;
+  bool is_settled_;
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -50,12 +50,16 @@ enum Use : unsigned {
   kCopied = 1 << 10,  // a sorted layer's first GEMM, with a gate, on rows that were gathered for it
 };
 
+// How a tile may be run besides in turn. All but a split of K are chosen at run time alone.
+enum Way : unsigned { kNoOther = 0, kDynamic = 1, kMulticast = 2, kSplit2 = 4, kSplit4 = 8 };
+
 template <MainloopKind Mainloop, int Rows, int Cols, int Depth, int Stages, int LoadRows,
-          int StoreRows, int StoreBuffers, int RowStep, unsigned Uses>
+          int StoreRows, int StoreBuffers, int RowStep, int Crew, unsigned Uses, unsigned Ways>
 struct Tiling {
   static constexpr MainloopKind kMainloop = Mainloop;
   static constexpr unsigned kUses = Uses;
   static constexpr int kRows = Rows;  // of x, at most: each tile pays only for those it has
+  static constexpr int kUnits = Rows / kRowUnit;
   static constexpr int kCols = Cols;
   static constexpr int kDepth = Depth;  // of K, in one stage
   static constexpr int kStages = Stages;
@@ -64,7 +68,12 @@ struct Tiling {
   static constexpr int kStoreBuffers = StoreBuffers;  // for each consumer
   static constexpr int kRowStep = RowStep;            // a tile's rows are rounded up to this
 
-  static constexpr int kConsumers = kCols > kSlab ? 2 : 1;  // warpgroups, side by side
+  static constexpr bool kSplitsK = Ways & (kSplit2 | kSplit4);
+
+  // The consumer warpgroups on a multiprocessor. They lie side by side, in two blocks if the tile
+  // is too narrow for all.
+  static constexpr int kCrew = Crew, kConsumers = lesser(Crew, ceil_div(Cols, kSlab));
+  static constexpr int kResident = kCrew / kConsumers;
   // A tile narrower than a slab wastes tensor cores to spread few weights over more blocks.
   static constexpr int kSlabCols = kCols < kSlab ? kCols : kSlab;
   static constexpr int kSlabs = kCols / kConsumers / kSlabCols;  // for each consumer
@@ -73,18 +82,16 @@ struct Tiling {
   static constexpr bool kIsWide = Mainloop == MainloopKind::kWideFp8;
 
   // For kernels that few models need. A tall tile then has half the widths, which halves its code.
-  using Coarse = Tiling<Mainloop, Rows, Cols, Depth, Stages, LoadRows, StoreRows, StoreBuffers,
-                        (Rows > 64 && Rows % (2 * RowStep) == 0 ? 2 : 1) * RowStep, Uses>;
+  using Coarse =
+      Tiling<Mainloop, Rows, Cols, Depth, Stages, LoadRows, StoreRows, StoreBuffers,
+             (Rows > 64 && Rows % (2 * RowStep) == 0 ? 2 : 1) * RowStep, Crew, Uses, Ways>;
 
   static_assert(kRows % kLoadRows == 0 && kRows % kRowStep == 0 && kStoreRows % 16 == 0);
 };
 
-// Calls `visit` with every Tiling. The ways to run one are chosen at run time, and cost no kernel.
 template <class Visit>
 void for_each_tiling(Visit visit) {
-#define TILE(mainloop, rows, cols, depth, stages, load, store, buffers, step, uses, ways)     \
-  visit(Tiling<MainloopKind::mainloop, rows, cols, depth, stages, load, store, buffers, step, \
-               uses>{});
+#define TILE(mainloop, ...) visit(Tiling<MainloopKind::mainloop, __VA_ARGS__>{});
 #include "../../gemm_dispatch/backends/hopper/tiles.def"
 #undef TILE
 }

@@ -14,7 +14,7 @@ class UnalignedEpilogue {
   using Terms = typename Bias<T, Tiling>::Terms;
 
  public:
-  static constexpr bool kHasStorer = false, kHasFinish = true;
+  static constexpr bool kHasStorer = false;
 
   struct Storage {
     uint4 rows[Tiling::kRows][Tiling::kCols / 8 + 1];  // one more spreads a column over the banks
@@ -23,6 +23,7 @@ class UnalignedEpilogue {
   UnalignedEpilogue(const GemmShape& shape, const GemmOperands& operands, PlainColumns)
       : bias_(shape, operands),
         row_weights_(operands),
+        type_(shape),
         out_(static_cast<T*>(operands.out)),
         strides_(shape.out),
         n_(shape.n),
@@ -35,22 +36,18 @@ class UnalignedEpilogue {
     return bias_.fetch(tile, seat, PlainColumns{});
   }
 
-  template <int kUnits, class Cursor>
-  __device__ __forceinline__ void write(const Tile& tile, Sums<Tiling, kUnits>& sums,
-                                        const Terms& bias, Seat seat, Storage& storage,
-                                        Cursor&) const {
+  template <class Cursor>
+  __device__ __forceinline__ void write(const Tile& tile, TileSums<Tiling>& sums, const Terms& bias,
+                                        Seat seat, Storage& storage, Cursor&) const {
     bias_.add(bias, sums);
     row_weights_.apply(tile, seat, sums);
     sync_consumers<Tiling>();  // the last tile has been read
     const int block = seat.lane / 8, vector = (seat.consumer * 4 + seat.warp) * 2 + block % 2;
     GD_UNROLL
-    for (int unit = 0; unit < kUnits; unit += 2) {
+    for (int unit = 0; unit < Tiling::kUnits; unit += 2) {
       const int row = (unit + block / 2) * kRowUnit + seat.lane % 8;
-      round_and_transpose<T>(sums.unit(0, unit), 2, PlainColumns{}, &storage.rows[row][vector]);
+      round_and_transpose(sums.unit(0, unit), 2, PlainColumns{}, type_, &storage.rows[row][vector]);
     }
-  }
-
-  __device__ __forceinline__ void finish(const Tile& tile, Seat seat, Storage& storage) const {
     sync_consumers<Tiling>();
     if (alignment_ >= 8) {
       copy_rows<uint2>(tile, seat, storage);
@@ -80,6 +77,7 @@ class UnalignedEpilogue {
 
   Bias<T, Tiling> bias_;
   RowWeights<T, Tiling, PlainColumns> row_weights_;
+  ResultType<T> type_;
   T* out_;
   Strides strides_;
   int n_, alignment_;

@@ -13,13 +13,13 @@ class WideEpilogue {
   static constexpr int kBoxCols = 32, kVectors = kBoxCols / 8;
   static constexpr int kColsPerElement = 2 / Columns::kOutputs * (kQuantizes ? 2 : 1);
   static constexpr int kBoxes = Tiling::kCols / kColsPerElement / kBoxCols;
-  using Share = quant::Fp8Share<NativeOf<T>, 4>;
+  template <class Element>
+  using Share = quant::Fp8Share<NativeOf<Element>, 4>;
   using Line = uint16_t[kBoxCols];
   using Cursor = RingCursor<Tiling::kStoreBuffers>;
-  using WideSums = Sums<Tiling, Tiling::kRows / kRowUnit>;
 
  public:
-  static constexpr bool kHasStorer = true, kHasFinish = false;
+  static constexpr bool kHasStorer = true;
 
   struct alignas(1024) Storage {
     Line buffers[Tiling::kConsumers][Tiling::kStoreBuffers][kSlab];
@@ -34,6 +34,7 @@ class WideEpilogue {
         bias_(shape, operands),
         row_weights_(operands),
         columns_(columns),
+        type_(shape),
         scales_(operands.out_scales),
         blocks_(shape.n / Tiling::kCols),
         has_power_scales_(shape.w_quantization.has_power_scales) {}
@@ -47,21 +48,25 @@ class WideEpilogue {
     return {};
   }
 
-  __device__ __forceinline__ void write(const Tile& tile, WideSums& sums, Nothing, Seat seat,
-                                        Storage& storage, Cursor& cursor) const {
+  __device__ __forceinline__ void write(const Tile& tile, TileSums<Tiling>& sums, Nothing,
+                                        Seat seat, Storage& storage, Cursor& cursor) const {
     if (!has_rows(tile, seat.consumer)) return;
     if constexpr (Columns::kActivates) row_weights_.apply_wide(tile, seat, sums);
     bias_.add_wide(tile, seat, columns_, sums);
     if constexpr (!Columns::kActivates) row_weights_.apply_wide(tile, seat, sums);
     if constexpr (Columns::kActivates) columns_.activate(sums.at[0], sums.at[1]);
-    if constexpr (kQuantizes) {
-      const Share rows[] = {quantized(tile, sums, seat, 0), quantized(tile, sums, seat, 1)};
-      fill(seat, storage, cursor,
-           [&](int box, Line* lines) { place(rows, box, seat.lane, lines); });
-    } else {
-      fill(seat, storage, cursor,
-           [&](int box, Line* lines) { round(sums, box, seat.lane, lines); });
-    }
+    type_.with([&](auto element) {
+      using Element = decltype(element);
+      if constexpr (kQuantizes) {
+        const Share<Element> rows[] = {quantized<Element>(tile, sums, seat, 0),
+                                       quantized<Element>(tile, sums, seat, 1)};
+        fill(seat, storage, cursor,
+             [&](int box, Line* lines) { place<Element>(rows, box, seat.lane, lines); });
+      } else {
+        fill(seat, storage, cursor,
+             [&](int box, Line* lines) { round<Element>(sums, box, seat.lane, lines); });
+      }
+    });
   }
 
   __device__ __forceinline__ void store(const Tile& tile, int consumer, Storage& storage,
@@ -94,25 +99,30 @@ class WideEpilogue {
     return lines[row] + 8 * (vector ^ row / 2 % kVectors);
   }
 
-  __device__ __forceinline__ static void round(WideSums& sums, int box, int lane, Line* lines) {
+  template <class Element>
+  __device__ __forceinline__ static void round(TileSums<Tiling>& sums, int box, int lane,
+                                               Line* lines) {
     constexpr int kPerSlab = Tiling::kCols / 2 / kBoxCols;
     const float* units = sums.unit(box / kPerSlab, box % kPerSlab * kVectors);
     GD_UNROLL
     for (int unit = 0; unit < kVectors; unit += 2) {
-      const auto pair = [&](int i) { return rounded_pair<T>(units + unit * kSumsPerUnit + 2 * i); };
+      const auto pair = [&](int i) {
+        return rounded_pair<Element>(units + unit * kSumsPerUnit + 2 * i);
+      };
       auto* to = reinterpret_cast<cute::uint128_t*>(vector_at(lines, lane % 16, unit + lane / 16));
       cute::SM90_U32x4_STSM_N::copy(pair(0), pair(1), pair(2), pair(3), *to);
     }
   }
 
   // One of a thread's rows, whose scale it writes.
-  __device__ __forceinline__ Share quantized(const Tile& tile, WideSums& sums, Seat seat,
-                                             int which) const {
-    uint32_t pairs[2 * Share::kWords];
+  template <class Element>
+  __device__ __forceinline__ Share<Element> quantized(const Tile& tile, TileSums<Tiling>& sums,
+                                                      Seat seat, int which) const {
+    uint32_t pairs[2 * Share<Element>::kWords];
     GD_UNROLL
-    for (int unit = 0; unit < 2 * Share::kWords; ++unit)
-      pairs[unit] = rounded_pair<T>(sums.unit(0, unit) + 2 * which);
-    const float scale = Share::block_scale(pairs, has_power_scales_);
+    for (int unit = 0; unit < 2 * Share<Element>::kWords; ++unit)
+      pairs[unit] = rounded_pair<Element>(sums.unit(0, unit) + 2 * which);
+    const float scale = Share<Element>::block_scale(pairs, has_power_scales_);
     const int block = tile.first_col / Tiling::kCols;
     if (seat.lane % 4 == 0 && seat.row(which) < tile.rows && block < blocks_) {
       scales_[int64_t(tile.first_row + seat.row(which)) * blocks_ + block] = scale;
@@ -121,7 +131,8 @@ class WideEpilogue {
   }
 
   // A word holds a lane's two columns of each of two units.
-  __device__ __forceinline__ static void place(const Share (&rows)[2], int box, int lane,
+  template <class Element>
+  __device__ __forceinline__ static void place(const Share<Element> (&rows)[2], int box, int lane,
                                                Line* lines) {
     GD_UNROLL
     for (int i = 0; i < 2 * kVectors; ++i) {
@@ -135,6 +146,7 @@ class WideEpilogue {
   Bias<T, Tiling> bias_;
   RowWeights<T, Tiling, Columns> row_weights_;
   Columns columns_;
+  ResultType<T> type_;
   float* scales_;  // contiguous, as are the values
   int blocks_;
   bool has_power_scales_;

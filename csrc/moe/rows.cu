@@ -114,12 +114,11 @@ template <class P, int kBatch>
 __global__ void __launch_bounds__(kThreads, kBatch > 4 ? 5 : 8) combine_kernel(CombineParams p) {
   __shared__ int rows[kBatch];
   __shared__ float weights[kBatch];
-  await_previous_kernel();
   const int token = p.grid.row(), col = p.grid.col(), top_k = p.choices.shape.top_k;
 
   float sums[P::kSize] = {};
   GD_KEEP_LOOP
-  for (int first = 0; first < top_k; first += kBatch) {
+  for (int first = 0; first < greater(top_k, 1); first += kBatch) {
     if (first > 0) __syncthreads();
     if (const int slot = first + threadIdx.x; threadIdx.x < kBatch) {
       const int row = slot < top_k ? p.pair_rows[token * top_k + slot] : -1;
@@ -128,6 +127,7 @@ __global__ void __launch_bounds__(kThreads, kBatch > 4 ? 5 : 8) combine_kernel(C
       weights[threadIdx.x] = row < 0 ? 0 : weight;  // an invalid pair's may be NaN
     }
     __syncthreads();
+    if (first == 0) await_previous_kernel();  // a GEMM, which writes only the rows
 
     P loaded[kBatch] = {};
     GD_UNROLL

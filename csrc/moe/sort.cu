@@ -16,6 +16,7 @@ struct Params {
   int pairs;
   int *counts, *row_tokens, *pair_rows;
   float* row_weights;
+  int* valid;
   uint16_t* histograms;
 
   // A bucket is an expert, or `experts` for the invalid ids.
@@ -35,6 +36,7 @@ struct Params {
 
   __device__ void record_count(int bucket, int count) const {
     if (bucket < choices.shape.experts) counts[bucket] = count;
+    if (bucket == choices.shape.experts && valid) *valid = pairs - count;
   }
 };
 
@@ -248,16 +250,17 @@ size_t sort_scratch_bytes(ChoicesShape shape) {
 }
 
 Sort plan_sort(ChoicesShape shape) {
-  return [shape, top_k = Divisor(shape.top_k), passes = passes_for(shape)](
-             cudaStream_t stream, const void* ids, const void* weights, const void* map,
-             int* counts, int* row_tokens, int* pair_rows, float* row_weights, void* scratch) {
-    const Choices choices{shape, ids, weights, map};
-    const int pairs = shape.tokens * top_k;
-    auto* histograms = static_cast<uint16_t*>(scratch);
-    const Params params{choices,    top_k,     pairs,       counts,
-                        row_tokens, pair_rows, row_weights, histograms};
-    for (const Pass& pass : passes) pass.launch(pass.blocks, stream, params);
-  };
+  return
+      [shape, top_k = Divisor(shape.top_k), passes = passes_for(shape)](
+          cudaStream_t stream, const void* ids, const void* weights, const void* map, int* counts,
+          int* row_tokens, int* pair_rows, float* row_weights, int* valid, void* scratch) {
+        const Choices choices{shape, ids, weights, map};
+        const int pairs = shape.tokens * top_k;
+        auto* histograms = static_cast<uint16_t*>(scratch);
+        const Params params{choices,   top_k,       pairs, counts,    row_tokens,
+                            pair_rows, row_weights, valid, histograms};
+        for (const Pass& pass : passes) pass.launch(pass.blocks, stream, params);
+      };
 }
 
 }  // namespace gemm_dispatch::moe

@@ -9,11 +9,11 @@
 namespace gemm_dispatch::moe {
 
 // Orders the pairs stably by expert, the invalid ones last. Writes each expert's count, each row's
-// token, and each pair's row or -1 if its id is invalid. Unless `row_weights` is null, it also
-// writes each row's routing weight.
-using Sort =
-    Step<const void* /*ids*/, const void* /*weights*/, const void* /*map*/, int* /*counts*/,
-         int* /*row_tokens*/, int* /*pair_rows*/, float* /*row_weights*/, void* /*scratch*/>;
+// token, and each pair's row or -1 if its id is invalid. Unless they are null, it also writes
+// each row's routing weight, and how many pairs are valid.
+using Sort = Step<const void* /*ids*/, const void* /*weights*/, const void* /*map*/,
+                  int* /*counts*/, int* /*row_tokens*/, int* /*pair_rows*/, float* /*row_weights*/,
+                  int* /*valid*/, void* /*scratch*/>;
 Sort plan_sort(ChoicesShape shape);
 size_t sort_scratch_bytes(ChoicesShape shape);
 

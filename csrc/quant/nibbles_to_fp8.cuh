@@ -11,7 +11,19 @@ struct ByteTable {
 
   // The entries for one half of a word, whose nibbles' top bits are ignored.
   __device__ __forceinline__ uint32_t operator()(uint32_t word, int half) const {
-    return __byte_perm(low, high, (word & 0x77777777) >> 16 * half);
+    uint32_t low_bits = word & 0x77777777;
+    asm("" : "+r"(low_bits));  // or each half would be masked apart
+    return select(low_bits >> 16 * half);
+  }
+
+  __device__ __forceinline__ uint32_t select(uint32_t nibbles) const {
+#ifdef __CUDACC__  // whose __byte_perm would clear those bits once more
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
+    return bytes;
+#else
+    return __byte_perm(low, high, nibbles);
+#endif
   }
 };
 
@@ -19,7 +31,7 @@ struct ByteTable {
 __device__ __forceinline__ uint32_t int4_to_fp8(uint32_t word, int half) {
   constexpr ByteTable kFromMinus8{0xcaccced0, 0xb8c0c4c8}, kFrom0{0x44403800, 0x4e4c4a48};
   const uint32_t by_top_bit = (word >> 1 & 0x44444444) | 0x32103210;
-  return __byte_perm(kFromMinus8(word, half), kFrom0(word, half), by_top_bit >> 16 * half);
+  return ByteTable{kFromMinus8(word, half), kFrom0(word, half)}.select(by_top_bit >> 16 * half);
 }
 
 // e4m3 has room for an e2m1 times any power of two from kMxfp4Gain down to so many halvings below.

@@ -39,6 +39,13 @@ __device__ __forceinline__ uint32_t masked_into(uint32_t bits, uint32_t mask, ui
   return result;
 }
 
+// The bits of `set` where the mask has ones, and those of `clear` elsewhere.
+__device__ __forceinline__ uint32_t chosen(uint32_t mask, uint32_t set, uint32_t clear) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(result) : "r"(set), "r"(mask), "r"(clear));
+  return result;
+}
+
 // Bytes 2 * j and 2 * j + 1 of a word of e4m3, as two halves.
 __device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int j) {
   uint32_t halves;
@@ -69,9 +76,10 @@ __device__ __forceinline__ uint32_t unbiased_e2m1(uint32_t word, int j) {
   if constexpr (std::is_same_v<T, __half>) {
     const uint32_t on_top = word << (12 - 4 * j);
     return masked_into(on_top >> 3, 0x0e00 * kBoth, on_top & 0x8000 * kBoth);
-  } else {  // one multiplication puts a copy under the sign and another under the exponent
-    const int low = 4 * (j % 2);
-    return (word >> 8 * (j / 2) & 0xf * kBoth << low) * (0x1040 >> low) & 0x81c0 * kBoth;
+  } else {  // two pairs share the step that parts their signs from their magnitudes
+    const uint32_t both = j < 2 ? chosen(0x8800 * kBoth, word << 8, word << 2)
+                                : chosen(0x8800 * kBoth, word, word >> 6);
+    return (j % 2 ? both : both << 4) & 0x81c0 * kBoth;
   }
 }
 
@@ -79,16 +87,44 @@ __device__ __forceinline__ uint32_t unbiased_e2m1(uint32_t word, int j) {
 template <class T, Format kFormat>
 struct Widener;
 
+// Some leave out a power of two, by which the sums are then multiplied.
+template <class T, Format kFormat>
+constexpr float kRest = kFormat == Format::kNvfp4                        ? 0x1p7f
+                        : is_int4(kFormat) && !std::is_same_v<T, __half> ? 4
+                                                                         : 1;
+
+// Both nibbles of a byte are read where they lie, which spares the upper one a shift.
 template <class T>
 struct Widener<T, Format::kInt4Zp> {
-  T scale;
-  uint32_t zero;
+  T scale, raised_zero;
+
+  __device__ __forceinline__ static Widener of(T scale, uint32_t zero) {
+    return {scale, bit_cast<T>(uint16_t(kBase + zero))};
+  }
 
   __device__ __forceinline__ Pair<T> operator()(uint32_t word, int j) const {
-    // In the mantissa of 1024, or of 128 in bf16, a nibble counts whole numbers.
-    constexpr uint32_t kBase = kBoth * (std::is_same_v<T, __half> ? 0x6400 : 0x4300);
-    const auto raised = bit_cast<Pair<T>>(masked_into(word >> 4 * j, 0xf * kBoth, kBase));
-    return __hmul2_rn(__hsub2(raised, bit_cast<Pair<T>>(zero * kBoth + kBase)), {scale, scale});
+    const uint32_t bytes = word >> 8 * (j / 2);
+    return __hmul2_rn(j % 2 ? upper(bytes) : lower(bytes), {scale, scale});
+  }
+
+ private:
+  static constexpr bool kIsHalf = std::is_same_v<T, __half>;
+  // In the mantissa of 1024 a nibble counts whole numbers, and in that of bf16's 32, quarters.
+  static constexpr uint32_t kBase = kIsHalf ? 0x6400 : 0x4200;
+
+  __device__ __forceinline__ Pair<T> less_zero(Pair<T> raised) const {
+    return __hsub2(raised, {raised_zero, raised_zero});
+  }
+
+  __device__ __forceinline__ Pair<T> lower(uint32_t bytes) const {
+    return less_zero(bit_cast<Pair<T>>(masked_into(bytes, 0x0f * kBoth, kBase * kBoth)));
+  }
+
+  // In bf16 it reaches into the exponent, but the subnormals and the first binade share one step.
+  __device__ __forceinline__ Pair<T> upper(uint32_t bytes) const {
+    const uint32_t raised = masked_into(bytes, 0xf0 * kBoth, kIsHalf * kBase * kBoth);
+    return __hfma2(bit_cast<Pair<T>>(raised), pair_of<T>(kIsHalf ? 0x1p-4f : 0x1p127f),
+                   less_zero(pair_of<T>(kIsHalf ? 1024 - 1024 / 16 : 32)));
   }
 };
 
@@ -97,7 +133,7 @@ struct Widener<T, Format::kInt4> {
   T scale;
 
   __device__ __forceinline__ Pair<T> operator()(uint32_t word, int j) const {
-    return Widener<T, Format::kInt4Zp>{scale, 8}(word, j);
+    return Widener<T, Format::kInt4Zp>::of(scale, 8)(word, j);
   }
 };
 
@@ -112,16 +148,14 @@ struct Widener<T, Format::kMxfp4> {
 };
 
 // An e4m3 scale leaves room in T for all but 2^7 of the e2m1's bias, so a pair takes just one
-// multiplication, which is exact. The rest goes with the global scale.
-constexpr float kNvfp4Rest = 0x1p7f;
-
+// multiplication, which is exact.
 template <class T>
 struct Widener<T, Format::kNvfp4> {
   Pair<T> scales;
 
   // From the two scales' bytes, sign-extended.
   __device__ __forceinline__ static Widener of(int first, int second) {
-    const Pair<T> bias = pair_of<T>(kE2m1Bias<T> / kNvfp4Rest);
+    const Pair<T> bias = pair_of<T>(kE2m1Bias<T> / kRest<T, Format::kNvfp4>);
     if constexpr (std::is_same_v<T, __half>) {
       return {product<T>(widen_fp8(__byte_perm(first, second, 0x40), 0), bias)};
     } else {

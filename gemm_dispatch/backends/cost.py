@@ -19,16 +19,21 @@ _STREAMED_ROWS, _CACHED_BYTES = 64, 8 << 20
 _POPULARITY = ((0.75, 0.6), (0.22, 1.5), (0.03, 7.33))
 
 
+def grouped_rows(problem: Problem) -> float:
+    """How many rows to expect in the groups. Under an expert map, most may be other ranks'."""
+    return problem.rows * problem.counts.share if problem.counts else problem.rows
+
+
 def active_groups(problem: Problem) -> float:
     """How many groups have rows, on average, when rows pick their groups at random."""
     if not problem.counts or problem.groups == 0:
         return max(problem.groups, 1)
-    return max(problem.groups * (1 - (1 - 1 / problem.groups) ** problem.rows), 1)
+    return max(problem.groups * (1 - (1 - 1 / problem.groups) ** grouped_rows(problem)), 1)
 
 
 def tile_mix(problem: Problem, tile_rows: int) -> list[tuple[float, float]]:
     """The tiles of up to `tile_rows` rows to expect, as pairs of how many and how many rows."""
-    rows = max(problem.rows, 1)
+    rows = max(grouped_rows(problem), 1)
     if not problem.counts or problem.groups <= 1:
         tiles = math.ceil(rows / tile_rows)
         return [(active_groups(problem) * tiles, rows / tiles)]
@@ -59,7 +64,10 @@ def bytes_per_value(problem: Problem, operand: Operand) -> float:
 def activation_bytes(problem: Problem) -> float:
     """Of `x` and `out`."""
     x, out = (bytes_per_value(problem, array) for array in (problem.x, problem.out))
-    return problem.total_rows * (problem.k * x + problem.n * out)
+    counts, rows = problem.counts, problem.total_rows
+    read = grouped_rows(problem) if counts else rows
+    written = read if counts and not counts.zeroes_tail else rows
+    return read * problem.k * x + written * problem.n * out
 
 
 def weights_us(problem: Problem) -> float:
@@ -78,7 +86,8 @@ def streams_weights(problem: Problem) -> bool:
 
     With more of those than this, written lines fill L2 and leave the weights too little room.
     """
-    is_read_once = problem.total_rows <= _STREAMED_ROWS * active_groups(problem)
+    rows = grouped_rows(problem) if problem.counts else problem.total_rows
+    is_read_once = rows <= _STREAMED_ROWS * active_groups(problem)
     is_shared = problem.groups > 1 and problem.w.group == 0
     return is_read_once and not is_shared and activation_bytes(problem) <= _CACHED_BYTES
 
@@ -97,7 +106,7 @@ def overlapped(first_us: float, second_us: float) -> float:
 def waves_us(problem: Problem, waves: float, tile_us: float, memory_us: float) -> float:
     """The time for persistent blocks that need `tile_us` a tile when memory keeps up with them."""
     # With few rows each has a group to itself. With more, the tiles are only known on average.
-    if problem.counts and 1 < problem.groups < 8 * problem.rows:
+    if problem.counts and 1 < problem.groups < 8 * grouped_rows(problem):
         full = waves - 0.55 if waves > 1 else 0
     else:
         full = math.ceil(waves) - 1

@@ -70,7 +70,7 @@ class Bucket:
         if only:
             return backend is only
         if backend.name == LAST_RESORT:
-            return all(refusals(other, self.top) for other in compiled_backends(self.top))
+            return all(refusals(other, self.top) for other in compiled_backends())
         return not backend.missing(self.top.device)
 
     def _heuristic(self, only: Backend | None) -> Candidate | None:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.contract import Backend, Candidate
-from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.layer_problem import AnyProblem
 
 INVARIANT_BACKENDS = ("hopper", "cutlass", "gemv", "hgemm", "torch")
@@ -39,30 +38,20 @@ def candidates_of(
     return sorted(found, key=lambda candidate: candidate.estimate_us)
 
 
-def untried_formats(problem: AnyProblem) -> list[str]:
-    return sorted(name for name in problem.formats if name and FORMATS[name].is_untried)
-
-
-def is_opt_in(backend: Backend, problem: AnyProblem) -> bool:
-    """Whether a call gets it only when it is forced, or when a table names it."""
-    return backend.is_opt_in or (backend.name != LAST_RESORT and bool(untried_formats(problem)))
-
-
-def compiled_backends(problem: AnyProblem) -> list[Backend]:
-    """Those that an unforced call chooses from."""
-    return [b for b in BACKENDS.values() if b.name != LAST_RESORT and not is_opt_in(b, problem)]
+def compiled_backends() -> list[Backend]:
+    return [b for b in BACKENDS.values() if b.name != LAST_RESORT and not b.is_opt_in]
 
 
 def automatic_candidates(problem: AnyProblem) -> list[Candidate]:
     """What an unforced call chooses from. The first is the heuristic's choice."""
-    return candidates_of(compiled_backends(problem), problem) or candidates_of(
+    return candidates_of(compiled_backends(), problem) or candidates_of(
         [BACKENDS[LAST_RESORT]], problem
     )
 
 
 def opt_in_candidates(problem: AnyProblem) -> list[Candidate]:
     """What the tuner tries besides, and only a table can choose."""
-    return candidates_of([b for b in BACKENDS.values() if is_opt_in(b, problem)], problem)
+    return candidates_of([backend for backend in BACKENDS.values() if backend.is_opt_in], problem)
 
 
 def candidate_named(kernel: str, solves: type) -> Candidate | None:

@@ -10,12 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gemm_dispatch.dispatch import buckets
-from gemm_dispatch.dispatch.candidates import (
-    LAST_RESORT,
-    compiled_backends,
-    refusals,
-    untried_formats,
-)
+from gemm_dispatch.dispatch.candidates import LAST_RESORT, compiled_backends, refusals
 from gemm_dispatch.dispatch.misses import record_miss
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.results import allocator
@@ -75,16 +70,11 @@ def _warn_of_torch(problem: AnyProblem) -> None:
     global _warned_of_torch
     if not _warned_of_torch:
         _warned_of_torch = True
+        fallback = [backend for backend in compiled_backends() if backend.families_for(problem)][-1]
+        reasons = "; ".join(refusals(fallback, problem))
         warnings.warn(
             f"gemm_dispatch is serving CUDA tensors with its torch backend, which is slow and "
-            f"synchronises, because {_why_no_kernel(problem)}",
+            f"synchronises, because even the fallback kernel is out: {reasons}",
             RuntimeWarning,
             stacklevel=2,
         )
-
-
-def _why_no_kernel(problem: AnyProblem) -> str:
-    if untried := untried_formats(problem):
-        return f"the kernels for {untried[0]} are untested; force a backend, or tune this shape"
-    fallback = [b for b in compiled_backends(problem) if b.families_for(problem)][-1]
-    return f"even the fallback kernel is out: {'; '.join(refusals(fallback, problem))}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.contract import Backend, Candidate
 from gemm_dispatch.dispatch.buckets import Bucket, bucket_of, up_to
-from gemm_dispatch.dispatch.candidates import INVARIANT_BACKENDS, is_opt_in, refusals
+from gemm_dispatch.dispatch.candidates import INVARIANT_BACKENDS, refusals
 from gemm_dispatch.dispatch.steering import backend_named
 from gemm_dispatch.dispatch.table import Match, nearest_first
 from gemm_dispatch.dispatch.table_file import Timing
@@ -83,7 +83,7 @@ def _invariant_candidate(problem: AnyProblem, bucket: Bucket, forced: str | None
 def _most_fused(stand_in: Bucket, forced: str | None) -> Candidate:
     """A kernel of the most fused family of the first backend that has any."""
     backends = (
-        [BACKENDS[n] for n in INVARIANT_BACKENDS if not is_opt_in(BACKENDS[n], stand_in.top)]
+        [BACKENDS[name] for name in INVARIANT_BACKENDS]
         if forced is None
         else [_willing(forced, stand_in.top)]
     )

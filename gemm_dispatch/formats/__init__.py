@@ -55,8 +55,8 @@ def activation_format(weights: str | None) -> str | None:
 
 
 def with_inputs(weights: str, inputs: str) -> str | None:
-    """The format with the same weights whose activations are `inputs`, if there is one."""
-    wanted = FORMATS[weights].published_name, inputs
+    """The format with the same weights whose activations are `inputs` or "plain", if any."""
+    wanted = FORMATS[weights].published_name, None if inputs == "plain" else inputs
     return next(
         (f.name for f in FORMATS.values() if (f.published_name, f.input_format) == wanted), None
     )

@@ -85,8 +85,6 @@ class Format(ABC):
     """Another format, whose kernels and timings serve for this one too."""
     variant_of: str | None = None
     """Another format with the same weights, which `input_format=` turns into this one."""
-    is_untried = False
-    """Whether its compiled kernels have yet to run on a card, and so must be forced or tuned."""
 
     @abstractmethod
     def encode(self, weights: Tensor, group_size: int, block_rows: int) -> Parts:

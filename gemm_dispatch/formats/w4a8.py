@@ -14,7 +14,7 @@ from gemm_dispatch.formats.nibbles import PACK, PACK_BYTES, NibbleFormat, nibble
 class _ForFp8(NibbleFormat):
     """Its nibbles lie in the order of the 8-bit tensor cores, and a scale multiplies their sum."""
 
-    input_format, is_rounded, is_untried = "fp8", False, True
+    input_format, is_rounded = "fp8", False
 
     def pack(self, nibbles: Tensor) -> Tensor:
         # A pack holds k = 16 * h + 4 * t + i as nibble 8 * t + 4 * h + i.

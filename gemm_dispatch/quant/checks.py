@@ -21,7 +21,7 @@ def format_named(format: object, input_format: object = None) -> Format:
         return FORMATS[format]
     if isinstance(input_format, str) and (found := with_inputs(format, input_format)):
         return FORMATS[found]
-    choices = [repr(name) for name in FORMATS if with_inputs(format, name)]
+    choices = [repr(name) for name in (*FORMATS, "plain") if with_inputs(format, name)]
     raise ValueError(
         f"input_format must be {one_of(['None', *choices])} for {format}, got {input_format!r}"
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.formats import FORMATS, with_inputs
 from gemm_dispatch.quant.config_fields import (
     Fields,
     Names,
@@ -48,6 +48,10 @@ class WeightFormat(NamedTuple):
     """For `from_checkpoint`: "gptq", "gptq_v2" or "awq", if the tensors lie as those have them."""
     inputs: str = "plain"
     """What the publisher does to activations: "plain", or a "dynamic" or "static" scale."""
+
+    def with_inputs(self, input_format: str) -> WeightFormat:
+        """Unchanged, if these weights cannot have such activations."""
+        return self._replace(name=with_inputs(self.name, input_format) or self.name)
 
     @property
     def remark(self) -> str | None:
@@ -182,7 +186,10 @@ def _compressed(stated: Fields, names: Names) -> WeightFormat | None:
         # As in compressed-tensors: a name, then a pattern, then a class.
         group = by_target[min(found, key=lambda t: (t not in names, not t.startswith("re:"), t))]
         if weights := section(group, "weights"):
-            return compressed_format(weights, section(group, "input_activations"))
+            inputs = section(group, "input_activations")
+            stored = compressed_format(weights, inputs)
+            asks_for_fp8 = (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
+            return stored.with_inputs("fp8") if asks_for_fp8 else stored
     return None
 
 
@@ -207,7 +214,7 @@ def _modelopt(stated: Fields, names: Names) -> WeightFormat | None:
 
 def _fp8(stated: Fields, expert_dtype: object) -> WeightFormat:
     if expert_dtype == "fp4":  # the rest then describes the other layers only
-        return _only("mxfp4", "dynamic")
+        return _only("mxfp4_fp8", "dynamic")
     if expert_dtype not in (None, "fp8"):
         raise _no_format("experts", {"expert_dtype": expert_dtype})
     choices = {

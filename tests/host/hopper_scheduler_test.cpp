@@ -22,12 +22,12 @@ class Schedule {
         scheduler_(routing.shape(n, k), {nullptr, nullptr, nullptr, memory_.data()}, cluster,
                    kClusters) {
     std::memset(&table_, 0x7f, sizeof table_);  // shared memory starts out as garbage
-    scheduler_.prepare(table_, HostScan{}, 0, [](int, int) {});
+    scheduler_.prepare(table_, HostScan{}, 0, 0, [](int, int) {});
   }
 
   template <class Wanted>
   void report_early_tiles(int cluster, Wanted wanted) {
-    scheduler_.prepare(table_, HostScan{}, cluster, wanted);
+    scheduler_.prepare(table_, HostScan{}, cluster, 0, wanted);
   }
 
   int64_t max_size() const { return scheduler_.max_size(); }

@@ -23,6 +23,7 @@ void check(int tokens, int top_k, int n) {
   shape.n = n, shape.k = Tiling::kDepth + 8;
   const hopper::PairScheduler<Tiling, true> scheduler(shape,
                                                       {choices, ids.data(), nullptr, nullptr});
+  typename decltype(scheduler)::Storage storage;
 
   const int blocks = scheduler.blocks_per_choice();
   EXPECT(label, blocks == tokens * ceil_div(n, Tiling::kCols));
@@ -43,13 +44,13 @@ void check(int tokens, int top_k, int n) {
       EXPECT(label, is_valid ? tile.group == id && tile.steps == 2 : tile.steps == 0);
 
       int announced = 0;
-      scheduler.look_ahead(block, choice, [&](int group, int first_col) {
+      scheduler.prepare(storage, nullptr, block, choice, [&](int group, int first_col) {
         EXPECT(label, group == id && first_col == first.first_col);
         ++announced;
       });
       EXPECT(label, announced == is_valid);
     }
-    scheduler.look_ahead(block, top_k, [&](int, int) { EXPECT(label, false); });
+    scheduler.prepare(storage, nullptr, block, top_k, [&](int, int) { EXPECT(label, false); });
   }
 }
 

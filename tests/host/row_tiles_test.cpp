@@ -9,8 +9,10 @@ namespace {
 template <int kTileRows>
 class Table {
  public:
-  explicit Table(const Routing& routing)
-      : memory_(routing.memory()), groups_(Groups::of(routing.shape(), memory_.data())) {
+  explicit Table(const Routing& routing, bool zeroes_tail = true) : memory_(routing.memory()) {
+    GemmShape shape = routing.shape();
+    shape.zeroes_tail = zeroes_tail;
+    groups_ = Groups::of(shape, memory_.data());
     std::memset(&tiles_, 0x7f, sizeof tiles_);  // shared memory starts out as garbage
     tiles_.build(groups_, HostScan{});
   }
@@ -60,6 +62,13 @@ void check_the_ends_of_each_group(const Routing& routing) {
   EXPECT(routing, table.size() == first_tile && table.size() <= table.max_size());
 }
 
+template <int kTileRows>
+void check_that_an_unread_tail_has_no_tiles() {
+  const Routing few{"mostly the tail", Grouping::kCounts, 100 * kTileRows, {1, 0, kTileRows + 1}};
+  const Table<kTileRows> table(few, false);
+  EXPECT(few, table.size() == 3 && table.find(2).index == 2);
+}
+
 // Grids are sized by max_tiles, so it must hold for the worst routing without being wasteful.
 template <int kTileRows>
 void check_that_the_bound_is_reached() {
@@ -72,6 +81,7 @@ template <int kTileRows>
 void check_all() {
   for (const Routing& routing : small_routings()) check_every_tile<kTileRows>(routing);
   for (const Routing& routing : huge_routings()) check_the_ends_of_each_group<kTileRows>(routing);
+  check_that_an_unread_tail_has_no_tiles<kTileRows>();
   check_that_the_bound_is_reached<kTileRows>();
 }
 

@@ -106,7 +106,6 @@ def test_the_table_of_models_is_true(tmp_path, monkeypatch, family, layout, form
 @pytest.mark.parametrize(
     ("family", "layout", "format", "options"),
     [
-        ("deepseek_v4", "DeepSeek's FP4", "mxfp4", {"dense": "DeepSeek's FP8"}),
         ("gpt_oss", "gpt-oss's MXFP4", "mxfp4", {"stacked": True}),
         ("qwen3_moe", "GPTQ", "int4", {}),
     ],
@@ -122,6 +121,13 @@ def test_published_experts_can_take_fp8_activations(tmp_path, family, layout, fo
         load_model(tmp_path / "saved", input_format="fp8")
 
 
+def test_a_checkpoint_that_asks_for_fp8_activations_can_do_without(tmp_path):
+    reference = publish(tmp_path, "deepseek_v4", "DeepSeek's FP4", dense="DeepSeek's FP8")
+    model = load_model(tmp_path, input_format="plain")
+    assert assert_same_weights(model, reference) == {"mxfp4"}
+    assert_close_experts(model, reference, tolerance(["mxfp4"]))
+
+
 def test_plain_experts_can_be_quantised_for_fp8_activations(tmp_path):
     reference = publish(tmp_path, "qwen3_moe", "plain")
     model = load_model(tmp_path, format="int4", group_size=64, input_format="fp8")
@@ -132,7 +138,10 @@ def test_plain_experts_can_be_quantised_for_fp8_activations(tmp_path):
 
 @pytest.mark.parametrize(
     ("layout", "message"),
-    [("plain", "input_format needs a format"), ("AWQ", "input_format must be None for int4_zp")],
+    [
+        ("plain", "input_format needs a format"),
+        ("AWQ", "input_format must be None or 'plain' for int4_zp"),
+    ],
 )
 def test_an_input_format_is_never_ignored(tmp_path, layout, message):
     publish(tmp_path, "qwen3_moe", layout)

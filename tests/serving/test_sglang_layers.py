@@ -25,7 +25,7 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.runtime_context import get_flags
 
-from gemm_dispatch import Activation, quantize_activations, settings
+from gemm_dispatch import Activation, quantize, quantize_activations, settings
 from gemm_dispatch.integrations.engines import eligibility
 from gemm_dispatch.integrations.sglang import takeover
 
@@ -62,7 +62,9 @@ def test_a_setting_gives_four_bit_weights_fp8_activations(monkeypatch, kind):
     checkpoint.with_fp8_inputs().check(checkpoint.run(load(checkpoint.build(), checkpoint.tensors)))
 
 
-def test_fp4_experts_of_an_fp8_checkpoint():
+@pytest.mark.parametrize(("setting", "format"), [("", "mxfp4_fp8"), ("plain", "mxfp4")])
+def test_fp4_experts_of_an_fp8_checkpoint(monkeypatch, setting, format):
+    monkeypatch.setenv("GEMM_DISPATCH_INPUT_FORMAT", setting)
     case = make_layer(torch.device("cpu"), [[0, 3], [2, 1]], EXPERTS, HIDDEN, INNER).map(
         torch.clone
     )
@@ -75,8 +77,10 @@ def test_fp4_experts_of_an_fp8_checkpoint():
     }
     config = Fp8Config(True, weight_block_size=[128, 128], is_fp4_experts=True)
     layer = load(build(None, quant_config=config), tensors)
+    w13, w2 = (quantize(weights.dequantize(), format) for weights in (w13, w2))
     case = case.but(w13=w13, w2=w2).map(lambda tensor: tensor.to(DEVICE))
-    case.check(layer(case.hidden, StandardTopKOutput(case.weights, case.ids, None)))
+    result = layer(case.hidden.clone(), StandardTopKOutput(case.weights, case.ids, None))
+    assert_equal(result, case())
 
 
 CONSTANTS = {"gemm1_alpha": 1.5, "gemm1_clamp_limit": 2.0}

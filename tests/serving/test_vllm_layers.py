@@ -32,12 +32,13 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 )
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceDelegate
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.model_loader import reload
 
 from gemm_dispatch import Activation, batch_invariant, quantize_activations, settings
-from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.integrations.engines import eligibility as any_engine
 from gemm_dispatch.integrations.vllm import eligibility, method, takeover
+from gemm_dispatch.integrations.vllm.schemes import scheme_of
 
 pytestmark = [pytest.mark.gpu] * (DEVICE.type == "cuda")
 every_kind = pytest.mark.parametrize("kind", CONFIGS)
@@ -80,14 +81,9 @@ def test_a_setting_gives_four_bit_weights_fp8_activations(monkeypatch, kind, log
     assert logged[0].endswith("are quantised to 8 bits, though the checkpoint leaves them in 16")
 
 
-def test_that_setting_takes_no_untried_kernel_unasked_and_no_other_value(monkeypatch):
-    monkeypatch.setenv("GEMM_DISPATCH_INPUT_FORMAT", "fp8")
-    monkeypatch.setitem(vars(FORMATS["int4_fp8"]), "is_untried", True)
-    assert not is_ours(Checkpoint("int4").build())
-    monkeypatch.setenv("GEMM_DISPATCH_BACKEND", "hopper")
-    assert is_ours(Checkpoint("int4").build())
+def test_that_setting_takes_no_other_value(monkeypatch):
     monkeypatch.setenv("GEMM_DISPATCH_INPUT_FORMAT", "int8")
-    with pytest.raises(ValueError, match="GEMM_DISPATCH_INPUT_FORMAT must be fp8 or unset"):
+    with pytest.raises(ValueError, match="GEMM_DISPATCH_INPUT_FORMAT must be fp8, plain or unset"):
         Checkpoint("int4").build()
     takeover.tally.clear()
 
@@ -120,6 +116,13 @@ def test_mxfp4_with_gate_and_up_apart(quantization, values):
     case = case.but(w13=w13, w2=w2).map(lambda tensor: tensor.to(DEVICE))
     assert is_ours(layer)
     case.check(layer.forward_modular(case.hidden, case.weights, case.ids))
+
+
+@pytest.mark.parametrize(("setting", "format"), [("", "mxfp4_fp8"), ("plain", "mxfp4")])
+def test_deepseeks_fp4_experts_get_fp8_activations(monkeypatch, engine, setting, format):
+    monkeypatch.setenv("GEMM_DISPATCH_INPUT_FORMAT", setting)
+    monkeypatch.setattr(engine.model_config.hf_text_config, "expert_dtype", "fp4", raising=False)
+    assert scheme_of(Mxfp4MoEMethod(build(None).moe_config)).format == format
 
 
 CONSTANTS = {"swiglu_alpha": 1.5, "swiglu_limit": 2.0, "swiglu_beta": -0.5}

@@ -95,14 +95,14 @@ def test_a_config_names_its_experts_format(method, scheme):
 
 
 def test_expert_dtype():
-    assert schemes(FP8, expert_dtype="fp4") == [("mxfp4", "mxfp4")]
-    assert schemes(FP8, {"text_config": CONFIG}, expert_dtype="fp4") == [("mxfp4", "mxfp4")]
+    assert schemes(FP8, expert_dtype="fp4") == [("mxfp4_fp8",) * 2]
+    assert schemes(FP8, {"text_config": CONFIG}, expert_dtype="fp4") == [("mxfp4_fp8",) * 2]
     assert schemes(FP8, expert_dtype="fp8") == [("fp8_block", "fp8_block")]
     assert schemes(compressed(INT8), expert_dtype="fp4") == [("int8", "int8")]  # requantised
     with pytest.raises(ValueError, match="expert_dtype='fp6'"):
         schemes(FP8, expert_dtype="fp6")
     config = QuantizationConfig({"quantization_config": FP8, "expert_dtype": "fp4"})
-    assert config.format_of("model.layers.0.mlp.experts.0.up_proj")[:2] == ("mxfp4", 32)
+    assert config.format_of("model.layers.0.mlp.experts.0.up_proj")[:2] == ("mxfp4_fp8", 32)
     assert config.format_of("model.layers.0.mlp.shared_experts.up_proj").name == "fp8_block"
 
 
@@ -202,3 +202,19 @@ def test_a_format_stated_only_beside_the_config(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantisation": {"quant_algo": "NVFP4"}}')
     with pytest.raises(ValueError, match=r"hf_quant_config\.json must have a quant_algo"):
         find_models(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("weights", "inputs", "scheme"),
+    [
+        (INT4, {"type": "float", "num_bits": 8}, "int4_fp8-g32"),
+        (MXFP4, {"type": "float", "num_bits": 8}, "mxfp4_fp8"),
+        (INT4, {"type": "int", "num_bits": 8}, "int4-g32"),
+        (MXFP4, {"type": "float", "num_bits": 4}, "mxfp4"),
+        (INT4 | {"symmetric": False}, {"type": "float", "num_bits": 8}, "int4_zp-g32"),
+    ],
+)
+def test_four_bit_weights_get_fp8_activations_only_if_those_are_asked_for(weights, inputs, scheme):
+    method = compressed(weights)
+    method["config_groups"]["group_0"]["input_activations"] = inputs | {"dynamic": True}
+    assert schemes(method) == [(scheme, scheme)]

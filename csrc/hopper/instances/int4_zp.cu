@@ -2,7 +2,6 @@
 
 namespace gemm_dispatch::hopper {
 
-template struct QuantizedKernels<DType::kBFloat16, Format::kInt4Zp>;
-template struct QuantizedKernels<DType::kFloat16, Format::kInt4Zp>;
+template struct QuantizedKernels<Format::kInt4Zp>;
 
 }  // namespace gemm_dispatch::hopper

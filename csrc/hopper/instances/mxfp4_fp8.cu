@@ -2,7 +2,6 @@
 
 namespace gemm_dispatch::hopper {
 
-template struct QuantizedKernels<DType::kBFloat16, Format::kMxfp4Fp8>;
-template struct QuantizedKernels<DType::kFloat16, Format::kMxfp4Fp8>;
+template struct QuantizedKernels<Format::kMxfp4Fp8>;
 
 }  // namespace gemm_dispatch::hopper

@@ -2,7 +2,6 @@
 
 namespace gemm_dispatch::hopper {
 
-template struct QuantizedKernels<DType::kBFloat16, Format::kNvfp4>;
-template struct QuantizedKernels<DType::kFloat16, Format::kNvfp4>;
+template struct QuantizedKernels<Format::kNvfp4>;
 
 }  // namespace gemm_dispatch::hopper

@@ -34,47 +34,55 @@ using EpilogueOf = std::conditional_t<
     std::conditional_t<kQuantizes<kFormat, Tiling, Columns>, QuantizingEpilogue<T, Tiling, Columns>,
                        StoreEpilogue<T, Tiling, Columns>>>;
 
-template <DType kType, Format kFormat, template <class...> class Loader, class Tiling,
-          class Columns>
+template <Format kFormat, template <class...> class Loader, class Tiling, class Columns>
 std::unique_ptr<Plan> plan_quantized(const GemmShape& shape, const Variant& variant, Tiling,
                                      const Columns& columns) {
-  using T = ElementOf<kType>;
-  using Buffers = Stages<T, kFormat, Major::K, Tiling>;
-  using Made = GroupedPlan<Buffers, Loader, Columns, MainloopOf<Buffers, Columns>,
-                           EpilogueOf<T, kFormat, Tiling, Columns>>;
-  return std::make_unique<Made>(shape, variant, columns);
+  const auto plan_in = [&](auto result) -> std::unique_ptr<Plan> {
+    using T = decltype(result);
+    using Buffers = Stages<T, kFormat, Major::K, Tiling>;
+    using Made = GroupedPlan<Buffers, Loader, Columns, MainloopOf<Buffers, Columns>,
+                             EpilogueOf<T, kFormat, Tiling, Columns>>;
+    return std::make_unique<Made>(shape, variant, columns);
+  };
+  if constexpr (sizeof(InputOf<EitherHalf, kFormat>) == 1) {
+    return plan_in(EitherHalf{});
+  } else if (shape.dtype == DType::kFloat16) {
+    return plan_in(cutlass::half_t{});
+  } else {
+    return plan_in(cutlass::bfloat16_t{});
+  }
 }
 
-template <DType kType, Format kFormat>
-std::unique_ptr<Plan> QuantizedKernels<kType, kFormat>::grouped(const GemmShape& shape,
-                                                                const Variant& variant) {
+template <Format kFormat>
+std::unique_ptr<Plan> QuantizedKernels<kFormat>::grouped(const GemmShape& shape,
+                                                         const Variant& variant) {
   return plan_for_tiling<kFormat, kGemm>(variant, [&](auto tiling) {
-    return plan_quantized<kType, kFormat, TmaLoader>(shape, variant, tiling, PlainColumns{});
+    return plan_quantized<kFormat, TmaLoader>(shape, variant, tiling, PlainColumns{});
   });
 }
 
-template <DType kType, Format kFormat>
-std::unique_ptr<Plan> QuantizedKernels<kType, kFormat>::gathered(const GemmShape& shape,
-                                                                 moe::Activation activation,
-                                                                 const Variant& variant) {
+template <Format kFormat>
+std::unique_ptr<Plan> QuantizedKernels<kFormat>::gathered(const GemmShape& shape,
+                                                          moe::Activation activation,
+                                                          const Variant& variant) {
   const auto gated = [&](auto tiling) {
     return std::conditional_t<decltype(tiling)::kIsWide, BlockGateColumns, RegroupedGateColumns>(
         activation, shape.n);
   };
   if (variant.is_copied) {
     return plan_for_tiling<kFormat, kCopied>(variant, [&](auto tiling) {
-      return plan_quantized<kType, kFormat, TmaLoader>(shape, variant, tiling, gated(tiling));
+      return plan_quantized<kFormat, TmaLoader>(shape, variant, tiling, gated(tiling));
     });
   }
   return plan_for_tiling<kFormat, kGather>(variant, [&](auto tiling) {
     using Tiling = decltype(tiling);
     if constexpr (!Tiling::kIsWide) {
       if (activation.gating == moe::Gating::kNone) {
-        return plan_quantized<kType, kFormat, GatherLoader>(
-            shape, variant, typename Tiling::Coarse{}, Relu2Columns(activation, shape.n));
+        return plan_quantized<kFormat, GatherLoader>(shape, variant, typename Tiling::Coarse{},
+                                                     Relu2Columns(activation, shape.n));
       }
     }
-    return plan_quantized<kType, kFormat, GatherLoader>(shape, variant, tiling, gated(tiling));
+    return plan_quantized<kFormat, GatherLoader>(shape, variant, tiling, gated(tiling));
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "hopper/operands.cuh"
 #include "quant/scales.cuh"
+#include "quant/widen.cuh"
 
 namespace gemm_dispatch::hopper {
 
@@ -20,6 +21,24 @@ struct RowScales {
   __device__ __forceinline__ float2 of_unit(int unit, Seat seat) const {
     const float4 both = quads[unit / 2][seat.lane % 4];
     return unit % 2 ? float2{both.z, both.w} : float2{both.x, both.y};
+  }
+
+  // Replaces each sum of a tile's rows by `scaled(sum, its row's scale, its column in the tile)`.
+  template <class Scaled>
+  __device__ __forceinline__ void apply(const Tile& tile, Seat seat, TileSums<Tiling>& sums,
+                                        Scaled scaled) const {
+    const int rows = tile.rows;
+    GD_UNROLL
+    for (int unit = 0; unit < Tiling::kUnits; ++unit) {
+      if (unit > 0 && unit % 4 == 0 && unit * kRowUnit >= rows) break;
+      const float2 two = of_unit(unit, seat);
+      GD_UNROLL
+      for (int i = 0; i < Tiling::kSlabs * kSumsPerUnit; ++i) {
+        const int slab = i / kSumsPerUnit, j = i % kSumsPerUnit;
+        float& sum = sums.unit(slab, unit)[j];
+        sum = scaled(sum, j % 2 ? two.y : two.x, seat.col<Tiling>(slab, j / 2));
+      }
+    }
   }
 };
 
@@ -87,10 +106,12 @@ struct RowAndColumnScales : FloatScales<Columns> {
     RowScales<Tiling> x;
     float w[greater(Tiling::kCols, kSlab)];
 
-    // Sum `j` of a unit, as in Sums.
-    __device__ __forceinline__ float scaled(float sum, Seat seat, int slab, int unit, int j) const {
-      const float2 rows = x.of_unit(unit, seat);
-      return sum * (j % 2 ? rows.y : rows.x) * w[seat.col<Tiling>(slab, j / 2)];
+    template <class Sum>
+    __device__ __forceinline__ void apply(const Tile& tile, Seat seat,
+                                          TileSums<Tiling>& sums) const {
+      x.apply(tile, seat, sums, [&](float sum, float row, int col) {
+        return float(quant::bit_cast<Sum>(sum)) * row * w[col];
+      });
     }
   };
 

@@ -86,7 +86,7 @@ class Fp8Mainloop {
  public:
   using Scales = std::conditional_t<kIsByBlock, BlockScales<Stages, Columns>,
                                     RowAndColumnScales<Tiling, Columns>>;
-  static constexpr bool kHasPartialSums = true;
+  static constexpr bool kHasPartialSums = true, kScalesLast = !kIsByBlock;
 
   __device__ __forceinline__ Fp8Mainloop(StageReader<Stages> reader, const Scales&,
                                          const typename Scales::Stage* scales, Seat seat)
@@ -115,24 +115,14 @@ class Fp8Mainloop {
         for (int i = 0; i < kAtOnce; ++i) factors.add(first + i, partial[i], sums);
       }
     }
-    if constexpr (!kIsByBlock) {
-      if (steps > 0) scale_and_release(sums);
-    }
   }
 
- private:
-  template <int kUnits>
-  __device__ __forceinline__ void scale_and_release(Sums<Tiling, kUnits>& sums) {
-    GD_UNROLL
-    for (int i = 0; i < kUnits * Tiling::kSlabs * kSumsPerUnit; ++i) {
-      const int j = i % kSumsPerUnit, slab = i / kSumsPerUnit % Tiling::kSlabs;
-      const int unit = i / kSumsPerUnit / Tiling::kSlabs;
-      float& sum = sums.unit(slab, unit)[j];
-      sum = scales_[reader_.slot()].scaled(sum, seat_, slab, unit, j);
-    }
+  __device__ __forceinline__ void scale_and_release(const Tile& tile, TileSums<Tiling>& sums) {
+    scales_[reader_.slot()].template apply<float>(tile, seat_, sums);
     reader_.release_after(sums);
   }
 
+ private:
   struct NoFactors {
     __device__ __forceinline__ void read(const typename Scales::Stage&, Seat) {}
 

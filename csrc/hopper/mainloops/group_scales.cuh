@@ -20,7 +20,7 @@ class GroupScales {
 
  public:
   using Widener = quant::Widener<T, kFormat>;
-  static constexpr int kLanes = 0, kBoxCols = Tiling::kCols / 2;
+  static constexpr int kLanes = 0, kQuad = 4, kBoxCols = Tiling::kCols / 2;
   static constexpr int kPacks = Tiling::kDepth / quant::kPack;
   static constexpr int kBoxSize = (kIsNvfp4 ? 2 : 1) * kPacks * kBoxCols;
   static constexpr int kBytesPerGroup = sizeof(Bits) + kHasZeros;
@@ -53,6 +53,7 @@ class GroupScales {
   GroupScales(const GemmShape& shape, const GemmOperands& operands, const Columns& columns)
       : columns_(columns),
         conversions_(shape.w_quantization.scales_dtype != shape.dtype),
+        are_float16_(shape.w_quantization.scales_dtype == DType::kFloat16),
         global_scales_(static_cast<const float*>(operands.w_extra)),
         global_strides_(shape.w_quantization.extra),
         n_(shape.n) {
@@ -65,7 +66,7 @@ class GroupScales {
     const bool has_short_group = packs_ * quant::kPack % group_size != 0;
     first_unusual_step_ = conversions_ ? 0 : has_short_group ? packs_ / kPacks : INT32_MAX;
     for (int pack = 0; pack < kPacks; ++pack) {
-      pack_offsets_[pack] = pack * quant::kPack / group_size * kBoxCols;
+      pack_offsets_[pack] = pack * quant::kPack / group_size * kBoxCols * sizeof(Bits);
     }
     const auto describe = [&](const void* part, int bytes, const Strides& strides) {
       return tensor_map(part, bytes,
@@ -88,28 +89,46 @@ class GroupScales {
     return box * kBoxSize + columns_.source(col) - box * box_distance_;
   }
 
-  // For each pack of the stage, and each column of a thread whose first is at `place`.
+  // The same, but for the pack that falls to a lane. See read().
+  __device__ __forceinline__ int place_of(int col, int lane) const {
+    return place_of(col) + offset_of(lane % kQuad) / sizeof(Bits);
+  }
+
+  // For four packs of the stage, and each column of a thread whose first is at `place`. A quad's
+  // lanes have the same columns, so each makes one pack's wideners, and they exchange them.
   template <int kCols>
-  __device__ __forceinline__ void read(const Stage& stage, int step, int place,
-                                       Widener (&wideners)[kPacks][kCols]) const {
+  __device__ __forceinline__ void read(const Stage& stage, int step, int first_pack, int place,
+                                       int lane, Widener (&wideners)[kQuad][kCols]) const {
+    Widener own[kCols];
     GD_UNROLL
-    for (int i = 0; i < kPacks * kCols; ++i) {
-      const int pack = i / kCols, col = i % kCols;
-      wideners[pack][col] = widener(stage, offset_of(pack) + distance_of(col), place);
+    for (int col = 0; col < kCols; ++col) {
+      own[col] = widener(stage, first_pack, distance_of(col) + place);
     }
     if constexpr (kIsInt4) {
-      if (step >= first_unusual_step_) mend(step, wideners);
+      if (step >= first_unusual_step_) mend(step * kPacks + first_pack + lane % kQuad, own);
     }
+    constexpr int kWords = sizeof own / sizeof(uint32_t);
+    uint32_t words[kWords], exchanged[kQuad][kWords];
+    memcpy(words, own, sizeof own);
+    GD_UNROLL
+    for (int i = 0; i < kQuad * kWords; ++i) {
+      exchanged[i % kQuad][i / kQuad] = __shfl_sync(~0u, words[i / kQuad], i % kQuad, kQuad);
+    }
+    memcpy(static_cast<void*>(wideners), exchanged, sizeof exchanged);
   }
 
-  // One of those scales, as it is stored.
+  // One scale, as it is stored.
   __device__ __forceinline__ Bits bits(const Stage& stage, int pack, int col, int place) const {
-    return reinterpret_cast<const Bits*>(stage.bytes)[offset_of(pack) + distance_of(col) + place];
+    return *bits_at(stage, pack, distance_of(col) + place);
   }
 
-  // What int4's bits stand for: a scale is rounded to T before it multiplies.
+  // What int4's bits stand for: a scale is rounded to the result's type before it multiplies.
   __device__ __forceinline__ float value_of(Bits bits) const {
-    return to_float(conversions_ ? converted(quant::bit_cast<T>(bits)) : quant::bit_cast<T>(bits));
+    const float half = to_float(quant::bit_cast<__half>(bits));
+    const float brain = to_float(quant::bit_cast<__nv_bfloat16>(bits));
+    if (!conversions_) return are_float16_ ? half : brain;
+    return are_float16_ ? to_float(round_to<__nv_bfloat16>(half))
+                        : to_float(round_to<__half>(brain));
   }
 
   // What nvfp4's finished sums are multiplied by.
@@ -121,8 +140,13 @@ class GroupScales {
  private:
   static constexpr int kMaps = 1 + kHasZeros, kZerosAt = 2 * kBoxSize * sizeof(Bits);
 
+  // In bytes, from a column's first scale to that of a pack.
   __device__ __forceinline__ int offset_of(int pack) const {
     return kIsInt4 ? pack_offsets_[pack] : pack * kBoxSize / kPacks;
+  }
+
+  __device__ __forceinline__ const Bits* bits_at(const Stage& stage, int pack, int place) const {
+    return reinterpret_cast<const Bits*>(stage.bytes + place * sizeof(Bits) + offset_of(pack));
   }
 
   // From the bits of the other 16-bit type.
@@ -137,12 +161,13 @@ class GroupScales {
                                : col / 2 * kSlab + col % 2 * 8;
   }
 
-  __device__ __forceinline__ static Widener widener(const Stage& stage, int offset, int place) {
-    const Bits* at = reinterpret_cast<const Bits*>(stage.bytes) + offset + place;
+  __device__ __forceinline__ Widener widener(const Stage& stage, int pack, int place) const {
+    const Bits* at = bits_at(stage, pack, place);
     if constexpr (kIsNvfp4) {
       return Widener::of(int8_t(at[0]), int8_t(at[kBoxCols]));
     } else if constexpr (kHasZeros) {
-      return {quant::bit_cast<T>(*at), stage.bytes[kZerosAt + offset + place]};
+      const uint8_t zero = stage.bytes[kZerosAt + place + offset_of(pack) / sizeof(Bits)];
+      return Widener::of(quant::bit_cast<T>(*at), zero);
     } else if constexpr (kIsInt4) {
       return {quant::bit_cast<T>(*at)};
     } else if constexpr (std::is_same_v<T, __half>) {
@@ -155,21 +180,16 @@ class GroupScales {
   // The loop keeps this a branch. Without one it would be predicated, and cost the usual case as
   // much.
   template <int kCols>
-  __device__ __forceinline__ void mend(int step, Widener (&wideners)[kPacks][kCols]) const {
+  __device__ __forceinline__ void mend(int pack, Widener (&wideners)[kCols]) const {
     GD_KEEP_LOOP
     for (int left = conversions_; left > 0; --left) {
       GD_UNROLL
-      for (int i = 0; i < kPacks * kCols; ++i) {
-        T& scale = wideners[i / kCols][i % kCols].scale;
-        scale = converted(scale);
-      }
+      for (Widener& widener : wideners) widener.scale = converted(widener.scale);
     }
     // TMA fills a short group's missing packs with nibbles of 0, which mean -8. Times a large scale
     // that is infinite, and times the zeros of x a NaN.
     GD_UNROLL
-    for (int i = 0; i < kPacks * kCols; ++i) {
-      if (i / kCols >= packs_ - step * kPacks) wideners[i / kCols][i % kCols].scale = T{};
-    }
+    for (Widener& widener : wideners) widener.scale = pack < packs_ ? widener.scale : T{};
   }
 
   CUtensorMap maps_[kMaps];
@@ -178,6 +198,7 @@ class GroupScales {
   int groups_per_step_, group_step_;  // they differ only if a group is a whole row
   int pack_offsets_[kPacks];
   int conversions_;  // 1 if the scales have the other 16-bit type
+  bool are_float16_;
   int packs_, first_unusual_step_;
   const float* global_scales_;
   Strides global_strides_;

@@ -19,7 +19,7 @@ class HalvesMainloop {
 
  public:
   using Scales = NoScales;
-  static constexpr bool kHasPartialSums = true;
+  static constexpr bool kHasPartialSums = true, kScalesLast = false;
 
   __device__ __forceinline__ HalvesMainloop(StageReader<Stages> reader, const Scales&,
                                             const Scales::Stage*, Seat seat)

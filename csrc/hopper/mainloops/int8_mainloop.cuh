@@ -8,7 +8,7 @@
 
 namespace gemm_dispatch::hopper {
 
-// An int32 result has no scales, and travels on as the bits of a float.
+// Sums travel as the bits of floats, and for an int32 result, which has no scales, stay so.
 template <class Stages, class Columns>
 class Int8Mainloop {
   using Tiling = typename Stages::Tiling;
@@ -17,6 +17,7 @@ class Int8Mainloop {
  public:
   using Scales = std::conditional_t<kIsScaled, RowAndColumnScales<Tiling, Columns>, NoScales>;
   static constexpr bool kHasPartialSums = false;  // added up as floats they would not be exact
+  static constexpr bool kScalesLast = kIsScaled;
 
   __device__ __forceinline__ Int8Mainloop(StageReader<Stages> reader, const Scales&,
                                           const typename Scales::Stage* scales, Seat seat)
@@ -24,29 +25,25 @@ class Int8Mainloop {
 
   template <int kUnits>
   __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
-    int steps = tile.steps;
-    if (steps == 0) return;
+    const int steps = tile.steps;
     Sums<Tiling, kUnits, uint32_t> totals;
+    memcpy(totals.at, sums.at, sizeof sums.at);
     pin(totals.at);
     GD_KEEP_LOOP
-    for (;; reader_.release()) {
+    for (int step = 0; step < steps; ++step) {
       if constexpr (Stages::kWeightsMajor == Major::K) {
         multiply_stage(reader_, totals);
       } else {
         multiply_transposed_stage(totals);
       }
-      if (--steps == 0) break;
+      if (!kScalesLast || step + 1 < steps) reader_.release();
     }
     pin(totals.at);
+    memcpy(sums.at, totals.at, sizeof sums.at);
+  }
 
-    GD_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit) {
-      GD_UNROLL
-      for (int i = 0; i < Tiling::kSlabs * kSumsPerUnit; ++i) {
-        const int slab = i / kSumsPerUnit, j = i % kSumsPerUnit;
-        sums.unit(slab, unit)[j] = scaled(totals.unit(slab, unit)[j], slab, unit, j);
-      }
-    }
+  __device__ __forceinline__ void scale_and_release(const Tile& tile, TileSums<Tiling>& sums) {
+    scales_[reader_.slot()].template apply<int>(tile, seat_, sums);
     reader_.release_after(sums);
   }
 
@@ -79,14 +76,6 @@ class Int8Mainloop {
     for (int i = 0; i < kMmas; ++i) reader_.multiply(w[i], 32 * i, totals.at[0]);
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
-  }
-
-  __device__ __forceinline__ float scaled(int total, int slab, int unit, int j) const {
-    if constexpr (kIsScaled) {
-      return scales_[reader_.slot()].scaled(float(total), seat_, slab, unit, j);
-    } else {
-      return __int_as_float(total);
-    }
   }
 
   StageReader<Stages> reader_;

@@ -61,11 +61,11 @@ struct GroupAndRowScales {
 template <class Stages, class Columns>
 class NibbleFp8Mainloop {
   using Tiling = typename Stages::Tiling;
-  static_assert(Stages::kWeightSlices == 1 && Tiling::kSlabCols == kSlab);
+  static_assert(Stages::kWeightSlices == 1 && Tiling::kSlabCols == kSlab && Tiling::kSlabs == 1);
 
  public:
   using Scales = GroupAndRowScales<Stages, Columns>;
-  static constexpr bool kHasPartialSums = true;
+  static constexpr bool kHasPartialSums = true, kScalesLast = true;
 
   __device__ __forceinline__ NibbleFp8Mainloop(StageReader<Stages> reader, const Scales& scales,
                                                const typename Scales::Stage* staged, Seat seat)
@@ -79,25 +79,22 @@ class NibbleFp8Mainloop {
   __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
     int steps = tile.steps;
     if (steps == 0) return;
+    Partial<Sums<Tiling, kUnits>::kPerSlab> partial{};
     GD_KEEP_LOOP
     for (;; reader_.release()) {
       reader_.await();
       GD_KEEP_LOOP
       for (int pack = 0; pack < Scales::Groups::kPacks; pack += kBlockPacks) {
-        GD_UNROLL
-        for (int slab = 0; slab < Tiling::kSlabs; ++slab) add_block(slab, pack, sums.at[slab]);
+        add_block(pack, partial, sums.at[0]);
       }
       if (--steps == 0) break;
     }
+    partial.add_to(sums.at[0]);
+  }
 
-    GD_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit) {
-      const float2 rows = staged_[reader_.slot()].x.of_unit(unit, seat_);
-      GD_UNROLL
-      for (int i = 0; i < Tiling::kSlabs * kSumsPerUnit; ++i) {
-        sums.unit(i / kSumsPerUnit, unit)[i % kSumsPerUnit] *= i % 2 ? rows.y : rows.x;
-      }
-    }
+  __device__ __forceinline__ void scale_and_release(const Tile& tile, TileSums<Tiling>& sums) {
+    const auto scaled = [](float sum, float row, int) { return sum * row; };
+    staged_[reader_.slot()].x.apply(tile, seat_, sums, scaled);
     reader_.release_after(sums);
   }
 
@@ -108,41 +105,76 @@ class NibbleFp8Mainloop {
   // The packs that share a sum, and their scales' bits in each of a thread's two columns.
   template <int kPacks>
   struct Piece {
-    int slab, first_pack;
+    int first_pack;
     uint32_t scales[kPacks][2];
     uint32_t largest[2];
   };
 
+  // A piece's sums, and what they are still to be multiplied by in each column.
   template <int kSums>
-  __device__ __forceinline__ void add_block(int slab, int first_pack, float (&sums)[kSums]) const {
-    const auto block = piece<kBlockPacks>(slab, first_pack);
-    if (can_share_a_sum(block)) return add(block, sums);
+  struct Partial {
+    float at[kSums], factors[2];
+
+    __device__ __forceinline__ void add_to(float (&sums)[kSums]) const {
+      GD_UNROLL
+      for (int i = 0; i < kSums; ++i) sums[i] += at[i] * factors[i / 2 % 2];
+    }
+  };
+
+  // `partial` comes as the previous block's, and leaves as this one's. Adding it and looking up the
+  // next weights take different pipes, and so go together, while the other consumer multiplies.
+  template <int kSums>
+  __device__ __forceinline__ void add_block(int first_pack, Partial<kSums>& partial,
+                                            float (&sums)[kSums]) const {
+    if (kIsInt4 && scales_.has_small_groups) {
+      partial.add_to(sums);
+    } else {
+      const auto block = piece<kBlockPacks>(first_pack);
+      uint32_t w[kBlockPacks][4];
+      read_as_fp8(block, w);
+      partial.add_to(sums);
+      pin(sums);
+      start(block, w, partial);
+      // It seldom is not, so nothing waits for this.
+      const bool is_right = kIsInt4 || are_near(block);
+      finish(partial);
+      if (is_right) return;
+    }
     GD_KEEP_LOOP
-    for (int i = 0; i < kBlockPacks; ++i) add(piece<1>(slab, first_pack + i), sums);
+    for (int i = 0; i < kBlockPacks; ++i) {
+      const auto pack = piece<1>(first_pack + i);
+      uint32_t w[1][4];
+      read_as_fp8(pack, w);
+      start(pack, w, partial);
+      finish(partial);
+      partial.add_to(sums);
+    }
+    partial.factors[0] = partial.factors[1] = 0;
   }
 
   template <int kPacks>
-  __device__ __forceinline__ Piece<kPacks> piece(int slab, int first_pack) const {
-    Piece<kPacks> piece{slab, first_pack};
+  __device__ __forceinline__ Piece<kPacks> piece(int first_pack) const {
+    Piece<kPacks> piece{first_pack};
     GD_UNROLL
     for (int i = 0; i < 2 * (kIsInt4 ? 1 : kPacks); ++i) {
       const int pack = i / 2, col = i % 2;
       piece.scales[pack][col] =
-          scales_.w.bits(staged_[reader_.slot()].w, first_pack + pack, 2 * slab + col, place_);
+          scales_.w.bits(staged_[reader_.slot()].w, first_pack + pack, col, place_);
       piece.largest[col] = max(piece.largest[col], piece.scales[pack][col]);
     }
     return piece;
   }
 
   // A wgmma is the work of a whole warpgroup, so all its threads get the same answer.
-  __device__ __forceinline__ bool can_share_a_sum(const Piece<kBlockPacks>& block) const {
-    if constexpr (kIsInt4) return !scales_.has_small_groups;
+  __device__ __forceinline__ bool are_near(const Piece<kBlockPacks>& block) const {
     bool is_near = true;
     GD_UNROLL
-    for (int i = 0; i < 2 * kBlockPacks; ++i) {
-      const int largest = block.largest[i % 2], own = block.scales[i / 2][i % 2];
+    for (int col = 0; col < 2; ++col) {
+      const auto& of = block.scales;
+      const int largest = block.largest[col];
+      const int least = min(min(of[0][col], of[1][col]), min(of[2][col], of[3][col]));
       // The scale 0 stands for zero, which no halving makes of another.
-      is_near &= own >= max(largest - quant::kMostHalvings, min(largest, 1));
+      is_near &= least >= max(largest - quant::kMostHalvings, min(largest, 1));
     }
     return all_of_warpgroup(is_near, seat_);
   }
@@ -151,42 +183,42 @@ class NibbleFp8Mainloop {
   template <int kPacks>
   __device__ __forceinline__ void read_as_fp8(const Piece<kPacks>& piece,
                                               uint32_t (&w)[kPacks][4]) const {
-    const int slab = seat_.consumer * Tiling::kSlabs + piece.slab;
     GD_UNROLL
-    for (int pack = 0; pack < kPacks; ++pack) {
-      uint32_t words[2];
-      cute::SM75_U32x2_LDSM_N::copy(
-          reader_.pack_at(slab, seat_.warp * 16 + seat_.lane % 16, piece.first_pack + pack),
-          words[0], words[1]);
+    for (int first = 0; first < kPacks; first += 2) {
+      const int own = piece.first_pack + first + (kPacks > 1 ? seat_.lane / 16 : 0);
+      uint32_t words[2][2];
+      cute::SM75_U32x4_LDSM_N::copy(
+          reader_.pack_at(seat_.consumer, seat_.warp * 16 + seat_.lane % 16, own), words[0][0],
+          words[0][1], words[1][0], words[1][1]);
       GD_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int col = i % 2, half = i / 2;
+      for (int i = 0; i < 4 * lesser(kPacks, 2); ++i) {
+        const int pack = first + i / 4, col = i % 2, half = i / 2 % 2;
+        const uint32_t word = words[i / 4][col];
         const uint32_t halvings = piece.largest[col] - piece.scales[pack][col];
-        w[pack][i] = kIsInt4 ? quant::int4_to_fp8(words[col], half)
-                             : quant::mxfp4_to_fp8(words[col], half, halvings);
+        w[pack][i % 4] =
+            kIsInt4 ? quant::int4_to_fp8(word, half) : quant::mxfp4_to_fp8(word, half, halvings);
       }
     }
   }
 
-  // The other consumer has the tensor cores while this one reads, and while it adds.
   template <int kPacks, int kSums>
-  __device__ __forceinline__ void add(const Piece<kPacks>& piece, float (&sums)[kSums]) const {
-    uint32_t w[kPacks][4];
-    float partial[kSums];
-    read_as_fp8(piece, w);
+  __device__ __forceinline__ void start(const Piece<kPacks>& piece, uint32_t (&w)[kPacks][4],
+                                        Partial<kSums>& partial) const {
     pin(w);
-    pin(partial);
+    pin(partial.at);
     cute::warpgroup_arrive();
     GD_UNROLL
     for (int pack = 0; pack < kPacks; ++pack) {
-      reader_.multiply(w[pack], (piece.first_pack + pack) * quant::kPack, partial, pack > 0);
+      reader_.multiply(w[pack], (piece.first_pack + pack) * quant::kPack, partial.at, pack > 0);
     }
     cute::warpgroup_commit_batch();
-    const float factors[] = {factor(piece.largest[0]), factor(piece.largest[1])};
+    partial.factors[0] = factor(piece.largest[0]), partial.factors[1] = factor(piece.largest[1]);
+  }
+
+  template <int kSums>
+  __device__ __forceinline__ static void finish(Partial<kSums>& partial) {
     cute::warpgroup_wait<0>();
-    pin(partial);
-    GD_UNROLL
-    for (int i = 0; i < kSums; ++i) sums[i] += partial[i] * factors[i / 2 % 2];
+    pin(partial.at);
   }
 
   __device__ __forceinline__ float factor(uint32_t bits) const {

@@ -17,7 +17,7 @@ class NibbleMainloop {
 
  public:
   using Scales = GroupScales<Stages, Columns>;
-  static constexpr bool kHasPartialSums = true;
+  static constexpr bool kHasPartialSums = true, kScalesLast = false;
 
   __device__ __forceinline__ NibbleMainloop(StageReader<Stages> reader, const Scales& scales,
                                             const typename Scales::Stage* staged, Seat seat)
@@ -25,7 +25,7 @@ class NibbleMainloop {
         scales_(scales),
         staged_(staged),
         seat_(seat),
-        place_(scales.place_of(seat.col<Tiling>(0, 0))) {}
+        place_(scales.place_of(seat.col<Tiling>(0, 0), seat.lane)) {}
 
   template <int kUnits>
   __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
@@ -36,20 +36,24 @@ class NibbleMainloop {
     GD_KEEP_LOOP
     for (int step = tile.first_step, end = step + tile.steps; step < end; ++step) {
       reader_.await();
-      Packs packs;
-      read_words(packs.words);
-      scales_.read(staged_[reader_.slot()], step, place_, packs.wideners);
-      if constexpr (kUnits <= kMostWarpUnits) {
-        multiply_by_warp(packs, sums);
-      } else {
-        multiply_by_warpgroup(packs, sums);
+      GD_UNROLL
+      for (int first = 0; first < Scales::kPacks; first += kPacks) {
+        Packs packs{first};
+        read_words(packs);
+        scales_.read(staged_[reader_.slot()], step, first, place_, seat_.lane, packs.wideners);
+        if constexpr (kUnits <= kMostWarpUnits) {
+          multiply_by_warp(packs, sums);
+        } else {
+          multiply_by_warpgroup(packs, sums);
+        }
       }
       reader_.release();
     }
     pin(sums.at);
     GD_UNROLL
-    for (int col = 0; col < kCols * kHasGlobalScales; ++col) {
-      const float factor = __shfl_sync(~0u, global_scale, col, 4) * quant::kNvfp4Rest;
+    for (int col = 0; col < kCols; ++col) {
+      float factor = quant::kRest<T, Stages::kFormat>;
+      if constexpr (kHasGlobalScales) factor *= __shfl_sync(~0u, global_scale, col, 4);
       GD_UNROLL
       for (int i = 0; i < 2 * kUnits; ++i) sums.unit(col / 2, i / 2)[col % 2 * 2 + i % 2] *= factor;
     }
@@ -57,13 +61,16 @@ class NibbleMainloop {
 
  private:
   static constexpr bool kHasGlobalScales = Stages::kFormat == Format::kNvfp4;
-  static constexpr int kPacks = Scales::kPacks, kCols = 2 * Tiling::kSlabs;  // of one thread
+  static constexpr int kCols = 2 * Tiling::kSlabs;  // of one thread
+  // Four consumers have few registers each, and so shorter batches.
+  static constexpr int kPacks = Scales::kQuad, kBatchPacks = Tiling::kCrew > 2 ? 1 : 2;
   // Widening e2m1 to fp16 takes the most registers, and beside mma.sync ptxas spills some.
   static constexpr int kMostWarpUnits =
       std::is_same_v<T, __half> && !quant::is_int4(Stages::kFormat) ? 0 : 3;
 
-  // A thread's share of a stage's weights.
+  // A thread's share of some of a stage's weights.
   struct Packs {
+    int first;
     uint32_t words[kPacks][kCols];
     typename Scales::Widener wideners[kPacks][kCols];
 
@@ -77,20 +84,20 @@ class NibbleMainloop {
     }
   };
 
-  // wgmma reads 64 k of a slab while the next 64 are being widened.
+  // wgmma reads one batch of a slab while the next is being widened.
   template <class Sums>
   __device__ __forceinline__ void multiply_by_warpgroup(const Packs& packs, Sums& sums) const {
     GD_UNROLL
-    for (int batch = 0; batch < kPacks / 2 * Tiling::kSlabs; ++batch) {
-      const int slab = batch % Tiling::kSlabs, pack = batch / Tiling::kSlabs * 2;
-      uint32_t w[4][4];
+    for (int batch = 0; batch < kPacks / kBatchPacks * Tiling::kSlabs; ++batch) {
+      const int slab = batch % Tiling::kSlabs, pack = batch / Tiling::kSlabs * kBatchPacks;
+      uint32_t w[2 * kBatchPacks][4];
       GD_UNROLL
-      for (int i = 0; i < 4; ++i) packs.widen(pack + i / 2, i % 2, slab, w[i]);
+      for (int i = 0; i < 2 * kBatchPacks; ++i) packs.widen(pack + i / 2, i % 2, slab, w[i]);
       pin(w);
       cute::warpgroup_arrive();
       GD_UNROLL
-      for (int i = 0; i < 4; ++i)
-        reader_.multiply(w[i], pack * quant::kPack + 16 * i, sums.at[slab]);
+      for (int i = 0; i < 2 * kBatchPacks; ++i)
+        reader_.multiply(w[i], (packs.first + pack) * quant::kPack + 16 * i, sums.at[slab]);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
     }
@@ -106,8 +113,8 @@ class NibbleMainloop {
     const int row = seat_.lane % 8;
     GD_UNROLL
     for (int pack = 0; pack < kPacks; ++pack) {
-      const auto* lines =
-          reinterpret_cast<const cute::uint128_t(*)[8]>(reader_.stage().x[pack / 2]);
+      const auto* lines = reinterpret_cast<const cute::uint128_t(*)[8]>(
+          reader_.stage().x[(packs.first + pack) / 2]);
       uint32_t x[kUnits][4];
       GD_UNROLL
       for (int unit = 0; unit < kUnits; ++unit) {
@@ -132,15 +139,16 @@ class NibbleMainloop {
   }
 
   // ldmatrix hands lane t of a quad word t of a pack: the very k that wgmma wants from it.
-  __device__ __forceinline__ void read_words(uint32_t (&words)[kPacks][kCols]) const {
+  __device__ __forceinline__ void read_words(Packs& packs) const {
+    auto& words = packs.words;
     const int line = seat_.warp * 16 + seat_.lane % 16;
     GD_UNROLL
     for (int i = 0; i < kPacks / 2 * Tiling::kSlabs; ++i) {
       const int slab = i % Tiling::kSlabs, pack = i / Tiling::kSlabs * 2;
-      cute::SM75_U32x4_LDSM_N::copy(
-          reader_.pack_at(seat_.consumer * Tiling::kSlabs + slab, line, pack + seat_.lane / 16),
-          words[pack][2 * slab], words[pack][2 * slab + 1], words[pack + 1][2 * slab],
-          words[pack + 1][2 * slab + 1]);
+      cute::SM75_U32x4_LDSM_N::copy(reader_.pack_at(seat_.consumer * Tiling::kSlabs + slab, line,
+                                                    packs.first + pack + seat_.lane / 16),
+                                    words[pack][2 * slab], words[pack][2 * slab + 1],
+                                    words[pack + 1][2 * slab], words[pack + 1][2 * slab + 1]);
     }
   }
 

@@ -45,6 +45,7 @@ class WgmmaMainloop {
  public:
   using Scales = NoScales;
   static constexpr bool kHasPartialSums = true;  // which may be added to another block's
+  static constexpr bool kScalesLast = false;     // with scales from a last stage that it keeps
 
   __device__ __forceinline__ WgmmaMainloop(StageReader<Stages> reader, const Scales&,
                                            const Scales::Stage*, Seat)

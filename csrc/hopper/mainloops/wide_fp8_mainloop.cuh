@@ -21,7 +21,7 @@ class WideFp8Mainloop {
 
  public:
   using Scales = typename Fp8Mainloop<Stages, Columns>::Scales;
-  static constexpr bool kHasPartialSums = false;
+  static constexpr bool kHasPartialSums = false, kScalesLast = false;
 
   __device__ __forceinline__ WideFp8Mainloop(StageReader<Stages> reader, const Scales&,
                                              typename Scales::Stage* scales, Seat seat)

@@ -30,6 +30,7 @@ class Gemv(NativeGemm[model.Variant]):
             *needs_alignment("x", problem.x),
             *needs_alignment("weights", problem.w),
             *_needs_whole_loads(problem),
+            *_needs_large_groups(problem),
             *(needs_whole_vectors("N", problem.n) if problem.w.layout == "col" else []),
             *needs_countable_tiles(problem, model.ROWS, model.COLS),
         ]
@@ -57,3 +58,11 @@ def _needs_whole_loads(problem: Problem) -> list[str]:
     if problem.k % VECTOR_BYTES == 0:
         return []
     return [f"K needs to be a multiple of {VECTOR_BYTES} in 8 bits, not {problem.k}"]
+
+
+def _needs_large_groups(problem: Problem) -> list[str]:
+    """An mma sums across 128 of K, and the scale of `int4_fp8` multiplies that sum."""
+    scheme = problem.w.quantization
+    if scheme and scheme.format == "int4_fp8" and 0 < scheme.group_size < 128:
+        return [f"int4_fp8 needs groups of 128 or a whole row, not {scheme.group_size}"]
+    return []

@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.contract import FP8, NIBBLES, PLAIN
+from gemm_dispatch.backends.contract import FP8, NIBBLES, NIBBLES_FP8, PLAIN
 from gemm_dispatch.backends.gemv.gemm import Gemv
 from gemm_dispatch.backends.gemv.model import COLS, strip_of
 from gemm_dispatch.backends.layer.chunks import layer_gemms
@@ -33,7 +33,7 @@ _GAP_US, _LATE_PAYS_FROM_US = 1.0, 60.0
 
 
 class Direct(DirectFamily):
-    weight_formats = tuple(weights for weights, _ in (PLAIN, *FP8, *NIBBLES))
+    weight_formats = tuple(weights for weights, _ in (PLAIN, *FP8, *NIBBLES, *NIBBLES_FP8))
 
     def __init__(self, gemm: Gemv) -> None:
         super().__init__(gemm, FIRSTS, SECONDS)

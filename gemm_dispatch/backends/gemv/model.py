@@ -14,7 +14,7 @@ ROWS, COLS = 8, 16
 
 _WARPS = 8
 
-# Fitted to an H100.
+# Fitted to an H100, and the 4-bit strips' steps to an H200.
 _SCAN_US, _TILE_US = 1.2, 1.2
 
 
@@ -48,10 +48,12 @@ VARIANTS = {
 
 ROW_MAJOR: dict[FormatPair, Strip] = {
     PLAIN: Strip(128, 24, 0.8, 1.04),
-    ("int4", None): Strip(256, 20, 0.7, 1.2),
-    ("mxfp4", None): Strip(256, 20, 0.75, 1.3),
-    ("int4_zp", None): Strip(256, 20, 0.75, 1.25),
-    ("nvfp4", None): Strip(256, 20, 0.75, 1.35),
+    ("int4", None): Strip(256, 20, 1.0, 1.2),
+    ("mxfp4", None): Strip(256, 20, 1.1, 1.3),
+    ("int4_zp", None): Strip(256, 20, 1.05, 1.25),
+    ("nvfp4", None): Strip(256, 20, 1.15, 1.35),
+    ("int4_fp8", "fp8"): Strip(256, 20, 1.5, 1.35),
+    ("mxfp4_fp8", "fp8"): Strip(256, 20, 1.55, 1.45),
     **dict.fromkeys(FP8, Strip(128, 32, 0.5, 1.06)),
     ("int8", "int8"): Strip(256, 24, 0.8, 1.04),
 }

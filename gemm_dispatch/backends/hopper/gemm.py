@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ _FEW_ROWS = 16
 
 class HopperGemm(NativeGemm[Variant]):
     formats = tiles.FORMATS
+    revisions: Mapping[str | None, int] = {"int4": 2, "mxfp4": 2}
     names = frozenset(variant.name for variant, _ in tiles.LISTED if not variant.is_copied)
 
     def limits(self, problem: Problem) -> list[str]:

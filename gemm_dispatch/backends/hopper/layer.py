@@ -25,9 +25,9 @@ from gemm_dispatch.backends.native.shapes import native_activation, native_shape
 from gemm_dispatch.backends.steps.compiled import CompiledSteps
 from gemm_dispatch.backends.steps.protocol import Order, Steps
 from gemm_dispatch.backends.steps.quantize import empty_rows, quantize_rows
-from gemm_dispatch.formats import FORMATS, contiguous_rows, kernels_format
+from gemm_dispatch.formats import FORMATS, activation_format, contiguous_rows, kernels_format
 from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
-from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Array, Scaled
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Array, Problem, Scaled
 
 _DIRECT_FIRSTS, _DIRECT_SECONDS = (
     tiles.variants(PLAIN, "kPairs"),
@@ -53,7 +53,7 @@ class Sorted(SortingFamily):
         return _first_variants(problem), self.gemm.variants(chunks.layer_gemms(problem)[1])
 
     def halves_us(self, problem: LayerProblem) -> tuple[Estimates, Estimates, float]:
-        (first, second), count = chunks.layer_gemms(problem), chunks.chunk_count(problem)
+        (first, second), count = _gemms(problem), chunks.chunk_count(problem)
         quantizing_us = chunks.quantizing_us(problem, second)
         tokens_us = chunks.quantizing_us(problem, first) / problem.top_k
         firsts = {
@@ -66,7 +66,13 @@ class Sorted(SortingFamily):
 
     def join(self, problem: LayerProblem, first: str, second: str) -> Kernel:
         variant = _first_variants(problem)[first]
-        steps = CompiledSteps(chunks.chunk_of(problem), gathers=variant.is_copied, activates=False)
+        steps = CompiledSteps(
+            chunks.chunk_of(problem),
+            gathers=variant.is_copied,
+            activates=False,
+            counts_valid=bool(activation_format(problem.w2.format))
+            and not _quantizes(problem, variant),
+        )
         return self.around(problem, steps, _activating_gemm(problem, variant, steps), second)
 
 
@@ -96,6 +102,13 @@ class Direct(DirectFamily):
         return kernels().plan_hopper_weighted_sum(
             shape, choices, native_variant(_DIRECT_SECONDS[name])
         )
+
+
+def _gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
+    """No kernel activates after the first, so nothing needs the rows of invalid pairs."""
+    first, second = chunks.layer_gemms(problem)
+    assert first.counts
+    return first.but(counts=first.counts._replace(zeroes_tail=False)), second
 
 
 def _fusing_limits(problem: LayerProblem) -> list[str]:
@@ -159,7 +172,7 @@ def _weighted_sum_us(problem: LayerProblem, variant: Variant) -> float:
 
 def _first_shape(problem: LayerProblem, variant: Variant) -> Any:
     """Unless they are copied, its `x` is the tokens themselves. Its `out` is the activations."""
-    (first, second), x = chunks.layer_gemms(problem), problem.x
+    (first, second), x = _gemms(problem), problem.x
     if variant.is_copied:
         x = first.x
     elif x.format != first.x.format:
@@ -200,7 +213,7 @@ def _activating_gemm(problem: LayerProblem, variant: Variant, steps: Steps) -> F
         row_weights = address(order.row_weights) if problem.weighs_inputs else 0
         launch(*arrays, address(call.w13_bias), order.counts.data_ptr(), row_tokens, row_weights)
         if out_format and isinstance(activated, Tensor):
-            return quantize_rows(activated, out_format)
+            return quantize_rows(activated, out_format, order.valid)
         return activated
 
     return run

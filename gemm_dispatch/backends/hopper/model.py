@@ -9,9 +9,16 @@ from gemm_dispatch.backends.hopper.fp32_scales import narrowing_us
 from gemm_dispatch.backends.hopper.tiles import MAINLOOPS, Variant
 from gemm_dispatch.problem import Problem
 
-# Fitted to an H100, for one multiprocessor.
+# For one multiprocessor. Fitted to an H100, and those of widening to an H200.
 _US_PER_FLOP = 1.4e-7
-_US_PER_WIDENED = 1.6e-5
+_US_PER_WIDENED = 1.3e-5
+_WIDENING = {16: 1.0, 48: 1.15, 64: 1.3}
+"""By a tile's rows, how long that takes with four consumers. Short stages cost more."""
+_TWO_CONSUMERS = 1.7
+_SHORT_BATCHES = 1.2
+"""How much longer multiplying takes with four."""
+_UNEVEN = 1.05
+"""Dealt in turn, the last tiles may fall to both blocks of one multiprocessor."""
 _US_PER_FP8_BLOCK = 0.25
 """In a tall tile, where reading the scales competes with the tensor cores for shared memory."""
 _US_PER_SECOND_SLAB = 0.1
@@ -59,7 +66,10 @@ def estimate_us(problem: Problem, variant: Variant, *, gathers: bool = False) ->
     col_tiles = max(math.ceil(problem.n / (variant.cols * variant.multicast)), 1)
     # A cluster must fit in one part of the chip, so larger ones leave multiprocessors over.
     blocks = problem.device.multiprocessors * (0.91 if cluster > 2 else 1)
-    waves = row_tiles * col_tiles * cluster / blocks
+    waves = row_tiles * col_tiles * cluster / blocks / variant.resident
+    if variant.resident > 1:
+        sharing = variant.resident * (1 if variant.on_demand else _UNEVEN)
+        tile_us *= sharing if waves * variant.resident > 1 else _TWO_CONSUMERS
 
     slowdown = _STREAMING.get((variant.rows, variant.cols), 1.005)
     memory_us = cost.memory_us(problem)
@@ -91,8 +101,10 @@ def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
     flops_us = (
         2 * depth * padded * variant.cols * _US_PER_FLOP * MAINLOOPS[variant.mainloop].flop_cost
     )
-    if MAINLOOPS[variant.mainloop].widens:
-        flops_us = cost.overlapped(flops_us, depth * variant.cols * _US_PER_WIDENED)
+    widened = depth * variant.cols * MAINLOOPS[variant.mainloop].widening_cost
+    if variant.crew > 2:
+        flops_us *= _SHORT_BATCHES
+    flops_us += widened * _US_PER_WIDENED * _widening(variant)
     if variant.mainloop == "kFp8" and variant.rows > 64:
         flops_us += depth / 128 * _US_PER_FP8_BLOCK * min(padded / 64, 1)
     if variant.mainloop == "kRowFp8" and variant.cols > 128:
@@ -100,3 +112,7 @@ def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
     multiplying_us = flops_us + loaded * _US_PER_HIDDEN_BYTE
     finishing_us = 2 * rows * variant.cols * _US_PER_STORED_BYTE + _SPLIT_US * (variant.k_split - 1)
     return _TILE_US + max(multiplying_us, loaded * _US_PER_LOADED_BYTE) + finishing_us
+
+
+def _widening(variant: Variant) -> float:
+    return _WIDENING.get(variant.rows, 1.3) if variant.crew > 2 else _TWO_CONSUMERS

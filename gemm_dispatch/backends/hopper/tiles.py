@@ -15,8 +15,9 @@ from gemm_dispatch.backends.native.extension import kernels
 class Mainloop(NamedTuple):
     formats: Collection[FormatPair]
     flop_cost: float
-    """Against 16-bit operands."""
-    widens: bool = False
+    """Against 16-bit operands, and less what widening hides."""
+    widening_cost: float = 0
+    """Of each weight, against `int4`'s."""
     suffix: str = ""
     """Of its variants' names. A second mainloop for the same formats needs one."""
 
@@ -27,9 +28,9 @@ MAINLOOPS = {
     "kWideFp8": Mainloop(FP8, 0.56, suffix="_wide"),
     "kRowFp8": Mainloop([("fp8", "fp8")], 0.6),
     "kInt8": Mainloop([("int8", "int8")], 0.5),
-    "kNibble": Mainloop([("int4", None), ("mxfp4", None), ("nvfp4", None)], 1.05, widens=True),
-    "kZeroPoint": Mainloop([("int4_zp", None)], 1.05, widens=True),
-    "kNibbleFp8": Mainloop(NIBBLES_FP8, 0.6, widens=True),
+    "kNibble": Mainloop([("int4", None), ("mxfp4", None), ("nvfp4", None)], 0.5, 1),
+    "kZeroPoint": Mainloop([("int4_zp", None)], 0.5, 1.08),
+    "kNibbleFp8": Mainloop(NIBBLES_FP8, 0.18, 1.3),
 }
 
 
@@ -37,6 +38,8 @@ class Variant(NamedTuple):
     mainloop: str
     rows: int
     cols: int
+    crew: int
+    """The consumers on a multiprocessor."""
     multicast: int = 1
     k_split: int = 1
     on_demand: bool = False
@@ -55,6 +58,11 @@ class Variant(NamedTuple):
         """Of a cluster."""
         return self.multicast * self.k_split
 
+    @property
+    def resident(self) -> int:
+        """The blocks on a multiprocessor."""
+        return -(-self.crew * _SLAB // max(self.cols, _SLAB))
+
 
 _WAYS: dict[str, dict[str, Any]] = {
     "kNoOther": {},
@@ -64,16 +72,19 @@ _WAYS: dict[str, dict[str, Any]] = {
     "kSplit4": {"k_split": 4},
 }
 _COPIED = {"kCopied"}
-_LINE = re.compile(r"^TILE\((\w+), *(\d+), *(\d+),[\d, ]+([\w |]+), *([\w |]+)\)", re.MULTILINE)
+_SLAB = 64
+_LINE = re.compile(
+    r"^TILE\((\w+), *(\d+), *(\d+),[\d, ]+(\d), *([\w |]+), *([\w |]+)\)", re.MULTILINE
+)
 
 
 def listed(text: str) -> list[tuple[Variant, set[str]]]:
     """Each variant, and its uses."""
     found = []
-    for mainloop, rows, cols, given, ways in _LINE.findall(text):
+    for mainloop, rows, cols, crew, given, ways in _LINE.findall(text):
         uses = set(re.findall(r"\w+", given))
         for way in ({}, *(_WAYS[name] for name in re.findall(r"\w+", ways))):
-            variant = Variant(mainloop, int(rows), int(cols), **way)
+            variant = Variant(mainloop, int(rows), int(cols), int(crew), **way)
             found += [(variant, uses - _COPIED), (variant._replace(is_copied=True), uses & _COPIED)]
     return [(variant, uses) for variant, uses in found if uses]
 
@@ -97,6 +108,5 @@ def variants(
 
 @functools.cache
 def native_variant(variant: Variant) -> Any:
-    return kernels().HopperVariant(
-        getattr(kernels().HopperMainloop, variant.mainloop), *variant[1:]
-    )
+    mainloop, rows, cols, _, *ways = variant
+    return kernels().HopperVariant(getattr(kernels().HopperMainloop, mainloop), rows, cols, *ways)

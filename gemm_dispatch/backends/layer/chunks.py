@@ -41,21 +41,24 @@ def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
 
 
 def _gemms(problem: LayerProblem, rows: int) -> tuple[Problem, Problem]:
-    def gemm(n: int, k: int, w: Operand, bias: Operand | None, weighs_rows: bool) -> Problem:
+    def gemm(n: int, k: int, w: Operand, bias: Operand | None, is_second: bool) -> Problem:
         x = contiguous_rows(rows, k, problem.dtype, activation_format(w.format))
         out = contiguous_rows(rows, n, problem.dtype)
-        options = Counts(), problem.batch_invariant, weighs_rows
+        weighs_rows = is_second and problem.weighs_products
+        is_settled = is_second and problem.multiplies
+        counts = Counts(are_settled=is_settled, zeroes_tail=not is_second, share=problem.own_share)
+        options = counts, problem.batch_invariant, weighs_rows
         sizes = problem.experts, rows, n, k
         return Problem(problem.device, problem.dtype, *sizes, x, w, out, bias, *options)
 
-    hidden, inner, weighs = problem.hidden, problem.intermediate, problem.weighs_products
+    hidden, inner = problem.hidden, problem.intermediate
     return (
         gemm(problem.projected, hidden, problem.w13, problem.w13_bias, False),
-        gemm(hidden, inner, problem.w2, problem.w2_bias, weighs),
+        gemm(hidden, inner, problem.w2, problem.w2_bias, True),
     )
 
 
-def streaming_us(problem: LayerProblem, launches: int, elements: int) -> float:
+def streaming_us(problem: LayerProblem, launches: int, elements: float) -> float:
     """The time for steps that only move `elements`, with `launches` kernels for each chunk."""
     bytes_per_us = cost.dram_bytes_per_us(problem.device) or _CPU_BYTES_PER_US
     moving_us = elements * problem.dtype.itemsize / bytes_per_us
@@ -79,4 +82,5 @@ def gathering_us(problem: LayerProblem) -> float:
 def sort_and_combine_us(problem: LayerProblem) -> float:
     """For all the chunks."""
     launches = 2 if problem.rows <= CompiledSteps.ONE_LAUNCH_PAIRS else 3
-    return streaming_us(problem, launches, (problem.rows + problem.tokens) * problem.hidden)
+    rows = problem.own_share * problem.rows + problem.tokens
+    return streaming_us(problem, launches, rows * problem.hidden)

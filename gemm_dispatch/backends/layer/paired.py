@@ -13,7 +13,7 @@ from gemm_dispatch.backends.layer.chunks import layer_gemms
 from gemm_dispatch.backends.native.launch import on_card
 from gemm_dispatch.layer_problem import LayerProblem
 
-_PLAUSIBLE_HALVES = 2
+_PLAUSIBLE_HALVES = 3
 
 Estimates = dict[str, float]
 

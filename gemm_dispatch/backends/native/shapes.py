@@ -42,6 +42,8 @@ def native_shape(problem: Problem, *, streams_weights: bool | None = None) -> An
         native_quantization(problem.x.quantization),
         native_quantization(problem.w.quantization),
         cost.streams_weights(problem) if streams_weights is None else streams_weights,
+        counts.are_settled,
+        counts.zeroes_tail,
     )
 
 

@@ -27,7 +27,12 @@ class CompiledSteps:
     ONE_LAUNCH_PAIRS = 2048
 
     def __init__(
-        self, problem: LayerProblem, *, gathers: bool = True, activates: bool = True
+        self,
+        problem: LayerProblem,
+        *,
+        gathers: bool = True,
+        activates: bool = True,
+        counts_valid: bool = False,
     ) -> None:
         card, rows, hidden = problem.device.handle.index, problem.rows, problem.hidden
         self._stream = functools.partial(torch._C._cuda_getCurrentRawStream, card)
@@ -35,6 +40,7 @@ class CompiledSteps:
             torch.empty, dtype=torch.int32, device=problem.device.handle
         )
         self._weighs = problem.weighs_products or problem.weighs_inputs
+        self._counts_valid = counts_valid
         self._experts, self._rows, self._hidden = problem.experts, rows, hidden
         module, choices, dtype = kernels(), native_choices(problem), native_dtype(problem.dtype)
         self._scratch_size = module.sort_scratch_bytes(choices) // torch.int32.itemsize
@@ -54,6 +60,7 @@ class CompiledSteps:
         counts = self._indices(self._experts)
         row_tokens, pair_rows = self._indices(self._rows), self._indices(self._rows)
         row_weights = self._indices(self._rows, dtype=torch.float32) if self._weighs else None
+        valid = self._indices(1) if self._counts_valid else None
         scratch = self._indices(self._scratch_size) if self._scratch_size else None
         self._sort(
             self._stream(),
@@ -64,9 +71,10 @@ class CompiledSteps:
             row_tokens.data_ptr(),
             pair_rows.data_ptr(),
             address(row_weights),
+            address(valid),
             address(scratch),
         )
-        return Order(counts, row_tokens, pair_rows, row_weights)
+        return Order(counts, row_tokens, pair_rows, row_weights, valid)
 
     def gather(self, hidden: Tensor, row_tokens: Tensor, weights: Tensor | None) -> Tensor:
         gathered = hidden.new_empty(size=(self._rows, self._hidden))

@@ -18,6 +18,8 @@ class Order(NamedTuple):
     """-1 for an invalid pair."""
     row_weights: Tensor | None
     """In fp32, if a GEMM or the gather applies the routing weights."""
+    valid: Tensor | None = None
+    """`[1]`: how many of the pairs are, if a later step is to skip the others."""
 
 
 class Steps(Protocol):

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from gemm_dispatch import Activation, available_backends, settings
-from gemm_dispatch.formats import FORMATS
+from gemm_dispatch import Activation, available_backends
 from gemm_dispatch.integrations.engines.schemes import Scheme, Unsupported
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES
 
@@ -49,7 +48,3 @@ def require_kernels(scheme: Scheme, dtype: torch.dtype, hidden: int, inner: int)
         raise Unsupported(f"our tuned kernels take no intermediate size of {inner} in this format")
     if not has_tuned_kernels():
         raise Unsupported("we have no tuned kernels here; see `python -m gemm_dispatch`")
-    if scheme.format and FORMATS[scheme.format].is_untried and not settings.process_backend():
-        raise Unsupported(
-            f"our kernels for {scheme.format} are untested, and need GEMM_DISPATCH_BACKEND=hopper"
-        )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch import settings
-from gemm_dispatch.formats import FORMATS, with_inputs
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.formats.nibbles import nibbles_of
 from gemm_dispatch.quant.config import QuantizationConfig, WeightFormat
 
@@ -55,11 +55,9 @@ def read(method: Any, readers: Readers, package: str) -> Scheme:
 
 
 def _with_chosen_inputs(scheme: Scheme) -> Scheme:
-    if (chosen := settings.engine_input_format().lower()) not in ("", "fp8"):
-        raise ValueError(f"GEMM_DISPATCH_INPUT_FORMAT must be fp8 or unset, got {chosen!r}")
-    if scheme.weights and (name := with_inputs(scheme.weights.name, chosen)):
-        return scheme._replace(weights=scheme.weights._replace(name=name))
-    return scheme
+    if (chosen := settings.engine_input_format().lower()) not in ("", "fp8", "plain"):
+        raise ValueError(f"GEMM_DISPATCH_INPUT_FORMAT must be fp8, plain or unset, got {chosen!r}")
+    return scheme._replace(weights=scheme.weights and scheme.weights.with_inputs(chosen))
 
 
 def fp8(block: list[int] | None, activation_scheme: str, model: Any) -> Scheme:
@@ -70,8 +68,11 @@ def fp8(block: list[int] | None, activation_scheme: str, model: Any) -> Scheme:
     return Scheme(weights, ("weight", "weight_scale_inv" if block else "weight_scale"))
 
 
-def mxfp4(values: str = "weight") -> Scheme:
-    return Scheme(_format(quant_method="mxfp4"), (values, "weight_scale"))
+def mxfp4(values: str = "weight", *, is_deepseeks: bool = False) -> Scheme:
+    weights = _format(quant_method="mxfp4")
+    if is_deepseeks:  # whose checkpoints ask for FP8 activations
+        weights = weights._replace(inputs="dynamic").with_inputs("fp8")
+    return Scheme(weights, (values, "weight_scale"))
 
 
 def modelopt(algorithm: str, group_size: int | None = None) -> Scheme:
@@ -87,8 +88,9 @@ def compressed(weights: Any, inputs: Any, is_transposed: bool = False) -> Scheme
     if found.name == "nvfp4":
         scheme = _of(found, "weight_packed", "weight_scale", "weight_global_scale")
         return scheme._replace(as_published=lambda *parts: (*parts[:2], 1 / parts[2]))
-    if bool(inputs) != bool(FORMATS[found.name].input_format) or inputs.get("symmetric") is False:
-        raise Unsupported(f"we run {found.name} with other activations")
+    published = FORMATS[FORMATS[found.name].published_name]
+    if bool(inputs) != bool(published.input_format) or inputs.get("symmetric") is False:
+        raise Unsupported(f"we run {published.name} with other activations")
     if inputs:
         return Scheme(found)
     scheme = _of(found, "weight_packed", "weight_scale", "weight_zero_point")

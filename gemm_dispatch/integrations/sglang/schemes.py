@@ -26,7 +26,8 @@ def _fp8(method: Any) -> Scheme:
     if method.is_fp4_expert:
         if method.dequant_fp4_to_fp8:
             raise Unsupported("SGLANG_DSV4_FP4_DEQUANT asks for FP8")
-        return Scheme(schemes.mxfp4().weights, ("weight", "weight_scale_inv"), _from_powers)
+        weights = schemes.mxfp4(is_deepseeks=True).weights
+        return Scheme(weights, ("weight", "weight_scale_inv"), _from_powers)
     model = get_server_args().get_model_config().hf_config
     return schemes.fp8(method.weight_block_size, config.activation_scheme, model)
 

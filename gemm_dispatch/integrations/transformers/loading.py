@@ -47,7 +47,8 @@ def load_model(
     Args:
         name_or_folder: a Hub id, or a folder with a `config.json`.
         format: quantises plain experts as they load; with `group_size`, as for `quantize`.
-        input_format: "fp8" gives `int4` and `mxfp4` experts FP8 activations, published ones too.
+        input_format: "fp8" gives `int4` and `mxfp4` experts FP8 activations, published ones too,
+            and "plain" takes them from a checkpoint that asks for them.
         model_class: such as `AutoModelForCausalLM`; by default the one that the config names.
         **kwargs: for `from_pretrained`.
     """

@@ -45,7 +45,8 @@ def _modelopt(method: Any) -> Scheme:
 def _mxfp4(method: Any, values: str = "weight") -> Scheme:
     if getattr(method, "activation_key", None) is not None:
         raise Unsupported("we run MXFP4 only with plain activations")
-    return schemes.mxfp4(values)
+    model = get_current_vllm_config().model_config.hf_text_config
+    return schemes.mxfp4(values, is_deepseeks=getattr(model, "expert_dtype", None) == "fp4")
 
 
 def _gpt_oss(method: Any) -> Scheme:

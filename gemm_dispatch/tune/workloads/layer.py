@@ -137,7 +137,7 @@ class LayerWorkload(Workload):
     key: LayerKey
     solves = LayerProblem
     # It has a candidate for each pair of GEMM kernels, and each lap is two GEMMs long.
-    rounds, most_candidates = 3, 8
+    rounds, most_candidates = 3, 12
 
     @staticmethod
     def key_from(op: str, **fields: Any) -> LayerKey:

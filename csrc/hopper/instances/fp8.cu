@@ -2,6 +2,6 @@
 
 namespace gemm_dispatch::hopper {
 
-template struct QuantizedKernels<DType::kFloat16, Format::kFp8Block>;
+template struct QuantizedKernels<Format::kFp8>;
 
 }  // namespace gemm_dispatch::hopper

@@ -2,6 +2,6 @@
 
 namespace gemm_dispatch::hopper {
 
-template struct QuantizedKernels<DType::kFloat16, Format::kFp8>;
+template struct QuantizedKernels<Format::kFp8Block>;
 
 }  // namespace gemm_dispatch::hopper

@@ -2,6 +2,6 @@
 
 namespace gemm_dispatch::hopper {
 
-template struct QuantizedKernels<DType::kBFloat16, Format::kFp8Block>;
+template struct QuantizedKernels<Format::kInt8>;
 
 }  // namespace gemm_dispatch::hopper

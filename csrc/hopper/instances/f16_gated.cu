@@ -1,7 +1,0 @@
-#include "hopper/instances/activated.cuh"
-
-namespace gemm_dispatch::hopper {
-
-template struct ActivatedKernels<DType::kFloat16, W13::kGatedNK>;
-
-}  // namespace gemm_dispatch::hopper

@@ -1,7 +1,0 @@
-#include "hopper/instances/quantized.cuh"
-
-namespace gemm_dispatch::hopper {
-
-template struct QuantizedKernels<DType::kFloat16, Format::kInt8>;
-
-}  // namespace gemm_dispatch::hopper
