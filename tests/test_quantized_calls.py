@@ -17,7 +17,6 @@ from harness import (
     quantized_layer,
 )
 from harness.compiling import compiled, fresh_compiler  # noqa: F401
-from harness.formats import W4A8_FORMATS
 from harness.ordering import SYNCING, SlowCopy, check_back_to_back, returns_while_the_stream_is_busy
 from harness.quantized import BYTE_FORMATS, with_parts
 from harness.reference import assert_equal
@@ -331,7 +330,7 @@ def test_the_tuned_kernels_take_the_usual_calls(cuda, op, format, rows):
         pytest.skip("needs the hopper backend")
     told = case_of(op, cuda, format, rows).explain()
     takers = {name for name, text in told.backends.items() if not text.startswith("refuses")}
-    assert takers == {"hopper", "hgemm", "torch", *["gemv"] * (format not in W4A8_FORMATS)}, told
+    assert takers == {"hopper", "gemv", "hgemm", "torch"}, told
     assert told.backend in ("hopper", "gemv"), told
 
 
