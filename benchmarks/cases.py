@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -39,6 +41,10 @@ PERMUTE102_SHAPE = (25, 2048, 100, 256)
 PRENORM_ROWS, PRENORM_N, PRENORM_DEPTHS = (13, 137, 4096, 8192), 24, (7168, 28672)
 MASKED_EXPERTS, MASKED_ROWS, MASKED_CAPACITY = (8, 32), (8, 32, 64, 128, 256), 1024
 STORED_KN = "b [K, N]"
+ONE_RANK, IDENTICAL = "expert-parallel", "identical"
+"""Routings: uniform over all the ranks' experts, and the same choices for every token."""
+RANKS = 32
+UNEVEN_ROWS = {ONE_RANK: ("deepseek-v3", 4096), IDENTICAL: ("qwen3-30b", 256)}
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Case:
     A layer has no projection either, and `n` and `k` are its intermediate and hidden sizes.
     A `masked` row's `tokens` is the mean of an expert's valid rows, and `top_k` its experts.
     A `new-size` row is a layer whose projection names an op, and `tokens` bounds its sizes.
+    Under `ONE_RANK`, `groups` counts only that rank's experts.
     An `int8` row has `STORED_KN` in place of a projection if its `b` is.
     """
 
@@ -70,7 +77,7 @@ class Case:
 
     @property
     def is_layer(self) -> bool:
-        return self.suite in ("layer", "quantized-layer")
+        return self.suite in ("layer", "quantized-layer", "uneven")
 
     @property
     def is_yardstick(self) -> bool:
@@ -90,7 +97,9 @@ class Case:
     def key(self) -> AnyKey:
         if self.is_layer:
             sizes = self.groups, self.top_k, self.k, self.n
-            return LayerKey(self.dtype, *sizes, w13_scheme=self.format, w2_scheme=self.format)
+            key = LayerKey(self.dtype, *sizes, w13_scheme=self.format, w2_scheme=self.format)
+            is_mapped = self.routing == ONE_RANK
+            return replace(key, map_size=MODELS[self.model].experts) if is_mapped else key
         if self.suite == "prenorm":
             return Key(PRENORM_OP, "float32", self.groups, self.n, self.k)
         is_stored_kn = self.suite in ("dense", "permute102") or self.projection == STORED_KN
@@ -205,6 +214,20 @@ def _quantized_layer(subset: Subset) -> list[Heat]:
     ]
 
 
+def _uneven(subset: Subset) -> list[Heat]:
+    heats: list[Heat] = []
+    for routing, (usual_model, usual_tokens) in UNEVEN_ROWS.items():
+        for name, tokens, format in itertools.product(
+            subset.models or [usual_model],
+            subset.tokens or [usual_tokens],
+            ("", *(subset.formats or ["fp8_block"])),
+        ):
+            case = subset.case("uneven", MODELS[name], "", tokens)
+            own = math.ceil(case.groups / RANKS) if routing == ONE_RANK else case.groups
+            heats.append((replace(case, routing=routing, groups=own, format=format),))
+    return heats
+
+
 def _int8(subset: Subset) -> list[Heat]:
     def case(op: str, dtype: str, shape: tuple[int, int, int], stored: str = "") -> Case:
         m, n, k = shape
@@ -276,6 +299,7 @@ SUITES: dict[str, Callable[[Subset], list[Heat]]] = {
     "fp8": _fp8,
     "masked": _masked,
     "quantized-layer": _quantized_layer,
+    "uneven": _uneven,
     "int8": _int8,
     "dense": _dense,
     "permute102": _permute102,

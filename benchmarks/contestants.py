@@ -97,10 +97,13 @@ def installed_layer(case: Case, first: LayerOperands) -> list[Entry]:
     def arguments(call: LayerOperands) -> tuple[Any, ...]:
         return call.x, call.w13, call.w2, call.topk_weights, call.topk_ids
 
-    def bind(call: LayerOperands) -> Bound:
-        return Bound(functools.partial(gemm_dispatch.fused_moe, *arguments(call), out=call.out))
+    def keywords(call: LayerOperands) -> dict[str, Any]:
+        return {"expert_map": call.expert_map, "out": call.out}
 
-    return chosen(bind, gemm_dispatch.fused_moe, *arguments(first), out=first.out)
+    def bind(call: LayerOperands) -> Bound:
+        return Bound(functools.partial(gemm_dispatch.fused_moe, *arguments(call), **keywords(call)))
+
+    return chosen(bind, gemm_dispatch.fused_moe, *arguments(first), **keywords(first))
 
 
 def invariant_layer(case: Case, first: LayerOperands) -> list[Entry]:

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gemm_dispatch.problem import Problem
 from gemm_dispatch.tune.workloads.base import Operands
 
 
@@ -23,8 +24,14 @@ PEAKS = {"NVIDIA H100 80GB HBM3": Peak(3.35, 790), "NVIDIA H200": Peak(4.8, 790)
 
 def floor_us(calls: Sequence[Operands], peak: Peak) -> float:
     """The mean over `calls` of the longer of moving each byte once and doing each FLOP."""
-    flops = sum(2 * g.total_rows * g.n * g.k / (2 if g.x.format else 1) for g in calls[0].gemms())
+    flops = sum(map(_flops, calls[0].gemms()))
     # What lies between a layer's GEMMs need not reach memory.
     moved = (call.weight_bytes_read() + call.x.nbytes + call.out.nbytes for call in calls)
     times = (max(size / peak.terabytes_per_s, flops / peak.teraflops) for size in moved)
     return statistics.fmean(times) / 1e6
+
+
+def _flops(gemm: Problem) -> float:
+    """As 16-bit ones, and without the rows of other ranks' experts."""
+    rows = gemm.total_rows * (gemm.counts.share if gemm.counts else 1)
+    return 2 * rows * gemm.n * gemm.k / (2 if gemm.x.format else 1)

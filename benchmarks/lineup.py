@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import contestants, masked, peers
-from benchmarks.cases import Case
+from benchmarks.cases import IDENTICAL, ONE_RANK, Case
 from benchmarks.entry import Entry, quantized
 from benchmarks.peers.checkpoint import share_global_scale
 from benchmarks.records import CANDIDATE, CONTESTANTS, INVARIANT, OURS, PEERS
@@ -43,6 +43,7 @@ _BY_SUITE = {
     "masked": ("deepgemm", OURS),
     "fp8": ("deepgemm", "vllm", OURS),
     "quantized-layer": (OURS,),
+    "uneven": (OURS,),
     "int8": ("torch", OURS),
     "dense": ("torch", OURS),
     "permute102": ("torch", OURS),
@@ -53,8 +54,6 @@ _BY_SUITE = {
 }
 _TORCH_BY_SUITE = {"host": contestants.plain_mm, "int8": contestants.int_mm}
 _OURS_BY_SUITE: dict[str, Contestant] = {
-    "layer": contestants.installed_layer,
-    "quantized-layer": contestants.installed_layer,
     "masked": masked.installed,
     "permute102": contestants.installed_permute102,
     "prenorm": contestants.installed_prenorm,
@@ -71,15 +70,17 @@ class Lineup:
     peers: Path | None = None
 
     def of(self, case: Case) -> dict[str, Contestant]:
+        ours: Contestant = contestants.installed_layer if case.is_layer else contestants.installed
         known: dict[str, Contestant] = {
             "loop": contestants.loop,
             "torch": _TORCH_BY_SUITE.get(case.suite, contestants.plain_torch),
             **{name: functools.partial(peers.entries, name, self.peers) for name in PEERS},
             INVARIANT: contestants.invariant_layer,
-            OURS: _OURS_BY_SUITE.get(case.suite, contestants.installed),
+            OURS: _OURS_BY_SUITE.get(case.suite, ours),
         }
         names = _BY_SUITE[case.suite]
-        if case.is_layer and not case.is_yardstick:
+        # The peers' layers are built for one rank.
+        if case.is_layer and not case.is_yardstick and case.routing != ONE_RANK:
             names = (*peers.LAYER_PEERS.get(case.format_name, ()), *names)
         entered = {name: known[name] for name in names if name in self.contestants}
         within = self.candidates or (PLAUSIBLE if case.suite == "off-grid" else None)
@@ -100,8 +101,8 @@ def calls_of(case: Case, workload: Workload) -> Sequence[Operands]:
     """The same on every run, so that a peer meets only the shapes it was warmed on."""
     if case.suite == "permute102":
         return _permuted(case, workload.device)
-    if case.suite == "quantized-layer":
-        layers = cast("LayerWorkload", workload).calls_with(_shared_ids(case, workload.device))
+    if case.suite in ("quantized-layer", "uneven"):
+        layers = cast("LayerWorkload", workload).calls_with(_shared_ids(case, workload))
         for layer in layers:
             share_global_scale(layer.w13)
             share_global_scale(layer.w2)
@@ -111,11 +112,13 @@ def calls_of(case: Case, workload: Workload) -> Sequence[Operands]:
     return _scaled_by_row(calls) if case.suite == "int8" and case.dtype != "int32" else calls
 
 
-def _shared_ids(case: Case, device: torch.device) -> Tensor:
+def _shared_ids(case: Case, workload: Workload) -> Tensor:
     """Routings that do not depend on the size of the weights, and so serve every format."""
     samples = max(MIN_ROUTINGS, -(-_SHARED_TOKENS // case.tokens))
-    sizes = case.tokens, case.groups, case.top_k
-    return sample_ids(case.routing, *sizes, samples=samples, seed=case.tokens, device=device)
+    routing = "uniform" if case.routing in (ONE_RANK, IDENTICAL) else case.routing
+    sizes = case.tokens, workload.routed_experts, case.top_k
+    ids = sample_ids(routing, *sizes, samples=samples, seed=case.tokens, device=workload.device)
+    return ids[:, :1].repeat(1, case.tokens, 1) if case.routing == IDENTICAL else ids
 
 
 def _permuted(case: Case, device: torch.device) -> list[GemmOperands]:

@@ -15,6 +15,7 @@ _TITLES = {
     "fp8": "FP8 GEMMs",
     "masked": "Masked GEMMs",
     "quantized-layer": "Quantised layers",
+    "uneven": "Uneven routing",
     "int8": "INT8 GEMMs",
     "dense": "Dense GEMMs",
     "permute102": "The permuted batched GEMM",

@@ -10,7 +10,7 @@ import torch
 from benchmarks import peers, records
 from benchmarks.__main__ import main
 from benchmarks.cases import SUITES, Subset
-from benchmarks.floor import PEAKS, floor_us
+from benchmarks.floor import PEAKS, Peak, floor_us
 from benchmarks.lineup import MIN_ROUTINGS, calls_of
 from benchmarks.records import OURS, Record
 from benchmarks.summary import rows_of
@@ -69,6 +69,29 @@ def test_the_suite_times_candidates_and_outlives_its_peers(tmp_path, capsys):
         assert row.best(OURS).variant == row.candidates[0].variant
         assert len(row.candidates) > 1 and all(record.us for record in row.candidates)
     assert "## The layer grid" in capsys.readouterr().out
+
+
+def test_the_uneven_rows():
+    rank, _, _, identical = (case for (case,) in SUITES["uneven"](Subset()))
+    assert str(rank.key) == "fused_moe bfloat16 E=8 top=8 H=7168 I=2048 map=256"
+    assert str(identical) == "qwen3-30b fp8_block at 256" and not identical.key.map_size
+
+
+@pytest.mark.parametrize(("at", "experts", "rows"), [(0, 1, 16), (2, 2, 128)])
+def test_an_uneven_floor_counts_only_the_work_of_this_rank(at, experts, rows):
+    (case,) = SUITES["uneven"](Subset(["tiny"], tokens=[64]))[at]
+    calls, weights = calls_of(case, LayerWorkload(case.key, CPU)), 3 * 256 * 128
+    assert floor_us(calls, Peak(1, 1e9)) == pytest.approx((2 * experts * weights + 65536) / 1e6)
+    assert floor_us(calls, Peak(1e9, 1)) == pytest.approx(2 * rows * weights / 1e6)
+
+
+def test_the_uneven_suite_runs_and_keeps_its_routings_apart(tmp_path, capsys):
+    path = tmp_path / "uneven.csv"
+    words = "run uneven --models tiny --tokens 9 --rounds 1 --csv"
+    assert main([*words.split(), str(path)]) == 0
+    rows = rows_of(records.read(path))
+    assert [len(row.records) for row in rows if row.us(OURS)] == [1, 1, 2, 4]
+    assert capsys.readouterr().out.count("## Uneven routing") == 2
 
 
 def test_the_two_kinds_of_peer_never_share_a_process(tmp_path, monkeypatch):

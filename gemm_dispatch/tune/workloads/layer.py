@@ -67,7 +67,8 @@ class LayerOperands(Operands):
         return [replace(gemm, rows=problem.rows, bias=None) for gemm in layer_gemms(problem)]
 
     def weight_bytes_read(self) -> int:
-        return len(self.topk_ids.unique()) * (self.w13[0].nbytes + self.w2[0].nbytes)
+        chosen = int((self.local_ids().unique() < len(self.w2)).sum())
+        return chosen * (self.w13[0].nbytes + self.w2[0].nbytes)
 
     def local_ids(self) -> Tensor:
         """The choices among these experts, with the number of experts for another rank's."""
