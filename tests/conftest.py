@@ -84,3 +84,10 @@ def device(request):
 @pytest.fixture
 def cuda():
     return torch.device("cuda")
+
+
+@pytest.fixture
+def card_to_itself(request):
+    """For a test that fills the card, or measures its memory or its time."""
+    if request.node.get_closest_marker("gpu") and os.environ.get("PYTEST_XDIST_WORKER"):
+        pytest.skip("needs the card to itself, and so a run without -n")

@@ -107,6 +107,7 @@ def small_caches(monkeypatch):
     gc.unfreeze()
 
 
+@pytest.mark.usefixtures("card_to_itself")
 def test_changing_shapes_leak_nothing(device, pytestconfig):
     assert leaks(device, pytestconfig.getoption("calls")) == {}
 

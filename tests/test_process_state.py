@@ -60,9 +60,9 @@ def run_in_a_new_process(script, *arguments):
     assert finished.returncode == 0, finished.stderr[-3000:]
 
 
+@pytest.mark.usefixtures("card_to_itself")
 @pytest.mark.parametrize("start", ["cold", "warm"])
 def test_a_call_that_finds_the_card_full_works_once_there_is_room(cuda, start):
-    """It takes all the card's memory, so run nothing beside it."""
     run_in_a_new_process(FULL_CARD, start)
 
 

@@ -118,6 +118,7 @@ def test_the_timer_interleaves_and_takes_the_median_per_call(monkeypatch):
     assert "long" in log[-60:] and "short" in log[-60:]
 
 
+@pytest.mark.usefixtures("card_to_itself")
 def test_graphs_time_the_gpu_and_eager_mode_the_host_too(cuda):
     def spin(cycles):
         time.sleep(1e-3)
