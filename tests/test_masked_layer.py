@@ -4,8 +4,9 @@ import re
 
 import pytest
 import torch
-from harness import FORMATS, make_layer, poison, quantized_layer
+from harness import FORMATS
 from harness.compiling import compiled, fresh_compiler  # noqa: F401
+from harness.masked_layer import CAPACITY, COUNTS, Buffers
 from harness.memory import poisoned_allocations
 from harness.quantized import BYTE_FORMATS
 from harness.reference import assert_equal
@@ -13,31 +14,6 @@ from torch import ones
 
 from gemm_dispatch import masked_moe, quantize_activations
 from gemm_dispatch.activations import ACTIVATIONS
-
-COUNTS, CAPACITY = [0, 150, 1, 67], 150
-
-
-class Buffers:
-    """The tokens of a layer in which each has one expert, at a weight of 1."""
-
-    def __init__(self, device, format=None, dtype=torch.bfloat16, inner=160, **options):
-        self.counts = torch.tensor(COUNTS, dtype=torch.int32, device=device)
-        ids = torch.arange(len(COUNTS)).repeat_interleave(torch.tensor(COUNTS))[:, None]
-        case = make_layer(device, ids, len(COUNTS), 272, inner, dtype, bias="row", **options)
-        case.weights.fill_(1)
-        self.case = case = quantized_layer(case, format) if format else case
-        self.valid = torch.arange(CAPACITY, device=device) < self.counts[:, None]
-        self.hidden = poison(case.hidden.new_empty(len(COUNTS), CAPACITY, 272))
-        self.hidden[self.valid] = case.hidden
-
-    def __call__(self, hidden=None, counts=None, op=masked_moe, **options):
-        case, options = self.case, self.case.kwargs | options
-        del options["expert_map"]
-        counts = self.counts if counts is None else counts
-        return op(self.hidden if hidden is None else hidden, case.w13, case.w2, counts, **options)
-
-    def check(self, result):
-        self.case.check(result[self.valid])
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

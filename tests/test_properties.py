@@ -1,5 +1,6 @@
 """Random calls. The examples are the same on every run."""
 
+import functools
 import itertools
 
 import pytest
@@ -9,22 +10,30 @@ from harness import (
     OPS,
     check_every_kernel,
     choose,
+    every_kernel,
     int_case,
     make_case,
     make_layer,
     make_masked,
     make_prenorm,
+    poisoned_allocations,
     quantized,
     quantized_layer,
+    routes,
 )
 from harness.examples import seeded
 from harness.layer_reference import RECORDS
+from harness.masked_layer import Buffers
 from harness.memory import LAYOUTS
+from harness.permuted import permuted
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from gemm_dispatch import permute102_baddbmm_permute102 as permute102
+from gemm_dispatch import route
 from gemm_dispatch.activations import ACTIVATIONS
 from gemm_dispatch.ops.checks import require_no_overlap
+from gemm_dispatch.ops.dense import permute102_problem
 
 quick = settings(
     seeded,
@@ -38,6 +47,8 @@ halves = st.sampled_from([torch.bfloat16, torch.float16])
 floats = st.sampled_from([torch.bfloat16, torch.float16] * 3 + [torch.float32])
 counts = st.lists(st.integers(0, 9) | st.integers(0, 150), min_size=1, max_size=6)
 seeds = st.integers(0, 2**31)
+formats = st.none() | st.sampled_from(FORMATS)
+activations = st.sampled_from([*ACTIVATIONS, *RECORDS])
 
 
 def draw_layouts(draw):
@@ -93,7 +104,7 @@ def draw_quantized_gemm(draw, device, layout):
 
 
 def draw_masked_gemm(draw, device, layout):
-    rows, format = draw(counts), draw(st.sampled_from([None, "fp8_block"]))
+    rows, format = draw(counts), draw(formats)
     case = make_masked(
         device,
         rows,
@@ -129,20 +140,74 @@ def draw_layer(draw, device, layout):
     top_k, skew = draw(st.integers(1, min(experts, 4))), draw(st.sampled_from([0, 2]))
     # Two of the ids, -1 and `experts`, are no expert's.
     ids = choose(tokens, top_k, experts + 2, skew=skew, seed=draw(seeds)) - 1
-    format = draw(st.none() | st.sampled_from(FORMATS))
+    format = draw(formats)
     case = make_layer(
         device,
         ids.to(draw(st.sampled_from([torch.int32, torch.int64]))),
         experts,
         *(draw(whole_sizes if format else sizes) for _ in range(2)),
         draw(halves),
-        activation=draw(st.sampled_from([*ACTIVATIONS, *RECORDS])),
+        activation=draw(activations),
         x=draw(layout),
         w=draw(layout | st.just("col_slice")),
         bias=draw(st.none() | layouts),
         routing=draw(layouts),
     ).but(weights_on_input=draw(st.booleans()))
+    if draw(st.booleans()):  # at least two of the ids are then another rank's
+        mapping = draw(st.permutations([*range(experts), -1, -1]))
+        case = case.but(expert_map=torch.tensor(mapping, dtype=case.ids.dtype, device=device))
     return quantized_layer(case, format) if format else case.poison_unused()
+
+
+def check_masked_layer(draw, device):
+    rows, format = draw(counts.filter(any)), draw(formats)
+    buffers = Buffers(
+        device,
+        format,
+        draw(halves),
+        counts=rows,
+        capacity=max(rows) + draw(st.integers(0, 20)),
+        hidden=draw(whole_sizes if format else sizes),
+        inner=draw(whole_sizes if format else sizes),
+        bias=draw(st.none() | layouts),
+        activation=draw(activations),
+        w=draw(layouts),
+    )
+    with poisoned_allocations():
+        buffers.check(buffers(expected_rows=draw(st.none() | st.integers(0, 1000))))
+
+
+def check_permuted_gemm(draw, device):
+    m, n, k = (draw(sizes) for _ in range(3))
+    case, arguments = permuted(device, m, draw(st.integers(1, 6)), n, k, draw(halves))
+    problem = permute102_problem(*arguments)
+    for kernel in every_kernel(problem, seed=str(problem)):
+        with kernel, poisoned_allocations():
+            case.check(permute102(*arguments).transpose(0, 1))
+
+
+def check_route(draw, device):
+    groups, size = draw(st.integers(1, 8)), draw(st.integers(2, 40))
+    options = {
+        "scoring": draw(st.sampled_from(list(routes.SCORES))),
+        "renormalize": draw(st.booleans()),
+        "groups": groups,
+        "top_groups": draw(st.integers(1, groups)),
+    }
+    top_k = draw(st.integers(1, min(options["top_groups"] * size, 12)))
+    generator = torch.Generator().manual_seed(draw(seeds))
+    bias, *rows = torch.randn(draw(st.integers(2, 20)), groups * size, generator=generator)
+    logits = torch.stack(rows).to(device, draw(floats))
+    bias = bias.to(device) / 4 if draw(st.booleans()) else None
+    result = route(logits, top_k, correction_bias=bias, **options)
+    routes.assert_routes(result, logits, top_k, bias, options)
+
+
+def check_on_a_random_kernel(draw_case, draw, device):
+    layout = draw_layouts(draw)
+    case, out = draw_case(draw, device, layout), draw(layout)
+    # Seeded by the problem, since hypothesis's own integers favour a few values.
+    check_every_kernel(case, out=out, seed=str(case.problem()))
 
 
 @pytest.mark.parametrize("draw_case", [draw_gemm, draw_masked_gemm, draw_prenorm_gemm])
@@ -156,15 +221,14 @@ def test_random_gemms_on_every_kernel(device, draw_case, data):
 def test_random_calls_on_random_kernels(device, pytestconfig):
     kinds = [draw_gemm, draw_gemm, draw_quantized_gemm, draw_integer_gemm, draw_layer]
     kinds += [draw_masked_gemm, draw_prenorm_gemm]
+    checks = [functools.partial(check_on_a_random_kernel, kind) for kind in kinds]
+    checks += [check_masked_layer, check_permuted_gemm, check_route]
     cases, turns = pytestconfig.getoption("cases"), itertools.count()
 
     @settings(quick, max_examples=cases)
-    @given(st.sampled_from(kinds), st.data())
-    def check(draw_case, data):
-        layout = draw_layouts(data.draw)
-        case, out = draw_case(data.draw, device, layout), data.draw(layout)
-        # Seeded by the problem, since hypothesis's own integers favour a few values.
-        check_every_kernel(case, out=out, seed=str(case.problem()))
+    @given(st.sampled_from(checks), st.data())
+    def check(check_one, data):
+        check_one(data.draw, device)
         next(turns)
 
     check()
