@@ -53,8 +53,6 @@ class Record:
 _CASE_FIELDS = dataclasses.fields(Case)
 _OWN_FIELDS = dataclasses.fields(Record)[1:]
 _COLUMNS = [field.name for field in (*_CASE_FIELDS, *_OWN_FIELDS)]
-_PLAIN_COLUMNS = [name for name in _COLUMNS if name != "format"]
-"""Those of a file from a version without formats, which can still be read."""
 _PARSERS: dict[object, Callable[[str], Any]] = {
     "str": str,
     "int": int,
@@ -81,17 +79,17 @@ def append(path: Path, records: Iterable[Record]) -> None:
 def read(path: Path) -> list[Record]:
     with path.open(newline="", encoding="utf-8") as file:
         lines = csv.reader(file)
-        if (heading := next(lines, [])) not in (_COLUMNS, _PLAIN_COLUMNS):
+        if next(lines, []) != _COLUMNS:
             raise ValueError(f"{path} is not a benchmark's CSV: expected {', '.join(_COLUMNS)}")
         try:
-            return [_parse(line, heading) for line in lines if line]
+            return [_parse(line) for line in lines if line]
         except ValueError as error:
             raise ValueError(f"{path}, line {lines.line_num}: {error}") from None
 
 
-def _parse(line: list[str], heading: list[str]) -> Record:
-    if len(line) != len(heading):
-        raise ValueError(f"expected {len(heading)} columns, got {len(line)}")
-    cells = dict(zip(heading, line, strict=True))
-    values = [_PARSERS[f.type](cells.get(f.name, "")) for f in (*_CASE_FIELDS, *_OWN_FIELDS)]
+def _parse(line: list[str]) -> Record:
+    if len(line) != len(_COLUMNS):
+        raise ValueError(f"expected {len(_COLUMNS)} columns, got {len(line)}")
+    cells = zip((*_CASE_FIELDS, *_OWN_FIELDS), line, strict=True)
+    values = [_PARSERS[field.type](cell) for field, cell in cells]
     return Record(Case(*values[: len(_CASE_FIELDS)]), *values[len(_CASE_FIELDS) :])

@@ -106,7 +106,9 @@ def test_a_choice_does_not_depend_on_the_sizes_that_came_before(key):
     rising = [resolve(problem).candidate for problem in problems]
     forget_plans()
     assert [resolve(problem).candidate for problem in reversed(problems)] == rising[::-1]
-    assert all(map(type(rising[0]).takes, rising, problems)) and len(set(rising)) > 2
+    assert len(set(rising)) > 2
+    for chosen, problem in zip(rising, problems, strict=True):
+        assert not chosen.family.refusals(problem) and chosen.family.offers(problem, chosen.name)
 
 
 @pytest.mark.parametrize("key", [GEMM, LAYER, *FP8.values(), *UNTUNED])

@@ -134,9 +134,6 @@ class Candidate:
     def revision(self, problem: AnyProblem) -> int:
         return self.family.revision(problem.formats)
 
-    def takes(self, problem: AnyProblem) -> bool:
-        return not self.family.refusals(problem) and self.family.offers(problem, self.name)
-
     def prepare(self, problem: AnyProblem) -> Kernel:
         return (
             (lambda *arrays: None) if problem.is_empty else self.family.prepare(problem, self.name)

@@ -1,6 +1,5 @@
 """The `fp8`, `quantized-layer` and `int8` suites, and what their peers are given."""
 
-import csv
 import sys
 import types
 from dataclasses import replace
@@ -129,16 +128,11 @@ def test_the_summary_compares_formats_within_their_own_race():
     assert cells(text, "tiny mxfp4")[:6] == ["8", "90.0", "45.0", "**30.0**", "3.00", "1.50"]
 
 
-def test_a_csv_without_formats_is_read_but_not_added_to(tmp_path):
-    ((case,),) = SUITES["layer"](Subset(["tiny"], tokens=[1]))
-    path, found = tmp_path / "old.csv", [Record(case, OURS, us=1.0)]
-    records.append(path, found)
-    lines = list(csv.reader(path.read_text().splitlines()))
-    at = lines[0].index("format")
-    path.write_text("".join(",".join(line[:at] + line[at + 1 :]) + "\n" for line in lines))
-    assert records.read(path) == found
+def test_a_csv_with_other_columns_is_not_added_to(tmp_path):
+    (path := tmp_path / "other.csv").write_text("suite,us\n")
     with pytest.raises(ValueError, match="other columns"):
-        records.append(path, found)
+        records.append(path, [])
+    assert path.read_text() == "suite,us\n"
 
 
 def test_deepgemm_is_given_scales_that_it_need_not_transform(tmp_path, monkeypatch):
