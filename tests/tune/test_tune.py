@@ -186,7 +186,8 @@ def test_wrong_kernels_are_reported_and_left_out(tiny, monkeypatch, capsys):
     assert main(tiny) == 1
     err = capsys.readouterr().err
     assert "FAILED CHECK: torch/direct" in err and "FAILED CHECK: torch/swapped" in err
-    assert [[t.kernel for t in entry.timings] for entry in entries()] == [["torch/widened"]] * 4
+    stored = [[timing.kernel for timing in entry.timings] for entry in entries()]
+    assert stored == [["torch/composed_widened+widened"]] * 2 + [["torch/widened"]] * 4
 
 
 def test_the_default_set_stops_at_its_deadline(on_cpu, monkeypatch, capsys):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from gemm_dispatch import explain, fused_moe
 from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.layer import paired
 from gemm_dispatch.dispatch.candidates import automatic_candidates, candidates_of
 from gemm_dispatch.dispatch.misses import misses_path
 from gemm_dispatch.dispatch.resolver import resolve
@@ -80,7 +81,8 @@ def test_an_entry_serves_its_class_and_passes_over_a_kernel_that_is_gone():
     assert explain(fused_moe, *arguments(call_of(KEY, 40))).source == "heuristic"
 
 
-def test_a_stored_pair_holds_in_its_bucket_whatever_its_estimate():
+def test_a_stored_pair_holds_in_its_bucket_whatever_its_estimate(monkeypatch):
+    monkeypatch.setattr(paired, "_PLAUSIBLE_HALVES", 2)  # of the three that torch has
     call, backend = call_of(KEY, 4), BACKENDS["torch"]
     slowest = candidates_of([backend], call.problem(), every=True)[-1]
     assert slowest not in automatic_candidates(call.problem())
