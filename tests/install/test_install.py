@@ -259,6 +259,20 @@ def test_driver_alone_builds_from_wheels_and_isolated_rebuilds_are_incremental(
 
 
 @pytest.mark.install
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="scripts/wheel needs micromamba")
+def test_the_release_wheel_needs_nothing_of_this_machine(small_project, tmp_path):
+    run("scripts/wheel", cwd=small_project, PYTHON=sys.executable)
+    (wheel,) = small_project.glob("dist/*-manylinux_2_28_x86_64.whl")
+    shutil.rmtree(small_project / "build")  # with the compiler and its libraries
+    shutil.unpack_archive(wheel, unpacked := tmp_path / "unpacked", "zip")
+    assert record_of(unpacked)["architectures"] == ["8.0", "8.6", "8.9", "9.0", "10.0", "12.0+PTX"]
+    assert answer_of(unpacked) == 1
+    (library,) = unpacked.glob("gemm_dispatch/*.so")
+    links = run("readelf", "--dynamic", library, cwd=tmp_path)
+    assert "libc.so" in links and not re.findall(r"RPATH|RUNPATH|libstdc\+\+", links)
+
+
+@pytest.mark.install
 def test_failed_compile_or_missing_definition_fails_the_build(small_project):
     build_in_place(small_project)
     source = small_project / "csrc/hgemm/answer.cu"
