@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gemm_dispatch.backends.cost import grouped_rows
 from gemm_dispatch.problem import Problem
 from gemm_dispatch.tune.workloads.base import Operands
 
@@ -33,5 +34,4 @@ def floor_us(calls: Sequence[Operands], peak: Peak) -> float:
 
 def _flops(gemm: Problem) -> float:
     """As 16-bit ones, and without the rows of other ranks' experts."""
-    rows = gemm.total_rows * (gemm.counts.share if gemm.counts else 1)
-    return 2 * rows * gemm.n * gemm.k / (2 if gemm.x.format else 1)
+    return 2 * grouped_rows(gemm) * gemm.n * gemm.k / (2 if gemm.x.format else 1)

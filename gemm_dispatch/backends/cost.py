@@ -20,8 +20,8 @@ _POPULARITY = ((0.75, 0.6), (0.22, 1.5), (0.03, 7.33))
 
 
 def grouped_rows(problem: Problem) -> float:
-    """How many rows to expect in the groups. Under an expert map, most may be other ranks'."""
-    return problem.rows * problem.counts.share if problem.counts else problem.rows
+    """How many rows to expect in all the groups. Under an expert map, most are other ranks'."""
+    return problem.total_rows * (problem.counts.share if problem.counts else 1)
 
 
 def active_groups(problem: Problem) -> float:
@@ -33,7 +33,7 @@ def active_groups(problem: Problem) -> float:
 
 def tile_mix(problem: Problem, tile_rows: int) -> list[tuple[float, float]]:
     """The tiles of up to `tile_rows` rows to expect, as pairs of how many and how many rows."""
-    rows = max(grouped_rows(problem), 1)
+    rows = max(grouped_rows(problem) if problem.counts else problem.rows, 1)
     if not problem.counts or problem.groups <= 1:
         tiles = math.ceil(rows / tile_rows)
         return [(active_groups(problem) * tiles, rows / tiles)]
@@ -64,9 +64,8 @@ def bytes_per_value(problem: Problem, operand: Operand) -> float:
 def activation_bytes(problem: Problem) -> float:
     """Of `x` and `out`."""
     x, out = (bytes_per_value(problem, array) for array in (problem.x, problem.out))
-    counts, rows = problem.counts, problem.total_rows
-    read = grouped_rows(problem) if counts else rows
-    written = read if counts and not counts.zeroes_tail else rows
+    counts, read = problem.counts, grouped_rows(problem)
+    written = read if counts and not counts.zeroes_tail else problem.total_rows
     return read * problem.k * x + written * problem.n * out
 
 
@@ -86,8 +85,7 @@ def streams_weights(problem: Problem) -> bool:
 
     With more of those than this, written lines fill L2 and leave the weights too little room.
     """
-    rows = grouped_rows(problem) if problem.counts else problem.total_rows
-    is_read_once = rows <= _STREAMED_ROWS * active_groups(problem)
+    is_read_once = grouped_rows(problem) <= _STREAMED_ROWS * active_groups(problem)
     is_shared = problem.groups > 1 and problem.w.group == 0
     return is_read_once and not is_shared and activation_bytes(problem) <= _CACHED_BYTES
 
