@@ -63,16 +63,15 @@ def _with_chosen_inputs(scheme: Scheme) -> Scheme:
 def fp8(block: list[int] | None, activation_scheme: str, model: Any) -> Scheme:
     """`model` is transformers' config, for a field that the engines drop."""
     published = getattr(model, "quantization_config", None) or {}
-    stated = {"weight_block_size": block, "scale_fmt": published.get("scale_fmt")}
+    stated: dict[str, Any] = {"weight_block_size": block, "scale_fmt": published.get("scale_fmt")}
     weights = _format(quant_method="fp8", activation_scheme=activation_scheme, **stated)
     return Scheme(weights, ("weight", "weight_scale_inv" if block else "weight_scale"))
 
 
 def mxfp4(values: str = "weight", *, is_deepseeks: bool = False) -> Scheme:
-    weights = _format(quant_method="mxfp4")
-    if is_deepseeks:  # whose checkpoints ask for FP8 activations
-        weights = weights._replace(inputs="dynamic").with_inputs("fp8")
-    return Scheme(weights, (values, "weight_scale"))
+    if is_deepseeks:
+        return Scheme(_format(quant_method="fp8", expert_dtype="fp4"), (values, "weight_scale"))
+    return Scheme(_format(quant_method="mxfp4"), (values, "weight_scale"))
 
 
 def modelopt(algorithm: str, group_size: int | None = None) -> Scheme:
@@ -134,8 +133,9 @@ def _of(weights: WeightFormat, *names: str) -> Scheme:
     return Scheme(weights, names[: len(FORMATS[weights.name].parts)])
 
 
-def _format(**stated: Any) -> WeightFormat:
+def _format(*, expert_dtype: str | None = None, **stated: Any) -> WeightFormat:
+    config = {"quantization_config": stated, "expert_dtype": expert_dtype}
     try:
-        return QuantizationConfig({"quantization_config": stated}).format_of_quantized("experts")
+        return QuantizationConfig(config).format_of_quantized("experts")
     except ValueError as error:
         raise Unsupported(str(error).replace("gemm_dispatch has", "we have")) from None
