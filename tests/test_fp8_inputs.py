@@ -57,7 +57,11 @@ def test_a_checkpoint_is_not_requantised(format, values, scales, options):
     ("format", "input_format", "message"),
     [
         ("int4", "int8", "must be None, 'fp8' or 'plain' for int4, got 'int8'"),
-        ("mxfp4", torch.float8_e4m3fn, "must be .* for mxfp4, got torch.float8_e4m3fn"),
+        (
+            "mxfp4",
+            torch.float8_e4m3fn,
+            "must be None, 'fp8' or 'plain' for mxfp4, got torch.float8_e4m3fn",
+        ),
         ("nvfp4", "fp8", "must be None or 'plain' for nvfp4, got 'fp8'"),
         ("int4_zp", "fp8", "must be None or 'plain' for int4_zp, got 'fp8'"),
         ("fp8", "plain", "must be None or 'fp8' for fp8, got 'plain'"),

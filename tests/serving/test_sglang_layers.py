@@ -80,6 +80,7 @@ def test_fp4_experts_of_an_fp8_checkpoint(monkeypatch, setting, format):
     w13, w2 = (quantize(weights.dequantize(), format) for weights in (w13, w2))
     case = case.but(w13=w13, w2=w2).map(lambda tensor: tensor.to(DEVICE))
     result = layer(case.hidden.clone(), StandardTopKOutput(case.weights, case.ids, None))
+    case.check(result)
     assert_equal(result, case())
 
 
