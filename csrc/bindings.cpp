@@ -314,6 +314,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("plan_gemv", on_shape_device(&gemv::plan));
   module.def("plan_gemv_pairs", on_shape_device(&gemv::plan_pairs));
   module.def("plan_gemv_weighted_sum", on_shape_device(&gemv::plan_weighted_sum));
+  module.def("plan_gemv_visits", on_shape_device(&gemv::plan_visits));
+  module.def("plan_gemv_visited_sum", on_shape_device(&gemv::plan_visited_sum));
   module.def("plan_gemv_prenorm", on_shape_device(&prenorm::plan));
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER

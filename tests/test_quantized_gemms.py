@@ -350,6 +350,15 @@ def test_a_short_last_group_of_int4_may_have_any_scale(device, k, dtype, scale):
         assert case.explain(backend="hopper").backend == "hopper"
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("scale", [126, 127, 128, 133])
+def test_an_mxfp4_scale_on_either_side_of_two(device, scale, dtype):
+    """Below that, a weight takes one multiplication less."""
+    case = quantized(make_case("group_gemm", device, [3, 20, 70], 136, 544, dtype), "mxfp4")
+    case.w.scales[:, 5::40, 3::6] = scale
+    check_every_kernel(case)
+
+
 @pytest.mark.parametrize("pair", PAIRS)
 def test_the_reference_notices_a_wrong_scale_and_a_missing_value(device, pair):
     case = pair_case(device, pair, 136, 640)

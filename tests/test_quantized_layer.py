@@ -84,6 +84,25 @@ def test_large_groups(cuda, format, dtype, on_input):
     check_every_kernel(case.but(weights_on_input=on_input))
 
 
+@pytest.mark.parametrize(
+    ("ids", "hidden", "intermediate"),
+    [
+        (torch.zeros(19, 1, dtype=torch.int32), 288, 160),
+        (torch.tensor([[1, 1, 0, 1], [0, 2, 2, 0]]), 128, 288),
+        (choose(5, 12, 13), 160, 128),
+        (torch.full((3, 2), -1), 128, 128),
+        (torch.arange(64).view(8, 8), 16 * 132 * 3, 128),
+        (torch.arange(32).view(4, 8), 128, 4352),
+    ],
+    ids=["one expert", "repeats", "12 choices", "none valid", "many columns", "many gates"],
+)
+@pytest.mark.parametrize("format", ["int4_zp", "mxfp4"])
+def test_decode_steps_whose_tokens_share_experts(cuda, format, ids, hidden, intermediate):
+    """The last two give a block more strips than it holds at a time."""
+    case = make_layer(cuda, ids, max(int(ids.max()) + 1, 2), hidden, intermediate, bias="row")
+    check_every_kernel(quantized_layer(case.poison_unused(), format))
+
+
 @pytest.mark.parametrize("mapped", [False, True], ids=["ids", "expert_map"])
 @pytest.mark.parametrize("tokens", [4, 50])
 @pytest.mark.parametrize("format", FORMATS)

@@ -22,8 +22,8 @@ class QuantizedRows : public Weighted {
   // That of the row that this lane loads.
   __device__ __forceinline__ uint32_t fetch_x_scale(int first_k) const {
     const unsigned block = unsigned(first_k) / quant::kFp8Block;
-    return load_bits(x_scales_ + block * this->shape_.x_quantization.scales.col,
-                     this->has_row(0) && first_k < this->shape_.k);
+    return load_bits(x_scales_ + block * this->shape_->x_quantization.scales.col,
+                     this->has_row(0) && first_k < this->shape_->k);
   }
 
   // From those, the scale of the lane's first or second sum in a column.

@@ -37,8 +37,8 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
   __device__ __forceinline__ Weights fetch(int first_k, int next_k) const {
     Weights weights{this->fetch_values(first_k, next_k)};
     const bool exists =
-        (lane_in_quad() % 2 ? this->exists_[1] : this->exists_[0]) && first_k < this->shape_.k;
-    const int64_t step = this->shape_.w_quantization.scales.col * scale_bytes();
+        (lane_in_quad() % 2 ? this->exists_[1] : this->exists_[0]) && first_k < this->shape_->k;
+    const int64_t step = this->shape_->w_quantization.scales.col * scale_bytes();
     weights.scale = load_bits(scales_ + block_of(first_k) * step, scale_bytes(), exists);
     return weights;
   }
@@ -62,7 +62,7 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
       const uint32_t inputs[] = {input(word, 0), input(word, 1)};
       mma<__half>(raw, {weight(0, 0), weight(1, 0), weight(0, 1), weight(1, 1)}, inputs);
     }
-    const float scale = quant::scale_from(weights.scale, this->shape_.w_quantization.scales_dtype);
+    const float scale = quant::scale_from(weights.scale, this->shape_->w_quantization.scales_dtype);
     const float columns[] = {__shfl_sync(~0u, scale, 0, 4), __shfl_sync(~0u, scale, 1, 4)};
     GD_UNROLL
     for (int i = 0; i < 4; ++i) this->sum_[0][i] += raw[i] * (x_scales[i % 2] * columns[i / 2]);
@@ -70,7 +70,7 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
 
  private:
   __device__ __forceinline__ int scale_bytes() const {
-    return size_of(this->shape_.w_quantization.scales_dtype);
+    return size_of(this->shape_->w_quantization.scales_dtype);
   }
 
   const uint8_t* scales_;
@@ -107,7 +107,7 @@ class QuantizingStrip : public QuarteredRows<Fp8Weights<T>> {
       : Base(shape, operands, rows, low, high, offset()) {}
 
   __device__ __forceinline__ Vector fetch_plain(int first_k) const {
-    return load(this->own_x_ + first_k, offset() < this->shape_.k - first_k);
+    return load(this->own_x_ + first_k, offset() < this->shape_->k - first_k);
   }
 
   __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
@@ -116,7 +116,7 @@ class QuantizingStrip : public QuarteredRows<Fp8Weights<T>> {
 
   __device__ __forceinline__ void accumulate(const Weights& weights, const Vector& plain) {
     using Share = typename Base::Share;
-    const bool is_power = this->shape_.w_quantization.has_power_scales;
+    const bool is_power = this->shape_->w_quantization.has_power_scales;
     const float own_scale =
         kNeedsRowScales ? this->row_scale_ : Share::block_scale(plain.word, is_power);
     const Share share(plain.word, own_scale);

@@ -34,6 +34,15 @@ __device__ __forceinline__ Vector load(const void* address, bool in_bounds) {
   return v;
 }
 
+// For what nobody will look at if it is out of bounds, and so is not worth zeroing.
+__device__ __forceinline__ Vector load_or_garbage(const void* address, bool in_bounds) {
+  Vector v;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(address), "r"(int(in_bounds)));
+  return v;
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* address, bool in_bounds) {
   if (in_bounds) asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }

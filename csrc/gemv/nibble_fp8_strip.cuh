@@ -60,7 +60,7 @@ class NibbleFp8Weights : public NibbleWeights<X, kFormat> {
 
  private:
   __device__ __forceinline__ float rounded(float scale) const {
-    const DType dtype = this->shape_.dtype;
+    const DType dtype = this->shape_->dtype;
     return dtype == DType::kFloat16    ? to_float(round_to<__half>(scale))
            : dtype == DType::kBFloat16 ? to_float(round_to<Wide>(scale))
                                        : scale;

@@ -7,9 +7,10 @@
 
 namespace gemm_dispatch::gemv {
 
-template <class X, Format kFormat>
-class NibbleWeights : public RowMajorStrip<X, 4, 2> {
-  using Base = RowMajorStrip<X, 4, 2>;
+// Past K the scales are zeros. Unless it is guarded, those of int4 must have the type of x.
+template <class X, Format kFormat, bool kIsGuarded = true>
+class NibbleWeights : public RowMajorStrip<X, 4, 2, 8, kIsGuarded> {
+  using Base = RowMajorStrip<X, 4, 2, 8, kIsGuarded>;
   static_assert(Base::kLaneDepth == quant::kPack);
 
  protected:
@@ -52,7 +53,7 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2> {
   }
 
   __device__ __forceinline__ Weights fetch(int first_k, int next_k) const {
-    const Quantization& quantization = this->shape_.w_quantization;
+    const Quantization& quantization = this->shape_->w_quantization;
     Weights weights{this->fetch_values(first_k, next_k)};
     GD_UNROLL
     for (int i = 0; i < Base::kLoads; ++i) {
@@ -72,7 +73,13 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2> {
           scale.zero = load_bits(zeros_[side] + group * quantization.extra.col, exists);
       }
     }
+    if constexpr (!kIsGuarded) prefetch_scales(next_k);
     return weights;
+  }
+
+  __device__ __forceinline__ void prefetch(int first_k) const {
+    Base::prefetch(first_k);
+    if constexpr (!kIsGuarded) prefetch_scales(first_k);
   }
 
  protected:
@@ -82,7 +89,7 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2> {
 
   __device__ __forceinline__ float value_of(Scale scale) const {
     if constexpr (!kIsInt4) return decode_e8m0(Part(scale.first));
-    const DType dtype = this->shape_.w_quantization.scales_dtype;
+    const DType dtype = this->shape_->w_quantization.scales_dtype;
     const float as_half = __half2float(__ushort_as_half(scale.first));
     const uint32_t order = dtype == DType::kFloat32 ? 0x5410 : 0x1054;
     const float as_float = __uint_as_float(__byte_perm(scale.first, scale.second, order));
@@ -90,13 +97,25 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2> {
   }
 
  private:
+  // Neighbouring columns' lie together, so half of a warp can share out a side's groups.
+  __device__ __forceinline__ void prefetch_scales(int first_k) const {
+    const Quantization& quantization = this->shape_->w_quantization;
+    const int k = first_k + threadIdx.x % 16 * (Base::kStep / 16);
+    const bool is_high = threadIdx.x % 32 >= 16, exists = k < this->shape_->k;
+    prefetch_to_l2((is_high ? scales_[1] : scales_[0]) + group_of(k) * quantization.scales.col,
+                   exists);
+    if constexpr (kHasZeros)
+      prefetch_to_l2((is_high ? zeros_[1] : zeros_[0]) + group_of(k) * quantization.extra.col,
+                     exists);
+  }
+
   __device__ __forceinline__ bool has_two_parts() const {
-    return kIsInt4 && this->shape_.w_quantization.scales_dtype == DType::kFloat32;
+    return kIsGuarded && kIsInt4 && this->shape_->w_quantization.scales_dtype == DType::kFloat32;
   }
 
   __device__ __forceinline__ unsigned group_of(unsigned k) const {
     constexpr int kFixed = kIsNvfp4 ? quant::kPack / 2 : quant::kPack;
-    return k >> (31 - __clz(kIsInt4 ? this->shape_.w_quantization.group_size : kFixed));
+    return k >> (31 - __clz(kIsInt4 ? this->shape_->w_quantization.group_size : kFixed));
   }
 
   const Part* scales_[2];
@@ -104,9 +123,9 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2> {
   uint32_t global_scales_[2];
 };
 
-template <class T, Format kFormat>
-class NibbleStrip : public NibbleWeights<T, kFormat> {
-  using Base = NibbleWeights<T, kFormat>;
+template <class T, Format kFormat, bool kIsGuarded = true>
+class NibbleStrip : public NibbleWeights<T, kFormat, kIsGuarded> {
+  using Base = NibbleWeights<T, kFormat, kIsGuarded>;
   using Widener = quant::Widener<T, kFormat>;
 
  public:
@@ -114,22 +133,13 @@ class NibbleStrip : public NibbleWeights<T, kFormat> {
 
   __device__ __forceinline__ void accumulate(const typename Base::Weights& weights, int first_k) {
     const auto x = this->fetch_inputs(first_k);
+    Widener wideners[Base::kLoads][2];
     GD_UNROLL
-    for (int i = 0; i < Base::kLoads; ++i) {
-      const Widener wideners[] = {widener(weights.scales[i][0]), widener(weights.scales[i][1])};
-      GD_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        GD_UNROLL
-        for (int t = 0; t < 4; t += 2) {
-          const auto weight = [&](int side, int word) {
-            return quant::bit_cast<uint32_t>(
-                wideners[side](weights.values.at[i][side].word[word], j));
-          };
-          mma<T>(this->sum_[0], {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
-                 x.at[i][j].word + t);
-        }
-      }
-    }
+    for (int i = 0; i < 2 * Base::kLoads; ++i)
+      wideners[i / 2][i % 2] = widener(weights.scales[i / 2][i % 2]);
+    quant::with_quickest(wideners, [&](const auto& chosen, uint32_t zero) {
+      multiply(weights.values, zero, chosen, x);
+    });
   }
 
   __device__ __forceinline__ void finish() {
@@ -140,14 +150,40 @@ class NibbleStrip : public NibbleWeights<T, kFormat> {
   }
 
  private:
+  template <class Wideners>
+  __device__ __forceinline__ void multiply(const typename Base::Values& values, uint32_t zero,
+                                           const Wideners& wideners,
+                                           const typename Base::Inputs& x) {
+    GD_UNROLL
+    for (int i = 0; i < Base::kLoads; ++i) {
+      GD_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        GD_UNROLL
+        for (int t = 0; t < 4; t += 2) {
+          const auto weight = [&](int side, int word) {
+            return quant::bit_cast<uint32_t>(
+                wideners[i][side](values.at[i][side].word[word] + zero, j));
+          };
+          mma<T>(this->sum_[0], {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
+                 x.at[i][j].word + t);
+        }
+      }
+    }
+  }
+
   __device__ __forceinline__ Widener widener(typename Base::Scale scale) const {
     if constexpr (Base::kIsNvfp4) {
       return Widener::of(int8_t(scale.first), int8_t(scale.second));
     } else if constexpr (Base::kHasZeros) {
-      return Widener::of(round_to<T>(this->value_of(scale)), scale.zero);
+      return Widener::of(rounded(scale), scale.zero);
     } else {
-      return {round_to<T>(this->value_of(scale))};
+      return {rounded(scale)};
     }
+  }
+
+  __device__ __forceinline__ T rounded(typename Base::Scale scale) const {
+    if constexpr (Base::kIsInt4 && !kIsGuarded) return quant::bit_cast<T>(uint16_t(scale.first));
+    return round_to<T>(this->value_of(scale));
   }
 };
 

@@ -1,52 +1,27 @@
 // A decode step in two launches, straight from the router's ids. Every choice of every token
 // streams its own weights, so nothing is sorted, and two tokens that share an expert read it twice.
-//
-// The first kernel admits the second only after its own wait, and writes nothing but activations.
-// So the second may read the routing and its first weights before it waits, and memory stays busy
-// while the first drains.
 #include "common/launch.cuh"
+#include "gemv/decode.cuh"
 #include "gemv/gemv.h"
 #include "gemv/row_scales.cuh"
 #include "gemv/strip_for.cuh"
-#include "moe/gate.h"
 
 namespace gemm_dispatch::gemv {
 namespace {
 
 constexpr int kMostWarps = 16, kMostChoices = 64;
-constexpr int kQuads = 8;
 
-struct Params {
-  GemmShape shape;
-  GemmOperands operands;
-  moe::Choices choices;
+struct Params : DecodeParams {
   Divisor k_split, col_tiles;
 };
 
-// Through a shuffle the compiler knows that lanes agree, and keeps what follows in uniform
-// registers.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
-
-// Left as it was loaded: converting it would wait for it.
-template <class T>
-__device__ __forceinline__ T fetch_bias(const Params& params, Column column) {
-  const GemmShape& shape = params.shape;
-  const T* at =
-      static_cast<const T*>(params.operands.bias) + shape.bias.at(column.group, 0, column.index);
-  const bool exists = shape.has_bias && column.group >= 0 && column.index < shape.n;
-  return quant::bit_cast<T>(uint16_t(load_bits(at, exists)));
-}
-
 struct ActivationParams : Params {
   Divisor top_k;
-  moe::Gate gate;
-  bool is_gated;
-  int low_step, high_offset;  // output i's columns are i * low_step, and that plus high_offset
-  int admitting_k;            // the second kernel is let in once every block is this far along K
+  Activator activator;
+  int admitting_k;  // the second kernel is let in once every block is this far along K
 };
 
-// A block is one strip of one pair: 8 gates and their ups, or 16 columns that have no gate. Its
-// warps take turns along K.
+// A block is one strip of one pair. Its warps take turns along K.
 template <class Strip>
 __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
     activation_kernel(const __grid_constant__ ActivationParams params) {
@@ -58,7 +33,7 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
   const int warp = warp_index(), stride = params.k_split * Strip::kStep;
   const int pair = int(blockIdx.x) / params.col_tiles, tile = blockIdx.x - pair * params.col_tiles;
   const int token = pair / params.top_k, slot = pair - token * params.top_k;
-  const int output = tile * (params.is_gated ? kQuads : 2 * kQuads) + quad();
+  const int output = params.activator.output(tile, quad());
 
   if constexpr (Strip::kNeedsRowScales) row_scales.clear();
   wait_for_previous_kernel();
@@ -66,8 +41,9 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
   if constexpr (Strip::kNeedsRowScales)
     prefetch_to_l1(x + threadIdx.x * 64, threadIdx.x * 64 < shape.k);
   const int expert = params.choices.expert(token, slot);
-  const Column low{expert, output * params.low_step}, high{expert, low.index + params.high_offset};
-  const T low_bias = fetch_bias<T>(params, low), high_bias = fetch_bias<T>(params, high);
+  const Column low = params.activator.low(expert, output),
+               high = params.activator.high(expert, output);
+  const T low_bias = params.fetch_bias<T>(low), high_bias = params.fetch_bias<T>(high);
 
   Strip strip(shape, params.operands, {token, slot, 1}, low, high);
   if constexpr (Strip::kNeedsRowScales) {
@@ -94,14 +70,7 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
     low_total += weight * partial[i][quad()].x;
     high_total += weight * partial[i][quad()].y;
   }
-  T* out = static_cast<T*>(params.operands.out) + shape.out.at(token, slot, output);
-  if (params.is_gated) {
-    *out = round_to<T>(params.gate(low_total, high_total));
-  } else {
-    *out = round_to<T>(moe::relu_squared(low_total));
-    if (high.index < shape.n)
-      out[kQuads * shape.out.col] = round_to<T>(moe::relu_squared(high_total));
-  }
+  params.activator.write<T>(params, token, slot, output, low_total, high_total);
 }
 
 struct SumParams : Params {
@@ -135,7 +104,7 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
     Strip strip(shape, params.operands, {token, slot, lesser(top_k - slot, 2)}, low, high);
     int k = turn * Strip::kStep;
     auto weights = strip.fetch(k, k + stride);
-    const T bias = fetch_bias<T>(params, {turn == 0 ? expert : -1, col});
+    const T bias = params.fetch_bias<T>({turn == 0 ? expert : -1, col});
     const float weight = expert < 0 ? 0 : params.choices.weight(token, slot + side);
 
     await_previous_kernel();
@@ -162,7 +131,7 @@ __global__ void __launch_bounds__(32 * Strip::kResidentWarps, 1)
   __syncthreads();
   if (warp != 0 || lane_in_quad() != 0) return;
   for (int i = 1; i < blockDim.x / 32; ++i) total += partial[i][quad()];
-  static_cast<T*>(params.operands.out)[shape.out.at(token, 0, col)] = round_to<T>(total);
+  params.out<T>(token, 0, col) = round_to<T>(total);
 }
 
 template <class KernelParams>
@@ -172,18 +141,12 @@ class PairPlan final : public Plan {
       : launch_(reinterpret_cast<const void*>(kernel), 32 * warps),
         params_(params),
         blocks_(blocks) {
-    // Two kernels share a multiprocessor only if they agree on how much of L1 is shared memory.
-    constexpr int kSharedPercent = 14;
-    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                               cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent),
-          "dividing L1");
+    divide_l1(reinterpret_cast<const void*>(kernel), 14);
   }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
-    const RoutingOperands& routing = operands.routing;
     KernelParams params = params_;
-    params.operands = operands;
-    params.choices = {params.choices.shape, routing.ids, routing.weights, routing.map};
+    params.bind(operands);
     launch_(blocks_, stream, params);
   }
 
@@ -197,25 +160,18 @@ Params params_of(const GemmShape& shape, moe::ChoicesShape choices, int k_split,
   if (k_split < 1 || k_split > kMostWarps) {
     throw std::invalid_argument("gemv cannot split K " + std::to_string(k_split) + " ways");
   }
-  return {shape, {}, {choices}, Divisor(k_split), Divisor(ceil_div(shape.n, tile_cols))};
+  return {{shape, {}, {choices}}, Divisor(k_split), Divisor(ceil_div(shape.n, tile_cols))};
 }
 
 }  // namespace
 
 std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activation,
                                  moe::ChoicesShape choices, int k_split, bool admits_late) {
-  const bool is_gated = activation.gating != moe::Gating::kNone;
-  const bool is_interleaved = activation.gating == moe::Gating::kInterleaved;
   return with_decode_strip(shape, [&](auto kind) -> std::unique_ptr<Plan> {
     using Strip = typename decltype(kind)::Type;
     const ActivationParams params{params_of(shape, choices, k_split, Strip::kCols),
                                   Divisor(choices.top_k),
-                                  moe::Gate(activation),
-                                  is_gated,
-                                  is_interleaved ? 2 : 1,
-                                  is_interleaved ? 1
-                                  : is_gated     ? shape.n / 2
-                                                 : kQuads,
+                                  {activation, shape.n},
                                   admits_late ? shape.k - k_split * Strip::kStep : 0};
     const int blocks = choices.tokens * choices.top_k * params.col_tiles;
     return std::make_unique<PairPlan<ActivationParams>>(activation_kernel<Strip>, blocks, k_split,

@@ -21,25 +21,32 @@ std::unique_ptr<Plan> with_16_bit_type(DType dtype, Use use) {
   throw std::invalid_argument("gemv takes a plain x only in float16 or bfloat16");
 }
 
-// For weights stored [N, K] that multiply a plain x.
-template <class Use>
-std::unique_ptr<Plan> with_row_major_strip(const GemmShape& shape, Use use) {
+// For 4-bit weights that multiply a plain x.
+template <bool kIsGuarded, class Use>
+std::unique_ptr<Plan> with_nibble_strip(const GemmShape& shape, Use use) {
   return with_16_bit_type(shape.dtype, [&](auto element) -> std::unique_ptr<Plan> {
     using T = typename decltype(element)::Type;
     switch (shape.w_quantization.format) {
-      case Format::kPlain:
-        return use(Kind<PlainStrip<T>>{});
       case Format::kInt4:
-        return use(Kind<NibbleStrip<T, Format::kInt4>>{});
+        return use(Kind<NibbleStrip<T, Format::kInt4, kIsGuarded>>{});
       case Format::kInt4Zp:
-        return use(Kind<NibbleStrip<T, Format::kInt4Zp>>{});
+        return use(Kind<NibbleStrip<T, Format::kInt4Zp, kIsGuarded>>{});
       case Format::kNvfp4:
-        return use(Kind<NibbleStrip<T, Format::kNvfp4>>{});
+        return use(Kind<NibbleStrip<T, Format::kNvfp4, kIsGuarded>>{});
       case Format::kMxfp4:
-        return use(Kind<NibbleStrip<T, Format::kMxfp4>>{});
+        return use(Kind<NibbleStrip<T, Format::kMxfp4, kIsGuarded>>{});
       default:
-        throw std::invalid_argument("gemv takes 8-bit weights only with an x in their format");
+        throw std::invalid_argument("this gemv kernel does not take these weights with a plain x");
     }
+  });
+}
+
+// For any weights stored [N, K] that do.
+template <class Use>
+std::unique_ptr<Plan> with_row_major_strip(const GemmShape& shape, Use use) {
+  if (shape.w_quantization.format != Format::kPlain) return with_nibble_strip<true>(shape, use);
+  return with_16_bit_type(shape.dtype, [&](auto element) {
+    return use(Kind<PlainStrip<typename decltype(element)::Type>>{});
   });
 }
 

@@ -26,7 +26,11 @@ struct Column {
 
 // What the strips for weights stored [N, K] share. A quad has two columns, a low and a high one,
 // which may lie anywhere, and a load brings it 64 consecutive bytes of one.
-template <class XElement, int kWeightBits, int kLoadsPerStep, int kHeight = 8>
+//
+// Guarding the loads is a seventh of a 4-bit step. An unguarded strip must be given columns
+// that all exist, and a K of whole loads. Past K it repeats a load, which must count for nothing.
+template <class XElement, int kWeightBits, int kLoadsPerStep, int kHeight = 8,
+          bool kIsGuarded = true>
 class RowMajorStrip {
  protected:
   static constexpr int kLoads = kLoadsPerStep, kRowTiles = kHeight / 8;
@@ -41,7 +45,7 @@ class RowMajorStrip {
 
   __device__ __forceinline__ RowMajorStrip(const GemmShape& shape, const GemmOperands& operands,
                                            Rows rows, Column low, Column high)
-      : shape_(shape), row_count_(rows.count) {
+      : shape_(&shape), row_count_(rows.count) {
     using W = std::conditional_t<kWeightBits == 16, uint16_t, uint8_t>;
     x_ = kept(static_cast<const X*>(operands.x) + shape.x.at(rows.group, rows.first + quad(), 0) +
               lane_in_quad() * kLaneDepth);
@@ -51,7 +55,7 @@ class RowMajorStrip {
       const W* start =
           static_cast<const W*>(operands.w) + shape.w.at(column.group, column.index, 0);
       w_[side] = kept(reinterpret_cast<const Vector*>(start) + lane_in_quad());
-      exists_[side] = column.group >= 0 && column.index < shape.n;
+      exists_[side] = !kIsGuarded || (column.group >= 0 && column.index < shape.n);
     }
   }
 
@@ -91,7 +95,7 @@ class RowMajorStrip {
 
   // Whether the k this far into the lane's share of a step exists.
   __device__ __forceinline__ bool in_k(int first_k, int ahead) const {
-    return ahead < shape_.k - first_k - lane_in_quad() * kLaneDepth;
+    return ahead < shape_->k - first_k - lane_in_quad() * kLaneDepth;
   }
 
   __device__ __forceinline__ bool has_row(int row_tile) const {
@@ -104,8 +108,9 @@ class RowMajorStrip {
     for (int i = 0; i < kLoads; ++i) {
       GD_UNROLL
       for (int side = 0; side < 2; ++side) {
-        values.at[i][side] = stream_in(w_[side] + unsigned(first_k) / kLaneDepth + 4 * i,
-                                       exists_[side] && in_k(first_k, i * kLoadDepth));
+        values.at[i][side] =
+            stream_in(w_[side] + start_of(first_k, i, kLaneDepth),
+                      !kIsGuarded || (exists_[side] && in_k(first_k, i * kLoadDepth)));
       }
     }
     if constexpr (kLoads == 2) prefetch(next_k);  // so short a step keeps too few bytes in flight
@@ -113,24 +118,33 @@ class RowMajorStrip {
   }
 
   __device__ __forceinline__ Inputs fetch_inputs(int first_k, int row_tile = 0) const {
-    const X* start = x_ + 8 * row_tile * shape_.x.row + first_k;
+    const X* row = x_ + 8 * row_tile * shape_->x.row;
     Inputs inputs;
     GD_UNROLL
     for (int i = 0; i < kLoads; ++i) {
       GD_UNROLL
       for (int j = 0; j < kXLoads; ++j) {
-        const int ahead = i * kLoadDepth + j * kXDepth;
-        inputs.at[i][j] = load(start + ahead, has_row(row_tile) && in_k(first_k, ahead));
+        const X* at = row + start_of(first_k, i, 1) + j * kXDepth;
+        const bool is_in_k = in_k(first_k, i * kLoadDepth + j * kXDepth);
+        inputs.at[i][j] = kIsGuarded ? load(at, has_row(row_tile) && is_in_k)
+                                     : load_or_garbage(at, has_row(row_tile));
       }
     }
     return inputs;
   }
 
-  const GemmShape& shape_;
+  const GemmShape* shape_;
   bool exists_[2];
   Sum sum_[kRowTiles][4] = {};
 
  private:
+  // From the lane's first load of all to one of a step's, in units of so many k.
+  __device__ __forceinline__ int64_t start_of(unsigned first_k, int load, int unit) const {
+    if constexpr (kIsGuarded) return int64_t(first_k / unit) + load * kLoadDepth / unit;
+    const unsigned last_k = shape_->k - (lane_in_quad() + 1) * kLaneDepth;
+    return min(first_k + load * kLoadDepth, last_k) / unit;
+  }
+
   int row_count_;
   const X* x_;
   const Vector* w_[2];

@@ -32,6 +32,11 @@ __device__ __forceinline__ Pair<T> pair_of(float value) {
   }
 }
 
+// Hides a constant from ptxas. For a whole warp.
+__device__ __forceinline__ uint32_t hidden(uint32_t constant) {
+  return __shfl_xor_sync(~0u, constant + threadIdx.x, 1) - (threadIdx.x ^ 1);
+}
+
 // (bits & mask) | others. Written as two operations it takes two, since both have an immediate.
 __device__ __forceinline__ uint32_t masked_into(uint32_t bits, uint32_t mask, uint32_t others) {
   uint32_t result;
@@ -169,5 +174,38 @@ struct Widener<T, Format::kNvfp4> {
     return product<T>(unbiased_e2m1<T>(word, j), {scale, scale});
   }
 };
+
+// An mxfp4 scale under 2, as a trained model's are, has room for the whole bias. The same weights
+// then take one multiplication too.
+template <class T>
+struct SmallScaleWidener {
+  T raised_scale;
+
+  __device__ __forceinline__ Pair<T> operator()(uint32_t word, int j) const {
+    return product<T>(unbiased_e2m1<T>(word, j), {raised_scale, raised_scale});
+  }
+};
+
+// Calls `use(wideners, zero)` with these, or with quicker ones that make the same bits. A whole
+// warp gets one kind. `use` must add `zero` to each word: ptxas would otherwise do all that the two
+// calls share before either, and spill it.
+template <class T, Format kFormat, int kPacks, int kCols, class Use>
+__device__ __forceinline__ void with_quickest(const Widener<T, kFormat> (&wideners)[kPacks][kCols],
+                                              Use use) {
+  if constexpr (kFormat == Format::kMxfp4) {
+    uint32_t pairs[kPacks * kCols / 2], any = 0;
+    memcpy(pairs, wideners, sizeof pairs);
+    for (const uint32_t pair : pairs) any |= pair;
+    if (__any_sync(~0u, any & 0x4000 * kBoth))
+      return use(wideners, hidden(0));  // an exponent's top
+    for (uint32_t& pair : pairs)
+      pair = bit_cast<uint32_t>(product<T>(pair, pair_of<T>(kE2m1Bias<T>)));
+    SmallScaleWidener<T> quicker[kPacks][kCols];
+    memcpy(static_cast<void*>(quicker), pairs, sizeof pairs);
+    use(quicker, 0);
+  } else {
+    use(wideners, 0);
+  }
+}
 
 }  // namespace gemm_dispatch::quant

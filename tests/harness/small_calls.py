@@ -32,6 +32,9 @@ LAYERS = {
     "wide": lambda: quantized_layer(
         make_layer(CPU, choose(150, 2, 4, skew=2) - 1, 3, 160, 384, bias="row"), "fp8_block"
     ),
+    "shared": lambda: quantized_layer(
+        make_layer(CPU, choose(11, 3, 4) - 1, 3, 288, 160, bias="row"), ("int4_zp", "mxfp4")
+    ),
     "ungated": lambda: quantized_layer(
         make_layer(CPU, choose(9, 2, 3), 3, 160, 96, activation="relu2"), ("fp8", "nvfp4")
     ),

@@ -40,11 +40,16 @@ class NibbleMainloop {
       for (int first = 0; first < Scales::kPacks; first += kPacks) {
         Packs packs{first};
         read_words(packs);
-        scales_.read(staged_[reader_.slot()], step, first, place_, seat_.lane, packs.wideners);
-        if constexpr (kUnits <= kMostWarpUnits) {
-          multiply_by_warp(packs, sums);
+        typename Scales::Widener wideners[kPacks][kCols];
+        scales_.read(staged_[reader_.slot()], step, first, place_, seat_.lane, wideners);
+        if constexpr (kUnits > kMostWarpUnits) {
+          multiply_by_warpgroup(packs, wideners, sums);
+        } else if constexpr (Tiling::kRows > 32) {  // it has no registers to spare
+          multiply_by_warp(packs, wideners, sums);
         } else {
-          multiply_by_warpgroup(packs, sums);
+          quant::with_quickest(wideners, [&](const auto& chosen, uint32_t zero) {
+            multiply_by_warp(packs.plus(zero), chosen, sums);
+          });
         }
       }
       reader_.release();
@@ -72,10 +77,18 @@ class NibbleMainloop {
   struct Packs {
     int first;
     uint32_t words[kPacks][kCols];
-    typename Scales::Widener wideners[kPacks][kCols];
+
+    __device__ __forceinline__ Packs plus(uint32_t addend) const {
+      Packs sum = *this;
+      GD_UNROLL
+      for (int i = 0; i < kPacks * kCols; ++i) sum.words[i / kCols][i % kCols] += addend;
+      return sum;
+    }
 
     // One instruction's weights: the first or the second 16 k of a pack.
-    __device__ __forceinline__ void widen(int pack, int half, int slab, uint32_t (&w)[4]) const {
+    template <class Wideners>
+    __device__ __forceinline__ void widen(const Wideners& wideners, int pack, int half, int slab,
+                                          uint32_t (&w)[4]) const {
       GD_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int col = 2 * slab + i % 2;
@@ -85,14 +98,17 @@ class NibbleMainloop {
   };
 
   // wgmma reads one batch of a slab while the next is being widened.
-  template <class Sums>
-  __device__ __forceinline__ void multiply_by_warpgroup(const Packs& packs, Sums& sums) const {
+  template <class Wideners, class Sums>
+  __device__ __forceinline__ void multiply_by_warpgroup(const Packs& packs,
+                                                        const Wideners& wideners,
+                                                        Sums& sums) const {
     GD_UNROLL
     for (int batch = 0; batch < kPacks / kBatchPacks * Tiling::kSlabs; ++batch) {
       const int slab = batch % Tiling::kSlabs, pack = batch / Tiling::kSlabs * kBatchPacks;
       uint32_t w[2 * kBatchPacks][4];
       GD_UNROLL
-      for (int i = 0; i < 2 * kBatchPacks; ++i) packs.widen(pack + i / 2, i % 2, slab, w[i]);
+      for (int i = 0; i < 2 * kBatchPacks; ++i)
+        packs.widen(wideners, pack + i / 2, i % 2, slab, w[i]);
       pin(w);
       cute::warpgroup_arrive();
       GD_UNROLL
@@ -105,8 +121,8 @@ class NibbleMainloop {
   }
 
   // However narrow, a wgmma takes longer than a few mma.sync, whose sums lie just as its own do.
-  template <int kUnits>
-  __device__ __forceinline__ void multiply_by_warp(const Packs& packs,
+  template <class Wideners, int kUnits>
+  __device__ __forceinline__ void multiply_by_warp(const Packs& packs, const Wideners& wideners,
                                                    Sums<Tiling, kUnits>& sums) const {
     using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
@@ -126,7 +142,7 @@ class NibbleMainloop {
       for (int i = 0; i < 2 * Tiling::kSlabs; ++i) {
         const int slab = i % Tiling::kSlabs, half = i / Tiling::kSlabs;
         uint32_t w[4];
-        packs.widen(pack, half, slab, w);
+        packs.widen(wideners, pack, half, slab, w);
         GD_UNROLL
         for (int unit = 0; unit < kUnits; ++unit) {
           float* s = sums.unit(slab, unit);

@@ -1,16 +1,19 @@
 """A decode step on the `gemv` kernels, named `direct_<first GEMM>+<second GEMM>`.
 
 `split4` has four warps share K. A `_late` first GEMM lets the second start only at its last step,
-so that the second's first loads fill the gap between them.
+so that the second's first loads fill the gap between them. Those read an expert for each token that
+chose it, and `once` for them all.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.contract import FP8, NIBBLES, NIBBLES_FP8, PLAIN
+from gemm_dispatch.backends.gemv import once
 from gemm_dispatch.backends.gemv.gemm import Gemv
 from gemm_dispatch.backends.gemv.model import COLS, strip_of
 from gemm_dispatch.backends.layer.chunks import layer_gemms
@@ -36,7 +39,7 @@ class Direct(DirectFamily):
     weight_formats = tuple(weights for weights, _ in (PLAIN, *FP8, *NIBBLES, *NIBBLES_FP8))
 
     def __init__(self, gemm: Gemv) -> None:
-        super().__init__(gemm, FIRSTS, SECONDS)
+        super().__init__(gemm, [*FIRSTS, once.NAME], [*SECONDS, once.NAME])
 
     def limits(self, problem: LayerProblem) -> list[str]:
         return (
@@ -45,18 +48,29 @@ class Direct(DirectFamily):
             + needs_layout("w2", problem.w2)
         )
 
+    def halves(self, problem: LayerProblem) -> tuple[Collection[str], Collection[str]]:
+        first, second = map(once.takes, layer_gemms(problem))
+        return self.firsts if first else FIRSTS, self.seconds if second else SECONDS
+
     def halves_us(self, problem: LayerProblem) -> tuple[Estimates, Estimates, float]:
-        first, second = map(one_row_each, layer_gemms(problem))
-        return (
-            {name: _first_us(first, *variant) for name, variant in FIRSTS.items()},
-            {name: _second_us(problem, second, ways) for name, ways in SECONDS.items()},
-            cost.LAUNCH_US,
-        )
+        up, down = layer_gemms(problem)
+        first, second = one_row_each(up), one_row_each(down)
+        firsts = {name: _first_us(first, *variant) for name, variant in FIRSTS.items()}
+        seconds = {name: _second_us(problem, second, ways) for name, ways in SECONDS.items()}
+        if once.takes(up):
+            firsts[once.NAME] = once.first_us(up)
+        if once.takes(down):
+            seconds[once.NAME] = once.second_us(down)
+        return firsts, seconds, cost.LAUNCH_US
 
     def plan_first(self, shape: Any, activation: Any, choices: Any, name: str) -> Any:
+        if name == once.NAME:
+            return kernels().plan_gemv_visits(shape, activation, choices)
         return kernels().plan_gemv_pairs(shape, activation, choices, *FIRSTS[name])
 
     def plan_second(self, shape: Any, choices: Any, name: str) -> Any:
+        if name == once.NAME:
+            return kernels().plan_gemv_visited_sum(shape, choices)
         return kernels().plan_gemv_weighted_sum(shape, choices, SECONDS[name])
 
 

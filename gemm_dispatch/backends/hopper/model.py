@@ -33,6 +33,8 @@ _GATHERING = 1.1
 _TILE_US = 0.13
 _START_US = 2.3
 _CLUSTER_START_US = 1.2
+_WIDENING_START_US = 1.5
+"""It cannot make up for its first stages' wait, as a kernel that memory holds back does."""
 _SPLIT_US = 0.54
 _DRAW_US = 1.4
 _DRIFT = 0.029
@@ -88,6 +90,8 @@ def estimate_us(problem: Problem, variant: Variant, *, gathers: bool = False) ->
     if not variant.on_demand:  # blocks drift apart
         busy_us *= 1 + _DRIFT * min(max(waves - 2, 0) / 10, 1)
     busy_us += narrowing_us(problem)
+    if MAINLOOPS[variant.mainloop].widening_cost:
+        busy_us += _WIDENING_START_US
     return _START_US + _CLUSTER_START_US * (cluster > 1) + 0.1 * variant.on_demand + busy_us
 
 
