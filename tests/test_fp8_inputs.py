@@ -5,13 +5,13 @@ import pickle
 
 import pytest
 import torch
-from harness import HALVES, check_every_kernel, make_case, quantized
+from harness import HALVES, check_every_kernel, every_kernel, make_case, quantized
 from harness.cards import H100, present
 from harness.quantized import QuantizedCase
 from harness.reference import assert_equal
 from harness.shipped import problem_for
 
-from gemm_dispatch import QuantizedTensor, linear, quantize, quantize_activations
+from gemm_dispatch import QuantizedTensor, batch_invariant, linear, quantize, quantize_activations
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.formats import FORMATS
@@ -92,7 +92,7 @@ def test_a_product_by_hand(device):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("halvings", [1, 11, 12, 14, 15, 40])
+@pytest.mark.parametrize("halvings", [1, 8, 9, 11, 12, 40])
 @pytest.mark.parametrize("cols", [slice(None), slice(77, 78)], ids=["all columns", "one column"])
 def test_mxfp4_scales_may_lie_any_distance_apart(device, cols, halvings, dtype):
     """Each block of 128 has one loud group, where x is zero, so only the quiet ones show."""
@@ -101,6 +101,33 @@ def test_mxfp4_scales_may_lie_any_distance_apart(device, cols, halvings, dtype):
         case.x[:, 32 * group : 32 * (group + 1)] = 0
         case.w.scales[:, cols, group] = case.w.scales[:, cols].min().item() + halvings
     check_every_kernel(case)
+
+
+def with_drifting_scales(op, device, sizes, steps):
+    """A few columns' scales step up or down at each 256 of K. `x` undoes that, as far as it can."""
+    k = 256 * len(steps) - 96
+    case = quantized(make_case(op, device, sizes, 136, k), "mxfp4_fp8")
+    drift = torch.tensor(steps, device=device).repeat_interleave(8)[: k // 32]
+    case.w.scales[..., 3::50, :] = (120 + drift).clamp(min=0).byte()
+    case.x.mul_(2.0 ** -drift.clamp(-6, 6).repeat_interleave(32))
+    return case
+
+
+DRIFTS = [0] * 10, [0, 3, 4, -5, -8, -9, 0, 0, 0, 1], [0, -120, 0, 0, -120, -120, 1, -115]
+
+
+@pytest.mark.parametrize("steps", DRIFTS, ids=str)
+def test_mxfp4_scales_may_drift_along_k(device, steps):
+    check_every_kernel(with_drifting_scales("group_gemm", device, SIZES, steps))
+
+
+@pytest.mark.parametrize("steps", DRIFTS[1:], ids=str)
+def test_a_drift_gives_every_tile_the_same_bits(cuda, steps):
+    case, results = with_drifting_scales("linear", cuda, [200], steps), {}
+    with batch_invariant():
+        for kernel in every_kernel(case.problem()):
+            with kernel as candidate:
+                assert_equal(result := case(), results.setdefault(candidate.family, result))
 
 
 def test_the_least_scale_of_mxfp4_is_zero_even_beside_the_next(device):

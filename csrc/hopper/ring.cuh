@@ -48,6 +48,9 @@ class RingCursor {
   __device__ __forceinline__ int slot() const { return slot_; }
   __device__ __forceinline__ auto& filled() const { return barriers_.filled[slot_]; }
   __device__ __forceinline__ auto& emptied() const { return barriers_.emptied[slot_]; }
+  __device__ __forceinline__ auto& previous_emptied() const {
+    return barriers_.emptied[(slot_ == 0 ? kSlots : slot_) - 1];
+  }
 
   __device__ __forceinline__ void await_filled() const { filled().wait(lap_); }
   // A new barrier reports the lap before the first as complete, so every slot starts out empty.

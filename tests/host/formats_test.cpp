@@ -12,15 +12,18 @@
 #define __device__
 #define __forceinline__ inline
 
-// As the instruction is, whose selectors' top bits mean something else and so must be clear.
-uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
-  if (selectors & 0x8888) std::abort();
+// What nibbles_to_fp8.cuh has the GPU do.
+uint32_t permuted(uint32_t low, uint32_t high, uint32_t selectors) {
   const uint64_t bytes = uint64_t(high) << 32 | low;
   uint32_t result = 0;
-  for (int i = 0; i < 4; ++i)
-    result |= uint32_t(bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t selector = selectors >> 4 * i, byte = bytes >> 8 * (selector & 7) & 0xff;
+    result |= (selector & 8 ? byte / 128 * 0xff : byte) << 8 * i;
+  }
   return result;
 }
+uint32_t high_half(uint32_t word) { return word >> 16; }
+uint32_t hidden(uint32_t constant) { return constant; }
 
 #include "quant/nibbles_to_fp8.cuh"
 
@@ -112,13 +115,26 @@ void check_nibbles_to_fp8() {
     for (int k = 0; k < kPack; ++k) {
       const uint32_t word = words[k % 16 / 4];
       const auto value = [&](uint32_t four) { return e4m3(four >> 8 * (k % 4) & 0xff); };
-      require(value(int4_to_fp8(word, k / 16)) == decode_int4(codes[k]), "int4_to_fp8", codes[k]);
+      require(value(Int4ToFp8()(word, k / 16)) == decode_int4(codes[k]), "Int4ToFp8", codes[k]);
+      const uint32_t common = common_scale(1 + trial % 255);
+      const ByteTable magnitudes = Mxfp4ToFp8::magnitudes_under(common);
       for (int halvings = 0; halvings <= kMostHalvings; ++halvings) {
         const double expected = std::ldexp(decode_e2m1(codes[k]) * kMxfp4Gain, -halvings);
-        require(same(value(mxfp4_to_fp8(word, k / 16, halvings)), expected), "mxfp4_to_fp8",
-                expected);
+        const uint32_t four = Mxfp4ToFp8()(word, k / 16, magnitudes, common - halvings);
+        require(same(value(four), expected), "Mxfp4ToFp8", expected);
       }
     }
+  }
+}
+
+// Each scale is a halving of its common one. No other is a halving of zero's, zero is one of no
+// other's, and only a NaN's is a NaN.
+void check_common_scales() {
+  for (uint32_t scale = 0; scale < 256; ++scale) {
+    const uint32_t common = common_scale(scale);
+    require(common - scale <= kMostHalvings, "common_scale", scale);
+    require(scale == 0 ? common == 0 : common > kMostHalvings, "common_scale", scale);
+    require(scale == 255 ? common == 255 : common < 255, "common_scale", scale);
   }
 }
 
@@ -148,5 +164,6 @@ int main() {
   check_encoding();
   check_nibble_order();
   check_nibbles_to_fp8();
+  check_common_scales();
   check_scales();
 }

@@ -117,6 +117,9 @@ class GroupScales {
     memcpy(static_cast<void*>(wideners), exchanged, sizeof exchanged);
   }
 
+  // How many a row has.
+  __device__ __forceinline__ int packs() const { return packs_; }
+
   // One scale, as it is stored.
   __device__ __forceinline__ Bits bits(const Stage& stage, int pack, int col, int place) const {
     return *bits_at(stage, pack, distance_of(col) + place);

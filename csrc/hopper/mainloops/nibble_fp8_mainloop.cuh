@@ -1,13 +1,13 @@
-// 4-bit weights and e4m3 activations. A consumer turns the weights into e4m3 in registers. As in
-// Fp8Mainloop, the tensor cores sum one block of K at a time, which is then added in fp32, and that
-// is where the weights' scales multiply:
+// 4-bit weights and e4m3 activations. A consumer turns the weights into e4m3 in registers, and none
+// is rounded. The tensor cores keep only about 13 bits, so they sum a part of K at a time. That is
+// then added in fp32, times the scale that its weights share:
 //
-//   a block of a column    | pack | pack | pack | pack |
-//   usually                |         one sum           |   times int4's scale, or mxfp4's largest
-//   otherwise              | sum  | sum  | sum  | sum  |   each times its own
+//   int4                    | block | block | block | block |      a group's
+//   mxfp4                   |   a chain of up to 1024       |      a common one, which each pack's
+//                                                                  own is a power of two below
+//   either, if it must      | . | . | . | . | . | . | . | . |      each pack's own
 //
-// The second is for int4's smaller groups, and for mxfp4 scales that e4m3 cannot span. No weight is
-// rounded in either.
+// The last is for int4's smaller groups, and for a stage of mxfp4 scales that e4m3 cannot span.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -61,6 +61,8 @@ struct GroupAndRowScales {
 template <class Stages, class Columns>
 class NibbleFp8Mainloop {
   using Tiling = typename Stages::Tiling;
+  // Chains end between stages, so only with one depth do all tiles give the same bits.
+  static_assert(Tiling::kDepth == 256);
   static_assert(Stages::kWeightSlices == 1 && Tiling::kSlabCols == kSlab && Tiling::kSlabs == 1);
 
  public:
@@ -77,19 +79,14 @@ class NibbleFp8Mainloop {
 
   template <int kUnits>
   __device__ __forceinline__ void accumulate(const Tile& tile, Sums<Tiling, kUnits>& sums) {
-    int steps = tile.steps;
-    if (steps == 0) return;
-    Partial<Sums<Tiling, kUnits>::kPerSlab> partial{};
-    GD_KEEP_LOOP
-    for (;; reader_.release()) {
-      reader_.await();
-      GD_KEEP_LOOP
-      for (int pack = 0; pack < Scales::Groups::kPacks; pack += kBlockPacks) {
-        add_block(pack, partial, sums.at[0]);
-      }
-      if (--steps == 0) break;
+    if (tile.steps == 0) return;
+    packs_left_ = lesser(tile.steps * kPacks, scales_.w.packs() - tile.first_step * kPacks);
+    reader_.await();
+    if constexpr (kIsInt4) {
+      scales_.has_small_groups ? add_small_groups(sums.at[0]) : add_blocks(sums.at[0]);
+    } else {
+      add_chains(sums.at[0]);
     }
-    partial.add_to(sums.at[0]);
   }
 
   __device__ __forceinline__ void scale_and_release(const Tile& tile, TileSums<Tiling>& sums) {
@@ -100,125 +97,206 @@ class NibbleFp8Mainloop {
 
  private:
   static constexpr bool kIsInt4 = quant::is_int4(Stages::kFormat);
-  static constexpr int kBlockPacks = quant::kFp8Block / quant::kPack;
+  using Lookup = std::conditional_t<kIsInt4, quant::Int4ToFp8, quant::Mxfp4ToFp8>;
 
-  // The packs that share a sum, and their scales' bits in each of a thread's two columns.
-  template <int kPacks>
-  struct Piece {
-    int first_pack;
-    uint32_t scales[kPacks][2];
-    uint32_t largest[2];
+  // Of a stage, of a block, and of the wgmmas that start together.
+  static constexpr int kPacks = Scales::Groups::kPacks;
+  static constexpr int kBlockPacks = quant::kFp8Block / quant::kPack, kBatchPacks = 2;
+  static constexpr int kLongestChain = 4;  // stages
+  // A short tile waits for memory, and so gives each stage back before it asks for the next.
+  static constexpr bool kHoldsStages = Tiling::kRows > 64;
+
+  // What packs that share a sum have in common, in each of a thread's two columns.
+  struct Shared {
+    uint32_t scales[2];
+    quant::ByteTable magnitudes[2];  // mxfp4's
   };
 
-  // A piece's sums, and what they are still to be multiplied by in each column.
-  template <int kSums>
-  struct Partial {
-    float at[kSums], factors[2];
-
-    __device__ __forceinline__ void add_to(float (&sums)[kSums]) const {
-      GD_UNROLL
-      for (int i = 0; i < kSums; ++i) sums[i] += at[i] * factors[i / 2 % 2];
-    }
+  template <int kCount>
+  struct Weights {
+    uint32_t at[kCount][4];
   };
+  using Batch = Weights<kBatchPacks>;
 
-  // `partial` comes as the previous block's, and leaves as this one's. Adding it and looking up the
-  // next weights take different pipes, and so go together, while the other consumer multiplies.
   template <int kSums>
-  __device__ __forceinline__ void add_block(int first_pack, Partial<kSums>& partial,
-                                            float (&sums)[kSums]) const {
-    if (kIsInt4 && scales_.has_small_groups) {
-      partial.add_to(sums);
-    } else {
-      const auto block = piece<kBlockPacks>(first_pack);
-      uint32_t w[kBlockPacks][4];
-      read_as_fp8(block, w);
-      partial.add_to(sums);
-      pin(sums);
-      start(block, w, partial);
-      // It seldom is not, so nothing waits for this.
-      const bool is_right = kIsInt4 || are_near(block);
-      finish(partial);
-      if (is_right) return;
-    }
+  __device__ __forceinline__ void add_small_groups(float (&sums)[kSums]) {
     GD_KEEP_LOOP
-    for (int i = 0; i < kBlockPacks; ++i) {
-      const auto pack = piece<1>(first_pack + i);
-      uint32_t w[1][4];
-      read_as_fp8(pack, w);
-      start(pack, w, partial);
-      finish(partial);
-      partial.add_to(sums);
-    }
-    partial.factors[0] = partial.factors[1] = 0;
+    do {
+      add_packs_apart(sums);
+    } while (next_stage(false));
   }
 
-  template <int kPacks>
-  __device__ __forceinline__ Piece<kPacks> piece(int first_pack) const {
-    Piece<kPacks> piece{first_pack};
-    GD_UNROLL
-    for (int i = 0; i < 2 * (kIsInt4 ? 1 : kPacks); ++i) {
-      const int pack = i / 2, col = i % 2;
-      piece.scales[pack][col] =
-          scales_.w.bits(staged_[reader_.slot()].w, first_pack + pack, col, place_);
-      piece.largest[col] = max(piece.largest[col], piece.scales[pack][col]);
-    }
-    return piece;
-  }
-
-  // A wgmma is the work of a whole warpgroup, so all its threads get the same answer.
-  __device__ __forceinline__ bool are_near(const Piece<kBlockPacks>& block) const {
-    bool is_near = true;
-    GD_UNROLL
-    for (int col = 0; col < 2; ++col) {
-      const auto& of = block.scales;
-      const int largest = block.largest[col];
-      const int least = min(min(of[0][col], of[1][col]), min(of[2][col], of[3][col]));
-      // The scale 0 stands for zero, which no halving makes of another.
-      is_near &= least >= max(largest - quant::kMostHalvings, min(largest, 1));
-    }
-    return all_of_warpgroup(is_near, seat_);
-  }
-
-  // ldmatrix hands lane t of a quad word t of a pack: the very k that wgmma wants from it.
-  template <int kPacks>
-  __device__ __forceinline__ void read_as_fp8(const Piece<kPacks>& piece,
-                                              uint32_t (&w)[kPacks][4]) const {
-    GD_UNROLL
-    for (int first = 0; first < kPacks; first += 2) {
-      const int own = piece.first_pack + first + (kPacks > 1 ? seat_.lane / 16 : 0);
-      uint32_t words[2][2];
-      cute::SM75_U32x4_LDSM_N::copy(
-          reader_.pack_at(seat_.consumer, seat_.warp * 16 + seat_.lane % 16, own), words[0][0],
-          words[0][1], words[1][0], words[1][1]);
+  // Here and below, no wgmma is in flight where a loop closes. If one were, ptxas would set its
+  // registers aside for the whole kernel, and for each width.
+  template <int kSums>
+  __device__ __forceinline__ void add_blocks(float (&sums)[kSums]) {
+    float partial[kSums];
+    Batch batch = read<kBatchPacks>({}, 0);
+    GD_KEEP_LOOP
+    for (bool has_more = true; has_more;) {
       GD_UNROLL
-      for (int i = 0; i < 4 * lesser(kPacks, 2); ++i) {
-        const int pack = first + i / 4, col = i % 2, half = i / 2 % 2;
-        const uint32_t word = words[i / 4][col];
-        const uint32_t halvings = piece.largest[col] - piece.scales[pack][col];
-        w[pack][i % 4] =
-            kIsInt4 ? quant::int4_to_fp8(word, half) : quant::mxfp4_to_fp8(word, half, halvings);
+      for (int first = 0; first < kPacks; first += kBlockPacks) {
+        const int next = (first + kBlockPacks) % kPacks;
+        const Shared shared = shared_by<1>(first);
+        start_all<kBlockPacks>(shared, first, batch, partial, false);
+        if (next == 0) has_more = next_stage(kHoldsStages);
+        batch = read<kBatchPacks>({}, next);
+        finish(next == 0 && has_more);
+        add(shared, partial, sums);
       }
     }
   }
 
-  template <int kPacks, int kSums>
-  __device__ __forceinline__ void start(const Piece<kPacks>& piece, uint32_t (&w)[kPacks][4],
-                                        Partial<kSums>& partial) const {
-    pin(w);
-    pin(partial.at);
+  template <int kSums>
+  __device__ __forceinline__ void add_chains(float (&sums)[kSums]) {
+    GD_KEEP_LOOP
+    for (bool has_more = true; has_more;) {
+      const Shared shared = shared_by<kPacks>(0);
+      if (!can_share(shared)) {
+        add_packs_apart(sums);
+        has_more = next_stage(false);
+        continue;
+      }
+      float partial[kSums] = {};
+      pin(partial);
+      Batch batch = read<kBatchPacks>(shared, 0);
+      GD_KEEP_LOOP
+      for (int stages = 1;; ++stages) {
+        start_all<kPacks>(shared, 0, batch, partial, true);
+        has_more = next_stage(kHoldsStages);
+        if (!has_more || stages == kLongestChain) break;
+        batch = read<kBatchPacks>(shared, 0);
+        if (!can_share(shared)) break;
+        finish(true);
+      }
+      finish(has_more);
+      add(shared, partial, sums);
+    }
+  }
+
+  // Those of the current stage.
+  template <int kSums>
+  __device__ __forceinline__ void add_packs_apart(float (&sums)[kSums]) const {
+    float partial[kSums];
+    GD_KEEP_LOOP
+    for (int pack = 0; pack < lesser(packs_left_, kPacks); ++pack) {
+      const Shared own = shared_by<1>(pack);
+      auto w = read<1>(own, pack);
+      start(w, pack, partial, false);
+      cute::warpgroup_wait<0>();
+      add(own, partial, sums);
+    }
+  }
+
+  // Returns whether there is one. The last stage is kept, for the scales of x.
+  __device__ __forceinline__ bool next_stage(bool holds_this) {
+    if ((packs_left_ -= kPacks) <= 0) return false;
+    if (holds_this) {
+      reader_.advance();
+    } else {
+      cute::warpgroup_wait<0>();
+      reader_.release();
+    }
+    reader_.await();
+    return true;
+  }
+
+  __device__ __forceinline__ void finish(bool has_left_stage) const {
+    cute::warpgroup_wait<0>();
+    if (kHoldsStages && has_left_stage) reader_.release_previous();
+  }
+
+  __device__ __forceinline__ uint32_t scale(int pack, int col) const {
+    return scales_.w.bits(staged_[reader_.slot()].w, pack, col, place_);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ Shared shared_by(int first) const {
+    Shared shared{};
+    GD_UNROLL
+    for (int col = 0; col < 2; ++col) {
+      uint32_t& common = shared.scales[col];
+      GD_UNROLL
+      for (int i = 0; i < kCount; ++i) common = max(common, scale(first + i, col));
+      if constexpr (!kIsInt4) {
+        common = quant::common_scale(common);
+        shared.magnitudes[col] = Lookup::magnitudes_under(common);
+      }
+    }
+    return shared;
+  }
+
+  // For the current stage. A wgmma is the work of a whole warpgroup, so all its threads get the
+  // same answer, and the lanes of a quad can share its packs out. Those past K are all zeros.
+  __device__ __forceinline__ bool can_share(const Shared& shared) const {
+    bool can = true;
+    GD_UNROLL
+    for (int first = 0; first < kPacks; first += 4) {
+      const int pack = first + seat_.lane % 4;
+      const auto halvings = [&](int col) { return shared.scales[col] - scale(pack, col); };
+      // A larger scale wraps round.
+      can &= (max(halvings(0), halvings(1)) <= quant::kMostHalvings) | (pack >= packs_left_);
+    }
+    return all_of_warpgroup(can, seat_);
+  }
+
+  // ldmatrix hands lane t of a quad word t of a pack: the very k that wgmma wants from it.
+  template <int kCount>
+  __device__ __forceinline__ Weights<kCount> read(const Shared& shared, int first) const {
+    const int own = first + seat_.lane / 16 % kCount;
+    uint32_t words[2][2];
+    cute::SM75_U32x4_LDSM_N::copy(
+        reader_.pack_at(seat_.consumer, seat_.warp * 16 + seat_.lane % 16, own), words[0][0],
+        words[0][1], words[1][0], words[1][1]);
+    Weights<kCount> w;
+    GD_UNROLL
+    for (int i = 0; i < 4 * kCount; ++i) {
+      const int pack = i / 4, col = i % 2, half = i / 2 % 2;
+      if constexpr (kIsInt4) {
+        w.at[pack][i % 4] = lookup_(words[pack][col], half);
+      } else {
+        w.at[pack][i % 4] =
+            lookup_(words[pack][col], half, shared.magnitudes[col], scale(first + pack, col));
+      }
+    }
+    pin(w.at);
+    return w;
+  }
+
+  // Starts kCount packs, whose first batch is given. Each of the others is looked up while the one
+  // before it runs, and only the last is left running.
+  template <int kCount, int kSums>
+  __device__ __forceinline__ void start_all(const Shared& shared, int first, Batch batch,
+                                            float (&partial)[kSums], bool adds) const {
+    start(batch, first, partial, adds);
+    GD_UNROLL
+    for (int pack = first + kBatchPacks; pack < first + kCount; pack += kBatchPacks) {
+      batch = read<kBatchPacks>(shared, pack);
+      start(batch, pack, partial, true);
+      cute::warpgroup_wait<1>();
+    }
+  }
+
+  template <int kCount, int kSums>
+  __device__ __forceinline__ void start(Weights<kCount>& w, int first, float (&partial)[kSums],
+                                        bool adds) const {
+    pin(w.at);
     cute::warpgroup_arrive();
     GD_UNROLL
-    for (int pack = 0; pack < kPacks; ++pack) {
-      reader_.multiply(w[pack], (piece.first_pack + pack) * quant::kPack, partial.at, pack > 0);
+    for (int i = 0; i < kCount; ++i) {
+      reader_.multiply(w.at[i], (first + i) * quant::kPack, partial, i > 0 || adds);
     }
     cute::warpgroup_commit_batch();
-    partial.factors[0] = factor(piece.largest[0]), partial.factors[1] = factor(piece.largest[1]);
   }
 
   template <int kSums>
-  __device__ __forceinline__ static void finish(Partial<kSums>& partial) {
-    cute::warpgroup_wait<0>();
-    pin(partial.at);
+  __device__ __forceinline__ void add(const Shared& shared, float (&partial)[kSums],
+                                      float (&sums)[kSums]) const {
+    pin(partial);
+    const float factors[] = {factor(shared.scales[0]), factor(shared.scales[1])};
+    GD_UNROLL
+    for (int i = 0; i < kSums; ++i) sums[i] += partial[i] * factors[i / 2 % 2];
+    pin(sums);
   }
 
   __device__ __forceinline__ float factor(uint32_t bits) const {
@@ -234,6 +312,8 @@ class NibbleFp8Mainloop {
   const typename Scales::Stage* const staged_;
   const Seat seat_;
   const int place_;
+  const Lookup lookup_;
+  int packs_left_;  // from the current stage on
 };
 
 }  // namespace gemm_dispatch::hopper

@@ -58,6 +58,12 @@ class StageReader {
     cursor_.advance();
   }
 
+  // For a mainloop whose wgmmas still read one stage while it begins the next.
+  __device__ __forceinline__ void advance() { cursor_.advance(); }
+  __device__ __forceinline__ void release_previous() const {
+    cursor_.previous_emptied().arrive(listener_, tells_);
+  }
+
   // For a tile's last stage, once its scales have been applied.
   template <class Sums>
   __device__ __forceinline__ void release_after(Sums& scaled) {
