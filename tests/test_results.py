@@ -231,3 +231,10 @@ def test_linear_takes_a_vector_as_its_weight(device):
 def test_autocast_changes_nothing(device, op):
     with torch.autocast(device.type, torch.bfloat16):
         check_every_kernel(make_case(op, device, UNEVEN, 24, 40, torch.float32, bias="row"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_bias_joins_a_split_sum_before_it_is_rounded(device, dtype):
+    """At these sizes cuBLASLt suggests splitting K."""
+    options = {"x": "col_slice", "w": "col_slice", "bias": "row"}
+    check_every_kernel(make_case("linear", device, [172], 16, 264, dtype, **options))
