@@ -16,7 +16,6 @@ ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
 FILES = sorted(RESULTS.glob("*/*.csv"))
 PERFORMANCE = "docs/performance.md"
-MEASURED_FORMATS = "fp8_block", "int8", "int4", "mxfp4"
 ROUNDING_US = 0.05  # the coarsest stored times have one decimal
 
 
@@ -62,8 +61,7 @@ def assert_agrees(figure, bounds, what=""):
 def test_a_file_has_our_time_on_every_row_of_its_suite_and_card(path):
     found = records.read(path)
     timed = {record.case for record in found if record.contestant == OURS and record.us}
-    formats = MEASURED_FORMATS if path.stem == "quantized-layer" else ()
-    assert timed == {case for heat in SUITES[path.stem](Subset(formats=formats)) for case in heat}
+    assert timed == {case for heat in SUITES[path.stem](Subset()) for case in heat}
     assert all(path.parent.name.upper() in record.card for record in found)
 
 
@@ -112,6 +110,7 @@ def test_the_readme_s_table():
     }
     formats = {f"`fused_moe` in {name}": name.lower() for name in ("INT4", "MXFP4")}
     formats["`fused_moe` in FP8"] = "fp8_block"
+    formats["`fused_moe` in MXFP4 with FP8 activations"] = "mxfp4_fp8"
     lines = table("README.md", "Speed")
     assert lines
     for line in lines:
