@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/row_tiles.h"
+#include "common/warp.cuh"
 
 namespace gemm_dispatch {
 
@@ -14,7 +15,7 @@ struct ShuffleScan {
 
   template <class Value, class Combine>
   __device__ __forceinline__ void operator()(int* totals, Value value, Combine combine) {
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const int warp = warp_index(), lane = threadIdx.x % 32;
 
     int total = 0;
     if (warp < kWarps) {

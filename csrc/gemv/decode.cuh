@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/errors.h"
+#include "common/warp.cuh"
 #include "gemv/strips.cuh"
 #include "moe/choices.h"
 #include "moe/gate.h"
@@ -79,10 +80,6 @@ class Activator {
   bool is_gated_;
   int low_step_, high_offset_;
 };
-
-// Through a shuffle the compiler knows that lanes agree, and keeps what follows in uniform
-// registers.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // What is not shared memory is L1, which holds x. Two kernels share a multiprocessor only if they
 // agree on this.

@@ -15,6 +15,7 @@
 
 #include "common/launch.cuh"
 #include "common/shuffle_scan.cuh"
+#include "common/warp.cuh"
 #include "hopper/dealer.cuh"
 #include "hopper/k_split.cuh"
 #include "hopper/mainloops/stage_reader.cuh"
@@ -84,7 +85,7 @@ struct Kernel {
   };
 
   __device__ __forceinline__ void run(Shared& shared) const {
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const int warp = warp_index(), lane = threadIdx.x % 32;
     const int first = Dealer::first(), rank = cute::block_rank_in_cluster();
 
     // Set up what does not depend on the previous kernel.

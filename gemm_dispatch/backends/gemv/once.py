@@ -7,11 +7,12 @@ import math
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.contract import NIBBLES
 from gemm_dispatch.backends.gemv.model import COLS, strip_of
+from gemm_dispatch.formats.nibbles import PACK
 from gemm_dispatch.problem import Problem
 
 NAME = "once"
 
-_PACK, _LEAST_K, _MOST_EXPERTS = 32, 128, 2**25 - 1
+_LEAST_K, _MOST_EXPERTS = 128, 2**25 - 1
 _WARPS = 16
 # For one multiprocessor. Fitted to an H100.
 _START_US, _STEP_US, _STRIP_US = 2.0, 0.092, 0.02
@@ -28,7 +29,7 @@ def takes(gemm: Problem) -> bool:
     return (
         (scales_dtype == gemm.dtype or not scales_dtype.is_floating_point)
         and gemm.n % COLS == 0
-        and gemm.k % _PACK == 0
+        and gemm.k % PACK == 0
         and gemm.k >= _LEAST_K
         and gemm.groups <= _MOST_EXPERTS
     )
