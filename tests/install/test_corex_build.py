@@ -183,7 +183,8 @@ def test_portable_files_have_no_ptx_warp_size_or_new_api():
     ("name", "words"),
     [
         ("common/launch.cuh", {"asm", "cudaLaunchKernelExC"}),
-        ("common/shuffle_scan.cuh", {"__shfl_sync", "threadIdx.x % 32", "lane", "kWarps"}),
+        ("common/shuffle_scan.cuh", {"__shfl_up_sync", "threadIdx.x % 32", "lane", "kWarps"}),
+        ("common/warp.cuh", {"__shfl_sync", "threadIdx.x / 32"}),
         ("cublas/lt.cpp", {"cublasLt"}),
     ],
 )
