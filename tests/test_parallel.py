@@ -122,6 +122,21 @@ def test_quantized_experts(run, format):
     run(on_rank_quantized, format)
 
 
+def on_rank_weights_on_input(device, dtype, format):
+    shards = make_shards(device, TOKENS, EXPERTS, sizes=(128, 128), dtype=dtype, bias="row")
+    whole = quantized_layer(shards.whole, format) if format else shards.whole
+    shards.whole = whole.but(weights_on_input=True)
+    check(shards)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("dtype", "format"), [(torch.float16, None), (torch.bfloat16, "fp8")], ids=str
+)
+def test_weights_on_input(run, dtype, format):
+    run(on_rank_weights_on_input, dtype, format)
+
+
 def on_rank_one_takes_all(device):
     shards = make_shards(device, (12,) * 4, (3,) * 4, bias="row")
     shards.whole.ids.copy_(choose(len(shards.whole.ids), 3, 3) + sum(shards.experts) - 3)
@@ -324,6 +339,9 @@ def on_rank_bad_arguments(device):
     ):
         with raises_before_sending(error, message):
             shards("exact", **changes)
+    shards("exact", weights_on_input=True)  # 1 equals it, and must not pass for a known call
+    with raises_before_sending(TypeError, "weights_on_input must be a bool, got int"):
+        expert_parallel_moe(*own.args, weights_on_input=1)
 
 
 @on("2 ranks")
@@ -396,6 +414,8 @@ def on_rank_disagreement(device):
     }.items():
         with pytest.raises(ValueError, match=message):
             (make_shards(device, TOKENS, EXPERTS, **options) if is_odd_one else usual)("exact")
+    with pytest.raises(ValueError, match="weights_on_input, got False on rank 0 and True on"):
+        usual("exact", weights_on_input=is_odd_one)
     with mock.patch.dict(os.environ, GEMM_DISPATCH_CHECK="1"):
         for other in (21, None):
             with pytest.raises(ValueError, match=f"max_tokens, got 20 on rank 0 and {other} on"):
@@ -477,7 +497,9 @@ def on_rank_compiled(device, dtype):
     clamped = Activation("silu", limit=2)
 
     def fixed(*args):
-        return expert_parallel_moe(*args, max_tokens=32, activation=clamped)
+        on_input = dtype == torch.bfloat16  # fp16 would then leave out its headroom
+        options = {"activation": clamped, "weights_on_input": on_input}
+        return expert_parallel_moe(*args, max_tokens=32, **options)
 
     compiled = {
         fixed: torch.compile(fixed, fullgraph=True, dynamic=True, backend="aot_eager"),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gemm_dispatch import settings
 from gemm_dispatch.parallel.experts import Experts
-from gemm_dispatch.parallel.headroom import headroom, needs_headroom
+from gemm_dispatch.parallel.headroom import headroom
 from gemm_dispatch.parallel.packets import Packing
 from gemm_dispatch.parallel.ranks import Ranks, Summary, require_agreement
 from gemm_dispatch.torch_versions import is_compiling
@@ -39,7 +39,7 @@ def exact_exchange(
     results = experts.parts(fields.hidden, fields.weights, fields.ids - first_expert)
     returned = hidden.new_empty(sent, call.hidden_size)
     ranks.swap_rows(results, received_rows, returned, sent_rows)
-    if needs_headroom(hidden.dtype, call.top_k, ranks.count):
+    if experts.uses_headroom(hidden.dtype, call.top_k):
         returned = returned * _headrooms(ids, shares).flatten(0, 1)[order]
 
     total = _wide_zeros(hidden)
@@ -59,7 +59,7 @@ def fixed_exchange(
     first_expert = shares[: ranks.own].sum(dtype=torch.int32)
     results = experts.parts(fields.hidden, fields.weights, fields.ids - first_expert)
     returned = ranks.swap(results.view(ranks.count, slots, call.hidden_size))[:, : call.tokens]
-    if needs_headroom(hidden.dtype, call.top_k, ranks.count):
+    if experts.uses_headroom(hidden.dtype, call.top_k):
         returned = returned * _headrooms(ids, shares)
 
     total = _wide_zeros(hidden)

@@ -18,7 +18,7 @@ from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.ops.layer import fused_moe, fused_moe_problem
 from gemm_dispatch.ops.operands import signature
 from gemm_dispatch.ops.registration import ReturningOp, is_plain_call
-from gemm_dispatch.parallel.headroom import headroom, needs_headroom
+from gemm_dispatch.parallel.headroom import headroom
 from gemm_dispatch.parallel.packets import Packing
 
 _accepted: set[Hashable] = set()
@@ -30,12 +30,20 @@ class Experts(NamedTuple):
     w13_bias: Tensor | None
     w2_bias: Tensor | None
     activation: Activation
+    weights_on_input: bool
     backend: str | None
     ranks: int
 
+    def uses_headroom(self, dtype: torch.dtype, top_k: int) -> bool:
+        """Not if a part is always one term or the whole sum. Other dtypes reach as far as the sum.
+
+        Weights on the input pass through the activation, so dividing them would not divide a part.
+        """
+        return dtype == torch.float16 and top_k > 2 and self.ranks > 1 and not self.weights_on_input
+
     def parts(self, hidden: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """This rank's part of each token, over its `headroom`. The first expert here is id 0."""
-        if needs_headroom(hidden.dtype, ids.shape[1], self.ranks):
+        if self.uses_headroom(hidden.dtype, ids.shape[1]):
             weights = weights / headroom(ids, 0, self.w2.shape[0])
         arguments = hidden, self.w13, self.w2, weights, ids
         return fused_moe(*arguments, **self._keywords(), backend=self.backend)
@@ -43,14 +51,14 @@ class Experts(NamedTuple):
     def cleared(self, packets: Tensor, hidden: Tensor, top_k: int, max_tokens: int) -> Tensor:
         """`packets`, to send. Raises now what `parts` would raise when it is too late to retry."""
         if not is_plain_call(packets, hidden, self.w13, self.w2, self.w13_bias, self.w2_bias):
-            options = self.activation.name, self.backend, self.ranks
+            options = self.activation.name, self.weights_on_input, self.backend, self.ranks
             return _CLEARED(packets, hidden, top_k, max_tokens, *self[:4], *options)
         self._require_a_kernel(hidden, top_k, max_tokens)
         return packets
 
     def _require_a_kernel(self, hidden: Tensor, top_k: int, max_tokens: int) -> None:
         backend = forced_backend(self.backend)
-        options = self.activation, backend, settings.is_batch_invariant()
+        options = self.activation, self.weights_on_input, backend, settings.is_batch_invariant()
         tensors = self.w13, self.w2, self.w13_bias, self.w2_bias
         key = options, top_k, max_tokens, self.ranks, *map(signature, tensors)
         if key in _accepted:
@@ -72,6 +80,7 @@ class Experts(NamedTuple):
         identity = torch.arange(length, dtype=torch.int32, device=self.w2.device)
         return {
             "activation": self.activation,
+            "weights_on_input": self.weights_on_input,
             "w13_bias": self.w13_bias,
             "w2_bias": self.w2_bias,
             "expert_map": identity if self.ranks > 1 else None,
@@ -89,7 +98,8 @@ def _cleared(packets: Tensor, hidden: Tensor, top_k: int, max_tokens: int, *rest
 _CLEARED = ReturningOp(
     "cleared_packets",
     "Tensor packets, Tensor hidden, SymInt top_k, SymInt max_tokens, Array w13, Array w2, "
-    "Tensor? w13_bias, Tensor? w2_bias, str activation, str? backend, SymInt ranks",
+    "Tensor? w13_bias, Tensor? w2_bias, str activation, bool weights_on_input, str? backend, "
+    "SymInt ranks",
     _cleared,
     lambda packets, *others: torch.empty_like(packets),
 )

@@ -6,11 +6,6 @@ import torch
 from torch import Tensor
 
 
-def needs_headroom(dtype: torch.dtype, top_k: int, ranks: int) -> bool:
-    """Not if a part is always one term or the whole sum. Other dtypes reach as far as the sum."""
-    return dtype == torch.float16 and top_k > 2 and ranks > 1
-
-
 def headroom(ids: Tensor, start: Tensor | int, end: Tensor | int) -> Tensor:
     """`[..., tokens, 1]`: the power of two that divides the part of experts `start` to `end`.
 

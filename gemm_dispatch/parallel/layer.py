@@ -37,6 +37,7 @@ def expert_parallel_moe(
     group: dist.ProcessGroup | None = None,
     max_tokens: int | None = None,
     activation: str | Activation = "silu",
+    weights_on_input: bool = False,
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
     out: Tensor | None = None,
@@ -58,6 +59,7 @@ def expert_parallel_moe(
             syncs once. A number, which no rank's T may exceed, sends that many rows to every rank:
             it never syncs, and a CUDA graph can hold it.
         activation: as for `fused_moe`, and the same on every rank.
+        weights_on_input: likewise.
         out: `[T, H]`, to write and return.
         backend: the backend to force on this rank.
 
@@ -68,16 +70,20 @@ def expert_parallel_moe(
     tensors = LayerTensors(hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, out=out)
     shape, inputs = checked_layer_shape(tensors, activation), tensors[:-1]
     checks.require_backend_name(backend)
+    if not isinstance(weights_on_input, bool):
+        raise TypeError(f"weights_on_input must be a bool, got {type(weights_on_input).__name__}")
     _require_room(hidden, max_tokens)
     ranks = Ranks(group)
     sizes = w2.shape[0], *shape, topk_ids.shape[1]
     activation = as_activation(activation)
-    call = Summary(*sizes, FLOAT_DTYPES.index(hidden.dtype), activation.checksum, max_tokens or 0)
+    options = activation.checksum, int(weights_on_input), max_tokens or 0
+    call = Summary(*sizes, FLOAT_DTYPES.index(hidden.dtype), *options)
     if out is not None and not is_compiling():
         checks.require_distinct_elements(out)
         require_separate_out(tensors)
 
-    experts = Experts(w13, w2, w13_bias, w2_bias, activation, backend, ranks.count)
+    arrays = w13, w2, w13_bias, w2_bias
+    experts = Experts(*arrays, activation, weights_on_input, backend, ranks.count)
     exchange = exact_exchange if max_tokens is None else fixed_exchange
     if max_tokens is None and is_compiling():  # traced, it would compile again for each routing
         exchange = torch.compiler.disable(exchange)

@@ -59,6 +59,7 @@ class Summary(NamedTuple):
     """An index into `FLOAT_DTYPES`."""
     activation: int
     """Its checksum."""
+    weights_on_input: int
     max_tokens: int
     """0 in the exact exchange."""
 
@@ -73,6 +74,7 @@ class Summary(NamedTuple):
             "top-k": self.top_k,
             "dtype": FLOAT_DTYPES[self.dtype],
             "activation": names.get(self.activation, f"one with checksum {self.activation:x}"),
+            "weights_on_input": bool(self.weights_on_input),
             "max_tokens": self.max_tokens or None,
         }
 
