@@ -182,6 +182,8 @@ def test_each_combination_that_the_layers_have():
         ),
         (compressed(INT4, ignore=["re:.*gate_proj"]), "mixes plain and int4-g32"),
         (compressed(("re:.*novel_block.experts.*", INT4)), "novel_block"),
+        (compressed(("linear", INT4)), 'target "linear" fits nothing'),
+        (compressed((" Linear ", INT4)), 'target " Linear " fits nothing'),
     ],
 )
 def test_what_cannot_be_read_is_named_unless_a_format_is_given(tmp_path, capsys, method, named):

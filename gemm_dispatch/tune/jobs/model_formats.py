@@ -42,8 +42,8 @@ def layer_schemes(
 
     w13 = (_GATE, _UP) if gated else (_UP,)
     pairs = list(dict.fromkeys((scheme(layer, *w13), scheme(layer, _DOWN)) for layer in layers))
-    if experts > 1 and pairs == [("", "")]:
-        _refuse_unknown_names(config)
+    if pairs == [("", "")]:
+        _refuse_unknown_names(config, has_experts=experts > 1)
     return pairs
 
 
@@ -56,11 +56,13 @@ def _names(layer: int, expert: int | None, projections: tuple[str, ...]) -> list
     return [f"{block}.experts{end}" for block, end in itertools.product(blocks, ends)]
 
 
-def _refuse_unknown_names(config: dict[str, Any]) -> None:
-    """Experts that a group targets under another name must not pass for plain."""
+def _refuse_unknown_names(config: dict[str, Any], has_experts: bool) -> None:
+    """Weights that a group targets under another name must not pass for plain."""
     match config.get("quantization_config") or config.get("compression_config"):
         case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
             each = (section(groups, name) for name in groups)
             targets = json.dumps([group.get("targets") for group in each if group.get("weights")])
-            if found := re.search(r'"[^"]*(?<!shared_)expert[^"]*"', targets):
+            if found := re.search(r'(?!"Linear")" *(?i:linear)[ .]*"', targets):
+                raise ValueError(f'the target {found[0]} fits nothing; the class is "Linear"')
+            if has_experts and (found := re.search(r'"[^"]*(?<!shared_)expert[^"]*"', targets)):
                 raise ValueError(f"cannot tell whether the target {found[0]} means its experts")
