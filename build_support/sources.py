@@ -20,6 +20,7 @@ _FEATURE_OF_FOLDER = {
     "cublas": "cublas",
     "cutlass": "ampere",
     "gemv": "ampere",
+    "mma": "ampere",
     "prenorm": "ampere",
     "hopper": "hopper",
 }

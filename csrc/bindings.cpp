@@ -25,6 +25,7 @@
 #ifdef GEMM_DISPATCH_WITH_AMPERE
 #include "cutlass/grouped.h"
 #include "gemv/gemv.h"
+#include "mma/mma.h"
 #include "prenorm/prenorm.h"
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER
@@ -310,6 +311,7 @@ PYBIND11_MODULE(_kernels, module) {
 #ifdef GEMM_DISPATCH_WITH_AMPERE
   module.def("why_no_cutlass", why_not_loaded(&cutlass_grouped::load));
   module.def("why_no_gemv", why_not_loaded(&gemv::load));
+  module.def("why_no_mma", why_not_loaded(&mma::load));
   module.def("plan_cutlass", on_shape_device(&cutlass_grouped::plan));
   module.def("plan_gemv", on_shape_device(&gemv::plan));
   module.def("plan_gemv_pairs", on_shape_device(&gemv::plan_pairs));
@@ -317,6 +319,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("plan_gemv_visits", on_shape_device(&gemv::plan_visits));
   module.def("plan_gemv_visited_sum", on_shape_device(&gemv::plan_visited_sum));
   module.def("plan_gemv_prenorm", on_shape_device(&prenorm::plan));
+  module.def("plan_mma", on_shape_device(&mma::plan));
+  module.def("plan_mma_gathered", on_shape_device(&mma::plan_gathered));
 #endif
 #ifdef GEMM_DISPATCH_WITH_HOPPER
   py::enum_<hopper::MainloopKind>(module, "HopperMainloop")

@@ -18,7 +18,7 @@ struct Params {
 __global__ void __launch_bounds__(kThreads) write_problems_kernel(const Params params) {
   const auto& [shape, operands, list, w_stride] = params;
   __shared__ RowTiles<kWholeGroup> occupied;
-  __shared__ ShuffleScan scan;
+  __shared__ ShuffleScan<> scan;
   await_previous_kernel();
   const Groups groups = Groups::of(shape, operands.counts);
   occupied.build(groups, scan);

@@ -6,8 +6,6 @@
 
 namespace gemm_dispatch::gemv {
 
-enum class E4m3 : uint8_t {};
-
 // For an x that is quantised already.
 template <class Weighted>
 class QuantizedRows : public Weighted {

@@ -60,7 +60,7 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
         return widen_fp8(weights.values.at[word / 4][side].word[word % 4], j);
       };
       const uint32_t inputs[] = {input(word, 0), input(word, 1)};
-      mma<__half>(raw, {weight(0, 0), weight(1, 0), weight(0, 1), weight(1, 1)}, inputs);
+      mma_sync<__half>(raw, {weight(0, 0), weight(1, 0), weight(0, 1), weight(1, 1)}, inputs);
     }
     const float scale = quant::scale_from(weights.scale, this->shape_->w_quantization.scales_dtype);
     const float columns[] = {__shfl_sync(~0u, scale, 0, 4), __shfl_sync(~0u, scale, 1, 4)};

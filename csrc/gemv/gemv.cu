@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads, Strip::kResidentWarps / kWarps)
   using Sum = typename Strip::Sum;
   constexpr int kRows = Strip::kRows;
   __shared__ RowTiles<kRows> row_tiles;
-  __shared__ ShuffleScan scan;
+  __shared__ ShuffleScan<> scan;
   __shared__ Sum partial[kWarps][kRows][Strip::kCols];
 
   const GemmShape& shape = params.shape;

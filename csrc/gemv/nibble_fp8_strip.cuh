@@ -42,7 +42,7 @@ class NibbleFp8Weights : public NibbleWeights<X, kFormat> {
     for (int i = 0; i < 8; ++i) {
       const int word = i / 2, j = i % 2 * 2;
       const uint32_t inputs[] = {input(word, j), input(word, j + 1)};
-      mma<Wide>(
+      mma_sync<Wide>(
           raw,
           {weight(0, word, j), weight(1, word, j), weight(0, word, j + 1), weight(1, word, j + 1)},
           inputs);

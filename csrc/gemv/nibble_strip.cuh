@@ -164,8 +164,9 @@ class NibbleStrip : public NibbleWeights<T, kFormat, kIsGuarded> {
             return quant::bit_cast<uint32_t>(
                 wideners[i][side](values.at[i][side].word[word] + zero, j));
           };
-          mma<T>(this->sum_[0], {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
-                 x.at[i][j].word + t);
+          mma_sync<T>(this->sum_[0],
+                      {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
+                      x.at[i][j].word + t);
         }
       }
     }

@@ -175,8 +175,8 @@ class PlainStrip : public RowMajorStrip<T, 8 * sizeof(T), kLoads, kRows> {
       for (int p = 0; p < 4; p += 2) {
         GD_UNROLL
         for (int tile = 0; tile < Base::kRowTiles; ++tile) {
-          mma<T>(this->sum_[tile], {low[p], high[p], low[p + 1], high[p + 1]},
-                 x[tile].at[i][0].word + p);
+          mma_sync<T>(this->sum_[tile], {low[p], high[p], low[p + 1], high[p + 1]},
+                      x[tile].at[i][0].word + p);
         }
       }
     }
@@ -257,7 +257,7 @@ class ColumnMajorStrip {
           return __byte_perm(w[j].word[p], w[j + 1].word[p], 0x5410);
         };
         const auto odd = [&](int j) { return __byte_perm(w[j].word[p], w[j + 1].word[p], 0x7632); };
-        mma<T>(sum_[p], {even(i), odd(i), even(i + 2), odd(i + 2)}, x.word + i / 2);
+        mma_sync<T>(sum_[p], {even(i), odd(i), even(i + 2), odd(i + 2)}, x.word + i / 2);
       }
     }
   }

@@ -3,11 +3,11 @@
 
 #include <tuple>
 
+#include "common/group_scheduler.h"
 #include "hopper/epilogue.cuh"
 #include "hopper/hopper.h"
 #include "hopper/kernel.cuh"
 #include "hopper/mainloops/halves_mainloop.cuh"
-#include "hopper/scheduler.h"
 
 namespace gemm_dispatch::hopper {
 

@@ -2,6 +2,7 @@
 
 #include "common/loading.h"
 #include "hopper/instances.h"
+#include "quant/formats.h"
 
 namespace gemm_dispatch::hopper {
 namespace {
@@ -19,17 +20,8 @@ using Activated = ActivatedKernels<kType, kW13>;
 
 template <class Use>
 std::unique_ptr<Plan> with_quantized_kernels(const GemmShape& shape, Use use) {
-  const Format format = shape.w_quantization.format;
-  if (format == Format::kFp8Block) return use(QuantizedKernels<Format::kFp8Block>{});
-  if (format == Format::kFp8) return use(QuantizedKernels<Format::kFp8>{});
-  if (format == Format::kInt8) return use(QuantizedKernels<Format::kInt8>{});
-  if (format == Format::kInt4) return use(QuantizedKernels<Format::kInt4>{});
-  if (format == Format::kInt4Zp) return use(QuantizedKernels<Format::kInt4Zp>{});
-  if (format == Format::kMxfp4) return use(QuantizedKernels<Format::kMxfp4>{});
-  if (format == Format::kNvfp4) return use(QuantizedKernels<Format::kNvfp4>{});
-  if (format == Format::kInt4Fp8) return use(QuantizedKernels<Format::kInt4Fp8>{});
-  if (format == Format::kMxfp4Fp8) return use(QuantizedKernels<Format::kMxfp4Fp8>{});
-  throw std::invalid_argument("hopper has no kernels for this format");
+  return quant::with_format<Format::kFp8Block>(
+      shape.w_quantization.format, [&](auto format) { return use(QuantizedKernels<format()>{}); });
 }
 
 bool is_plain(const GemmShape& shape) { return shape.w_quantization.format == Format::kPlain; }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/plan.h"
-#include "hopper/tile.h"
+#include "common/tile.h"
 #include "hopper/tilings.h"
 #include "moe/activation.h"
 #include "moe/choices.h"

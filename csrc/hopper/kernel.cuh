@@ -74,7 +74,7 @@ struct Kernel {
     typename Epilogue::Storage epilogue;
     typename Scales::Stage scales[Tiling::kStages];
     typename Scheduler::Storage scheduler;
-    ShuffleScan scan;
+    ShuffleScan<> scan;
     Tile tiles[kQueuedTiles];
     RingBarriers<kQueuedTiles> tile_ring;
     RingBarriers<Tiling::kStages> stage_ring;

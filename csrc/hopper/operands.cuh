@@ -1,8 +1,8 @@
 // How operands lie in shared memory: the agreement between a loader and a mainloop.
 #pragma once
 
+#include "common/tile.h"
 #include "hopper/ring.cuh"
-#include "hopper/tile.h"
 #include "hopper/tilings.h"
 #include "hopper/wgmma.cuh"
 #include "quant/formats.h"

@@ -3,7 +3,7 @@
 // Plain C++, so that the host tests compile it too.
 #pragma once
 
-#include "hopper/tile.h"
+#include "common/tile.h"
 #include "moe/choices.h"
 
 namespace gemm_dispatch::hopper {

@@ -1,4 +1,5 @@
 // The pre-norm GEMM for any card from Ampere on, and for any strides.
+#include "common/async_copy.cuh"
 #include "prenorm/kernel.cuh"
 
 namespace gemm_dispatch::prenorm {
@@ -25,12 +26,10 @@ class ThreadLoader {
     fill(stage.b, b_, b_strides_, cols, ks);
   }
 
-  __device__ __forceinline__ void commit() const {
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  }
+  __device__ __forceinline__ void commit() const { commit_copies(); }
 
   __device__ __forceinline__ void await(Storage&, int) const {
-    asm volatile("cp.async.wait_group %0;" ::"n"(Tiling::kStages - 2) : "memory");
+    await_copies<Tiling::kStages - 2>();
   }
 
  private:

@@ -17,6 +17,8 @@
 // multiply sums instead, in fp32. Activations have fp32 scales, and no two of their rows share one.
 #pragma once
 
+#include <type_traits>
+
 #include "common/codes.h"
 
 namespace gemm_dispatch::quant {
@@ -36,6 +38,15 @@ GD_HOST_DEVICE constexpr bool has_nibbles_for_fp8(Format format) {
 // Whether the scales are floats of a run-time type, for groups of a run-time size.
 GD_HOST_DEVICE constexpr bool is_int4(Format format) {
   return format == Format::kInt4 || format == Format::kInt4Zp || format == Format::kInt4Fp8;
+}
+
+// Calls `use` with `format` as a std::integral_constant.
+template <Format kFirst = Format::kPlain, class Use>
+auto with_format(Format format, Use use) {
+  if constexpr (kFirst < Format::kMxfp4Fp8) {
+    if (format > kFirst) return with_format<Format(int(kFirst) + 1)>(format, use);
+  }
+  return use(std::integral_constant<Format, kFirst>{});
 }
 
 // How many rows of weights share a scale.

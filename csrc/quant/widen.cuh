@@ -32,6 +32,15 @@ __device__ __forceinline__ Pair<T> pair_of(float value) {
   }
 }
 
+template <class T>
+__device__ __forceinline__ T e8m0_as(uint8_t code) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return round_to<T>(decode_e8m0(code));
+  } else {
+    return bit_cast<T>(uint16_t(code << 7));
+  }
+}
+
 // Hides a constant from ptxas. For a whole warp.
 __device__ __forceinline__ uint32_t hidden(uint32_t constant) {
   return __shfl_xor_sync(~0u, constant + threadIdx.x, 1) - (threadIdx.x ^ 1);

@@ -18,6 +18,7 @@ from build_support.toolkit import find_toolkit
 INPUTS = (
     "csrc",
     "gemm_dispatch/backends/hopper/tiles.def",
+    "gemm_dispatch/backends/mma/tiles.def",
     "build_support",
     "setup.py",
     "pyproject.toml",

@@ -30,13 +30,13 @@ void check(int tokens, int top_k, int n) {
   EXPECT(label, scheduler.size() == blocks * top_k);
   std::set<std::pair<int, int>> tokens_and_cols;
   for (int block = 0; block < blocks; ++block) {
-    const hopper::Tile first = scheduler.tile({}, block, 0);
+    const Tile first = scheduler.tile({}, block, 0);
     EXPECT(label, first.batch < tokens && first.first_col < n);
     EXPECT(label, first.first_col % Tiling::kCols == 0);
     EXPECT(label, tokens_and_cols.insert({first.batch, first.first_col}).second);
 
     for (int choice = 0; choice < top_k; ++choice) {
-      const hopper::Tile tile = scheduler.tile({}, block + choice * blocks, 0);
+      const Tile tile = scheduler.tile({}, block + choice * blocks, 0);
       const int id = ids[first.batch * top_k + choice];
       const bool is_valid = 0 <= id && id < kExperts;
       EXPECT(label, tile.batch == first.batch && tile.first_col == first.first_col);

@@ -173,10 +173,8 @@ class GroupScales {
       return Widener::of(quant::bit_cast<T>(*at), zero);
     } else if constexpr (kIsInt4) {
       return {quant::bit_cast<T>(*at)};
-    } else if constexpr (std::is_same_v<T, __half>) {
-      return {round_to<T>(decode_e8m0(*at))};
     } else {
-      return {quant::bit_cast<T>(uint16_t(*at << 7))};
+      return {quant::e8m0_as<T>(*at)};
     }
   }
 

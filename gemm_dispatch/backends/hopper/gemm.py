@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from gemm_dispatch.backends.contract import Kernel
 from gemm_dispatch.backends.hopper import model, tiles
-from gemm_dispatch.backends.hopper.fp32_scales import has_fp32_scales, narrowed, with_narrow_scales
 from gemm_dispatch.backends.hopper.tiles import Variant
 from gemm_dispatch.backends.native.extension import kernels
-from gemm_dispatch.backends.native.gemm import NativeGemm
+from gemm_dispatch.backends.native.group_scales import StagingGemm, needs_staged_scales
 from gemm_dispatch.backends.native.limits import (
     needs_alignment,
     needs_countable_tiles,
@@ -20,13 +18,12 @@ from gemm_dispatch.backends.native.limits import (
     needs_layout,
     needs_whole_vectors,
 )
-from gemm_dispatch.formats import FORMATS
-from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem, Quantization
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
 
 _FEW_ROWS = 16
 
 
-class HopperGemm(NativeGemm[Variant]):
+class HopperGemm(StagingGemm[Variant]):
     formats = tiles.FORMATS
     revisions: Mapping[str | None, int] = {"int4": 2, "mxfp4": 2}
     names = frozenset(variant.name for variant, _ in tiles.LISTED if not variant.is_copied)
@@ -48,9 +45,7 @@ class HopperGemm(NativeGemm[Variant]):
         ]
         if is_integer and w.layout == "col" and problem.n % 16:
             reasons.append(f"N needs to be a multiple of 16, not {problem.n}")
-        if quantization := with_narrow_scales(problem).w.quantization:
-            reasons += _needs_of_group_scales(quantization)
-        return reasons
+        return reasons + needs_staged_scales(problem)
 
     def variants(self, problem: Problem) -> dict[str, Variant]:
         return tiles.variants(
@@ -65,12 +60,6 @@ class HopperGemm(NativeGemm[Variant]):
 
     def plan(self, problem: Problem, shape: Any, name: str) -> Any:
         return kernels().plan_hopper(shape, tiles.native_variant(self.variants(problem)[name]))
-
-    def prepare(self, problem: Problem, name: str) -> Kernel:
-        run = super().prepare(with_narrow_scales(problem), name)
-        if has_fp32_scales(problem):
-            return lambda x, w, *rest: run(x, narrowed(problem, w), *rest)
-        return run
 
 
 def is_unaligned(problem: Problem) -> bool:
@@ -106,12 +95,3 @@ def _needs_of_stores(problem: Problem) -> list[str]:
         *needs_whole_vectors("N", problem.n),
         *(["out needs a row stride below 2^33"] if problem.out.row >= 2**33 else []),
     ]
-
-
-def _needs_of_group_scales(quantization: Quantization) -> list[str]:
-    """TMA brings the scales of weights that are widened."""
-    reasons, parts = [], FORMATS[quantization.format].parts[1:]
-    for part, own in zip(parts, (quantization.scales, *quantization.extras), strict=True):
-        if part.is_by_column and (not own or own.layout != "col" or own.alignment != VECTOR_BYTES):
-            reasons.append(f"4-bit {part.name} need to be stored as `quantize` stores them")
-    return reasons

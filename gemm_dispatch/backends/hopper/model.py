@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.hopper.fp32_scales import narrowing_us
 from gemm_dispatch.backends.hopper.tiles import MAINLOOPS, Variant
+from gemm_dispatch.backends.native.group_scales import narrowing_us
 from gemm_dispatch.problem import Problem
 
 # For one multiprocessor. Fitted to an H100, and those of widening to an H200.

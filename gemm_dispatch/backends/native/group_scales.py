@@ -1,6 +1,7 @@
-"""A stage has no room for int4's scales in fp32, so each call first rounds them to its dtype.
+"""The scales of 4-bit weights, for kernels that stage them in shared memory.
 
-Any kernel rounds them so before it multiplies, and the result is the same.
+A stage has no room for int4's in fp32, so each call first rounds them to its dtype. Any kernel
+rounds them so before it multiplies, and the result is the same.
 """
 
 from __future__ import annotations
@@ -8,8 +9,28 @@ from __future__ import annotations
 import torch
 
 from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.contract import Kernel, V
+from gemm_dispatch.backends.native.gemm import NativeGemm
 from gemm_dispatch.formats import FORMATS, blocks
 from gemm_dispatch.problem import VECTOR_BYTES, Array, Operand, Problem, Scaled
+
+
+class StagingGemm(NativeGemm[V]):
+    def prepare(self, problem: Problem, name: str) -> Kernel:
+        run = super().prepare(with_narrow_scales(problem), name)
+        if has_fp32_scales(problem):
+            return lambda x, w, *rest: run(x, narrowed(problem, w), *rest)
+        return run
+
+
+def needs_staged_scales(gemm: Problem) -> list[str]:
+    if not (quantization := with_narrow_scales(gemm).w.quantization):
+        return []
+    reasons, parts = [], FORMATS[quantization.format].parts[1:]
+    for part, own in zip(parts, (quantization.scales, *quantization.extras), strict=True):
+        if part.is_by_column and (not own or own.layout != "col" or own.alignment != VECTOR_BYTES):
+            reasons.append(f"4-bit {part.name} need to be stored as `quantize` stores them")
+    return reasons
 
 
 def has_fp32_scales(gemm: Problem) -> bool:

@@ -3,7 +3,7 @@
 
 #include "common/gemm.h"
 
-namespace gemm_dispatch::hopper {
+namespace gemm_dispatch {
 
 struct alignas(16) Tile {
   int group;  // whose weights and bias
@@ -24,4 +24,4 @@ struct Cluster {
   GD_HOST_DEVICE int size() const { return multicast * k_split; }
 };
 
-}  // namespace gemm_dispatch::hopper
+}  // namespace gemm_dispatch

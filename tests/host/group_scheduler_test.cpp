@@ -1,16 +1,13 @@
-// The Hopper scheduler gives every output, and every step of K, to exactly one block.
+// The scheduler gives every output, and every step of K, to exactly one block.
 #include <map>
 #include <set>
 
-#include "hopper/scheduler.h"
+#include "common/group_scheduler.h"
 #include "hopper/tilings.h"
 #include "routings.h"
 
 namespace gemm_dispatch::testing {
 namespace {
-
-using hopper::Cluster;
-using hopper::Tile;
 
 constexpr int kClusters = 33;
 
@@ -36,8 +33,8 @@ class Schedule {
 
  private:
   std::vector<int32_t> memory_;
-  hopper::GroupScheduler<Tiling> scheduler_;
-  typename hopper::GroupScheduler<Tiling>::Storage table_;
+  GroupScheduler<Tiling> scheduler_;
+  typename GroupScheduler<Tiling>::Storage table_;
 };
 
 template <class Tiling>

@@ -12,9 +12,9 @@
 #pragma once
 
 #include "common/row_tiles.h"
-#include "hopper/tile.h"
+#include "common/tile.h"
 
-namespace gemm_dispatch::hopper {
+namespace gemm_dispatch {
 
 template <class Tiling>
 class GroupScheduler {
@@ -126,4 +126,4 @@ class GroupScheduler {
   bool is_settled_;
 };
 
-}  // namespace gemm_dispatch::hopper
+}  // namespace gemm_dispatch

@@ -1,0 +1,39 @@
+// cp.async: copies to shared memory that a thread commits in groups, and awaits later.
+#pragma once
+
+#include <cstdint>
+
+namespace gemm_dispatch {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// If it is wanted, writes kBytes, which is 4, 8 or 16: so many `bytes` of `from`, and then zeros.
+// Under an `if`, each copy would be a branch, and find its address from scratch.
+template <int kBytes>
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes,
+                                           bool is_wanted) {
+#define GD_COPY(cache)                                                                   \
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %4, 0; @wanted cp.async." cache \
+               ".shared.global.L2::128B [%0], [%1], %2, %3; }" ::"r"(to),                \
+               "l"(from), "n"(kBytes), "r"(bytes), "r"(int(is_wanted)))
+  if constexpr (kBytes == 16) {
+    GD_COPY("cg");
+  } else {  // only whole vectors can pass L1 by
+    GD_COPY("ca");
+  }
+#undef GD_COPY
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Until no more than the thread's last kPending groups are on their way.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace gemm_dispatch

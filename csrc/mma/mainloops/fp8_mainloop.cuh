@@ -1,0 +1,129 @@
+// An FP8 x, with FP8 or 4-bit weights. Each run of K that shares its scales is summed apart, then
+// scaled and added in fp32, which also makes up for the short sums of FP8 tensor cores.
+#pragma once
+
+#include "mma/mainloops/block_scales.cuh"
+#include "mma/mainloops/group_scales.cuh"
+#include "mma/mainloops/inputs.cuh"
+#include "quant/nibbles_to_fp8.cuh"
+
+namespace gemm_dispatch::mma {
+
+// Only these cards have an FP8 mma.sync: for 9.0 and 10.0, ptxas widens both operands at every
+// instruction. So the rest widen each value once, to fp16, which is exact.
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+using Fp8Operand = E4m3;
+#else
+using Fp8Operand = __half;
+#endif
+
+template <class Tiling, Format kFormat>
+using Fp8Scales = std::conditional_t<
+    quant::has_nibbles(kFormat), GroupScales<Tiling, kFormat>,
+    std::conditional_t<kFormat == Format::kFp8Block, BlockScales<Tiling>, Absent>>;
+
+template <class Tiling_, Format kFormat_>
+class Fp8Mainloop : public Inputs<Rows<Tiling_, E4m3, sizeof(Fp8Operand)>,
+                                  RowMajorWeights<Tiling_, quant::has_nibbles(kFormat_) ? 4 : 8>,
+                                  Fp8Scales<Tiling_, kFormat_>> {
+ public:
+  using Tiling = Tiling_;
+  using X = E4m3;
+  using Sums = BandSums<float, Tiling::kSlabs>;
+  using Stage = typename Fp8Mainloop::Inputs::Stage;
+  static constexpr Format kFormat = kFormat_;
+
+  template <int kBands>
+  __device__ __forceinline__ void multiply(const Call& call, const Stage& stage, int step,
+                                           Sums* sums) const {
+    // Unrolled, ptxas would put off the scaling, and spill what waits for it.
+    GD_KEEP_LOOP
+    for (int first = 0; first < Tiling::kSlices; first += kRun)
+      add_run<kBands>(call, stage, step, first, sums);
+  }
+
+ private:
+  static constexpr bool kHasNibbles = quant::has_nibbles(kFormat);
+  static constexpr int kPlanes = sizeof(Fp8Operand);
+  static constexpr int kRun = kHasNibbles ? 1 : Tiling::kSlices;  // slices: a pack, or a block
+  using Words = uint32_t[Tiling::kSlabs][4];
+  static_assert(Tiling::kStrips == 1 && Tiling::kDepth == quant::kFp8Block);
+
+  template <int kBands>
+  __device__ __forceinline__ void add_run(const Call& call, const Stage& stage, int step, int first,
+                                          Sums* sums) const {
+    float scales[kOwnCols];
+    GD_UNROLL
+    for (int col = 0; col < kOwnCols; ++col) scales[col] = of_column(call, stage, step, first, col);
+    Words w[kRun][kPlanes];
+    GD_UNROLL
+    for (int i = 0; i < kRun; ++i) read_weights(stage, first + i, w[i]);
+    GD_UNROLL
+    for (int band = 0; band < kBands; ++band) {
+      Sums run{};
+      GD_UNROLL
+      for (int i = 0; i < kRun * kPlanes; ++i) {
+        uint32_t x[4];
+        this->x_.read(stage.x, band, first + i / kPlanes, x, i % kPlanes);
+        run.template add<Fp8Operand>(w[i / kPlanes][i % kPlanes], x);
+      }
+      GD_UNROLL
+      for (int i = 0; i < 4 * kOwnCols; ++i) {
+        const int row = i / kOwnCols, col = i % kOwnCols;
+        sums[band].at(row, col) += run.at(row, col) * (of_row(stage, band, row) * scales[col]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void read_weights(const Stage& stage, int slice,
+                                               Words (&planes)[kPlanes]) const {
+    Words read;
+    this->w_.read(stage.w, kHasNibbles ? slice / 2 : slice, read);
+    GD_UNROLL
+    for (int i = 0; i < 4 * Tiling::kSlabs; ++i) {
+      const int slab = i / 4, j = i % 4;
+      uint32_t word = read[slab][j];
+      if constexpr (kHasNibbles)  // of two packs
+        word = looked_up(slice % 2 ? read[slab][2 + j % 2] : read[slab][j % 2], j / 2);
+      GD_UNROLL
+      for (int plane = 0; plane < kPlanes; ++plane)
+        planes[plane][slab][j] = kPlanes == 1 ? word : quant::widen_fp8(word, plane);
+    }
+  }
+
+  __device__ __forceinline__ uint32_t looked_up(uint32_t word, int half) const {
+    if constexpr (kFormat == Format::kMxfp4Fp8) {
+      return lookup_(word, half, quant::Mxfp4ToFp8::magnitudes_under(0), 0);
+    } else {
+      return lookup_(word, half);
+    }
+  }
+
+  // The epilogue applies a scale that spans a whole row.
+  __device__ __forceinline__ float of_row(const Stage& stage, int band, int row) const {
+    if constexpr (kFormat == Format::kFp8Block)
+      return this->scales_.of_row(stage.scales, band, row);
+    return 1;
+  }
+
+  __device__ __forceinline__ float of_column(const Call& call, const Stage& stage, int step,
+                                             int slice, int col) const {
+    if constexpr (kFormat == Format::kFp8Block) {
+      return this->scales_.of_pair(call, step, col / 2);
+    } else if constexpr (kFormat == Format::kMxfp4Fp8) {
+      return decode_e8m0(this->scales_.read(stage.scales, slice, col)) * (1 / quant::kMxfp4Gain);
+    } else if constexpr (kFormat == Format::kInt4Fp8) {
+      const uint32_t bits = this->scales_.read(stage.scales, slice, col);
+      return call.shape.dtype == DType::kFloat16 ? quant::scale_from(bits, DType::kFloat16)
+                                                 : quant::scale_from(bits, DType::kBFloat16);
+    } else {
+      return 1;
+    }
+  }
+
+  const std::conditional_t<kFormat == Format::kInt4Fp8, quant::Int4ToFp8,
+                           std::conditional_t<kHasNibbles, quant::Mxfp4ToFp8, bool>>
+      lookup_{};
+};
+
+}  // namespace gemm_dispatch::mma

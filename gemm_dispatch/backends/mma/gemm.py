@@ -1,0 +1,45 @@
+"""The `mma` backend's GEMM."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gemm_dispatch.backends.mma import model, tiles
+from gemm_dispatch.backends.mma.cards import multiprocessor_of
+from gemm_dispatch.backends.mma.tiles import Tile
+from gemm_dispatch.backends.native.extension import kernels
+from gemm_dispatch.backends.native.group_scales import StagingGemm, needs_staged_scales
+from gemm_dispatch.backends.native.limits import needs_countable_tiles, needs_dtype, needs_layout
+from gemm_dispatch.problem import HALF_DTYPES, Problem
+
+_MAX_SIZE = 2**30  # the kernel rounds sizes up to whole tiles in 32 bits
+
+
+class MmaGemm(StagingGemm[Tile]):
+    formats = tiles.MAINLOOPS
+    names = frozenset(tile.name for tile in tiles.LISTED)
+
+    def limits(self, problem: Problem) -> list[str]:
+        is_integer, size = problem.w.format == "int8", max(problem.n, problem.k)
+        return [
+            *needs_dtype(problem, (*HALF_DTYPES, *(torch.float32, torch.int32) * is_integer)),
+            *needs_layout("x", problem.x),
+            *needs_layout("weights", problem.w, transposable=is_integer or not problem.w.format),
+            *needs_layout("out", problem.out),
+            *needs_staged_scales(problem),
+            *needs_countable_tiles(problem, 32, 128),
+            *([f"takes N and K up to 2^30, not {size}"] if size > _MAX_SIZE else []),
+        ]
+
+    def variants(self, problem: Problem) -> dict[str, Tile]:
+        formats = problem.w.format, problem.x.format
+        return tiles.variants(formats, multiprocessor_of(problem.device).kilobytes)
+
+    def estimate_us(self, problem: Problem, variant: Tile) -> float:
+        return model.estimate_us(problem, variant)
+
+    def plan(self, problem: Problem, shape: Any, name: str) -> Any:
+        tile = self.variants(problem)[name]
+        return kernels().plan_mma(shape, tile.rows, tile.cols)
