@@ -77,12 +77,10 @@ class Epilogue {
     for (int i = 0; i < 4 * kOwnCols; ++i) {
       const int r = i / kOwnCols, c = i % kOwnCols;
       const auto sum = sums.at(r, strip * kOwnCols + c);
-      const RowTerms of_row = table.rows[seat_.row(band, r)];
-      const ColumnTerms of_col = table.cols[seat_.col(strip) + c];
-      // Never fused with the bias, so that int8 gives the same bits on every backend.
-      const float scaled = __fmul_rn(float(sum) * of_row.before, of_col.scale);
-      const bool is_exact = kIsInteger && call_.shape.dtype == DType::kInt32;
-      results[r][c] = is_exact ? __int_as_float(sum) : (scaled + of_col.bias) * of_row.after;
+      const float result = Terms<Mainloop>::result(sum, table.rows[seat_.row(band, r)],
+                                                   table.cols[seat_.col(strip) + c]);
+      results[r][c] =
+          kIsInteger && call_.shape.dtype == DType::kInt32 ? __int_as_float(sum) : result;
     }
 
     if (activator_.ending == Ending::kGate) {
@@ -130,22 +128,27 @@ class Epilogue {
     const Strides& strides = call_.shape.out;
     T* first = static_cast<T*>(call_.operands.out) +
                strides.at(tile_.group, tile_.first_row + seat_.row(band, 0), 0) + col;
-    const bool is_whole = call_.out_alignment >= sizeof(Vector) && cols - col >= kCount;
-    GD_UNROLL
-    for (int r = 0; r < 4; ++r) {
-      if (seat_.row(band, r) >= tile_.rows) break;
-      T* to = first + (seat_.row(0, r) - seat_.row(0, 0)) * strides.row;
-      Vector vector;
+    const auto for_each_row = [&](auto write) {
       GD_UNROLL
-      for (int c = 0; c < kCount; ++c) vector.at[c] = round_to<T>(results[r][c]);
-      if (is_whole) {
-        *reinterpret_cast<Vector*>(to) = vector;
-      } else {
+      for (int r = 0; r < 4; ++r) {
+        Vector vector;
+        GD_UNROLL
+        for (int c = 0; c < kCount; ++c) vector.at[c] = round_to<T>(results[r][c]);
+        T* to = first + (seat_.row(0, r) - seat_.row(0, 0)) * strides.row;
+        write(to, vector, seat_.row(band, r) < tile_.rows);
+      }
+    };
+    if (call_.out_alignment >= sizeof(Vector) && cols - col >= kCount) {
+      for_each_row([](T* to, Vector vector, bool exists) {
+        if (exists) *reinterpret_cast<Vector*>(to) = vector;
+      });
+    } else {
+      for_each_row([&](T* to, Vector vector, bool exists) {
         GD_UNROLL
         for (int c = 0; c < kCount; ++c) {
-          if (c < cols - col) to[c] = vector.at[c];
+          if (exists && c < cols - col) to[c] = vector.at[c];
         }
-      }
+      });
     }
   }
 

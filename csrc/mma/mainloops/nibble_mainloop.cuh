@@ -20,17 +20,15 @@ class NibbleMainloop
 
   template <int kBands>
   __device__ __forceinline__ void multiply(const Call&, const Stage& stage, int, Sums* sums) const {
+    Words pair;  // of packs
     GD_UNROLL
-    for (int pair = 0; pair < Tiling::kDepth / quant::kPack / 2; ++pair) {
-      Words packs;
-      this->w_.read(stage.w, pair, packs);
-      Widener wideners[2][kOwnCols];
+    for (int pack = 0; pack < Tiling::kDepth / quant::kPack; ++pack) {
+      if (pack % 2 == 0) this->w_.read(stage.w, pack / 2, pair);
+      Widener wideners[1][kOwnCols];
       GD_UNROLL
-      for (int i = 0; i < 2 * kOwnCols; ++i)
-        wideners[i / kOwnCols][i % kOwnCols] =
-            widener(stage, 2 * pair + i / kOwnCols, i % kOwnCols);
+      for (int col = 0; col < kOwnCols; ++col) wideners[0][col] = widener(stage, pack, col);
       const auto use = [&](const auto& chosen, uint32_t zero) {
-        multiply_pair<kBands>(stage, pair, packs, zero, chosen, sums);
+        multiply_pack<kBands>(stage, pack, pair, zero, chosen[0], sums);
       };
       if constexpr (Tiling::kBands <= 2) {  // bound by widening, not by the tensor cores
         quant::with_quickest(wideners, use);
@@ -59,26 +57,24 @@ class NibbleMainloop
   }
 
   template <int kBands, class Wideners>
-  __device__ __forceinline__ void multiply_pair(const Stage& stage, int pair, const Words& packs,
+  __device__ __forceinline__ void multiply_pack(const Stage& stage, int pack, const Words& pair,
                                                 uint32_t zero, const Wideners& wideners,
                                                 Sums* sums) const {
     GD_UNROLL
-    for (int slice = 0; slice < 4; ++slice) {
-      const int pack = slice / 2;
-      // Or in a tall tile ptxas reads x so far ahead that it spills.
-      if (Tiling::kBands > 4 && slice == 2) __syncwarp();
+    for (int half = 0; half < 2; ++half) {
       Words w;
       GD_UNROLL
       for (int i = 0; i < 2 * kOwnCols; ++i) {
         const int col = i / 2, second = i % 2;
-        const uint32_t word = packs[col / 2][2 * pack + col % 2] + zero;
+        const uint32_t word = pair[col / 2][pack % 2 * 2 + col % 2] + zero;
         w[col / 2][2 * second + col % 2] =
-            quant::bit_cast<uint32_t>(wideners[pack][col](word, slice % 2 * 2 + second));
+            quant::bit_cast<uint32_t>(wideners[col](word, 2 * half + second));
       }
       GD_UNROLL
       for (int band = 0; band < kBands; ++band) {
+        if (band == 4) __syncwarp();  // or ptxas reads x so far ahead that it spills
         uint32_t x[4];
-        this->x_.read(stage.x, band, 4 * pair + slice, x);
+        this->x_.read(stage.x, band, 2 * pack + half, x);
         sums[band].template add<T>(w, x);
       }
     }
