@@ -40,7 +40,8 @@ def small_case(op="group_gemm", device=CPU):
 
 
 def test_the_backends_have_their_documented_names():
-    assert set(BACKENDS) - {"ixformer"} == {"hopper", "gemv", "cutlass", "cublas", "hgemm", "torch"}
+    documented = {"hopper", "gemv", "mma", "cutlass", "cublas", "hgemm", "torch"}
+    assert set(BACKENDS) - {"ixformer"} == documented
     assert get_backend() == available_backends()[0]
     assert [name for name in available_backends() if name != "ixformer"][-1] == "torch"
 

@@ -10,8 +10,8 @@ struct Call {
   GemmShape shape;
   GemmOperands operands;
   Columns columns;
-  // The most bytes, up to a chunk, that divide the addresses and outer strides of x and w; of out.
-  int in_alignment, out_alignment;
+  // The most bytes, up to a chunk, that divide the addresses and outer strides of each.
+  int x_alignment, w_alignment, out_alignment;
 
   // The row of x, and of its scales, that a row of a tile multiplies.
   __device__ __forceinline__ int x_row(const Tile& tile, int row) const {

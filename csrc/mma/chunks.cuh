@@ -64,6 +64,15 @@ struct Pieces {
   }
 };
 
+template <class Use>
+__device__ __forceinline__ void with_copier(int alignment, Use use) {
+  if (alignment == kChunk) {
+    use(WholeChunks{});
+  } else {
+    use(Pieces{alignment});
+  }
+}
+
 // A thread's share of a panel: the same chunk of every few lines.
 template <class Panel, int kThreads>
 struct Share {

@@ -17,6 +17,7 @@
 // multiply sums instead, in fp32. Activations have fp32 scales, and no two of their rows share one.
 #pragma once
 
+#include <stdexcept>
 #include <type_traits>
 
 #include "common/codes.h"
@@ -40,12 +41,13 @@ GD_HOST_DEVICE constexpr bool is_int4(Format format) {
   return format == Format::kInt4 || format == Format::kInt4Zp || format == Format::kInt4Fp8;
 }
 
-// Calls `use` with `format` as a std::integral_constant.
+// Calls `use` with `format` as a std::integral_constant, if it is kFirst or a later one.
 template <Format kFirst = Format::kPlain, class Use>
 auto with_format(Format format, Use use) {
   if constexpr (kFirst < Format::kMxfp4Fp8) {
     if (format > kFirst) return with_format<Format(int(kFirst) + 1)>(format, use);
   }
+  if (format != kFirst) throw std::invalid_argument("these kernels do not take this format");
   return use(std::integral_constant<Format, kFirst>{});
 }
 

@@ -9,7 +9,10 @@ from gemm_dispatch.backends.contract import Backend, Candidate
 from gemm_dispatch.layer_problem import AnyProblem
 
 INVARIANT_BACKENDS = ("hopper", "cutlass", "gemv", "hgemm", "torch", "mma")
-"""Those that can sum K in one order whatever the rows are, the best over all batch sizes first."""
+"""Those that can sum K in one order whatever the rows are, the best over all batch sizes first.
+
+`torch` takes everything, so one after it must be forced.
+"""
 LAST_RESORT = "torch"
 """It reads counts on the host, so however fast it is, it only serves what nothing else can."""
 
@@ -51,7 +54,7 @@ def automatic_candidates(problem: AnyProblem) -> list[Candidate]:
 
 def opt_in_candidates(problem: AnyProblem) -> list[Candidate]:
     """What the tuner tries besides, and only a table can choose."""
-    return candidates_of([b for b in BACKENDS.values() if b.is_opt_in and b.is_tuned], problem)
+    return candidates_of([b for b in BACKENDS.values() if b.is_opt_in and b.is_proven], problem)
 
 
 def candidate_named(kernel: str, solves: type) -> Candidate | None:

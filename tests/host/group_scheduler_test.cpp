@@ -4,6 +4,7 @@
 
 #include "common/group_scheduler.h"
 #include "hopper/tilings.h"
+#include "mma/tilings.h"
 #include "routings.h"
 
 namespace gemm_dispatch::testing {
@@ -127,6 +128,12 @@ void check_all(Tiling) {
   }
 }
 
+template <class Tiling>
+void check_without_clusters(Tiling) {
+  for (const Routing& routing : small_routings())
+    check_every_tile<Tiling>(routing, Tiling::kCols + 1, Tiling::kDepth + 1, {1, 1});
+}
+
 void check_divisors() {
   const Routing none{"no routing", Grouping::kUniform, 0, {}};
   constexpr int kMax = std::numeric_limits<int>::max();
@@ -145,4 +152,8 @@ int main() {
   using namespace gemm_dispatch;
   testing::check_divisors();
   hopper::for_each_tiling([](auto tiling) { testing::check_all(tiling); });
+  const auto check_alone = [](auto tiling) { testing::check_without_clusters(tiling); };
+  mma::for_each_tiling<mma::MainloopKind::kPlain, 2>(check_alone);
+  mma::for_each_tiling<mma::MainloopKind::kNibble, 2>(check_alone);
+  mma::for_each_tiling<mma::MainloopKind::kFp8, 1>(check_alone);
 }

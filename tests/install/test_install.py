@@ -100,6 +100,7 @@ def assert_built_from_every_source(log, architectures):
     sources = [name for name in files_under(ROOT / "csrc") if name.endswith((".cu", ".cpp"))]
     wanted = (name for name in sources if "9.0" in architectures or not name.startswith("hopper/"))
     assert compiled_in(log) == sorted(wanted)
+    assert re.findall(r"spilled.*3mma10mma_kernel.*", log) == []
 
 
 def answer_of(project, python=sys.executable):
@@ -187,7 +188,7 @@ def test_incomplete_sdist_builds_and_runs(sdist_install, tmp_path):
 @pytest.mark.install
 def test_a_wheel_built_from_the_sdist_runs(new_python, tmp_path):
     sdist = make_sdist(copy_project(tmp_path))
-    build = Build(ROOT, ["8.0", "8.9"], tmp_path)
+    build = Build(ROOT, ["8.0", "8.6", "8.9"], tmp_path)
     pip_wheel = (new_python, "-m", "pip", "wheel", "-v", "--no-deps", sdist)
     log = run(*pip_wheel, cwd=tmp_path, **build.variables)
     assert_built_from_every_source(log, build.architectures)

@@ -35,9 +35,11 @@ class MmaPlan final : public Plan {
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
     constexpr int kXBytes = sizeof(typename Mainloop::X);
     constexpr int kWBytes = Mainloop::kFormat == Format::kPlain ? kXBytes : 1;
-    const Call call{shape_, operands, columns_,
-                    lesser(alignment_of(operands.x, shape_.x, kXBytes),
-                           alignment_of(operands.w, shape_.w, kWBytes)),
+    const Call call{shape_,
+                    operands,
+                    columns_,
+                    alignment_of(operands.x, shape_.x, kXBytes),
+                    alignment_of(operands.w, shape_.w, kWBytes),
                     alignment_of(operands.out, shape_.out, size_of(shape_.dtype))};
     const int blocks = launch_.clusters(stream, most_tiles_);
     launch_(blocks, stream, Params<Tiling>{call, activator_, {shape_, operands, kAlone, blocks}});

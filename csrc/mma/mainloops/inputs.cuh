@@ -33,14 +33,8 @@ class Inputs {
   }
 
   __device__ __forceinline__ void load(const Call& call, Stage& stage, int step) const {
-    const auto load_values = [&](auto copy) {
-      w_.load(call, stage.w, step, copy), x_.load(call, stage.x, step, copy);
-    };
-    if (call.in_alignment == kChunk) {
-      load_values(WholeChunks{});
-    } else {
-      load_values(Pieces{call.in_alignment});
-    }
+    with_copier(call.w_alignment, [&](auto copy) { w_.load(call, stage.w, step, copy); });
+    with_copier(call.x_alignment, [&](auto copy) { x_.load(call, stage.x, step, copy); });
     scales_.load(call, stage.scales, step), zeros_.load(call, stage.zeros, step);
   }
 

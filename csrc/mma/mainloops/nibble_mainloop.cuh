@@ -30,7 +30,7 @@ class NibbleMainloop
       const auto use = [&](const auto& chosen, uint32_t zero) {
         multiply_pack<kBands>(stage, pack, pair, zero, chosen[0], sums);
       };
-      if constexpr (Tiling::kBands <= 2) {  // bound by widening, not by the tensor cores
+      if constexpr (Tiling::kBands == 1) {  // bound by widening, not by the tensor cores
         quant::with_quickest(wideners, use);
       } else {
         use(wideners, 0);

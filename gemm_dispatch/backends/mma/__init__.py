@@ -14,5 +14,5 @@ BACKEND = Backend(
     partial(needs_capability, "mma", (8, 0)),
     (_GEMM, Sorted(_GEMM), Composed(_GEMM)),
     is_opt_in=True,
-    is_tuned=False,  # until it has passed the suite on a card
+    is_proven=False,  # until it has passed the suite on a card
 )

@@ -29,7 +29,7 @@ class MmaGemm(StagingGemm[Tile]):
             *needs_layout("weights", problem.w, transposable=is_integer or not problem.w.format),
             *needs_layout("out", problem.out),
             *needs_staged_scales(problem),
-            *needs_countable_tiles(problem, 32, 128),
+            *needs_countable_tiles(problem, 16, 128),
             *([f"takes N and K up to 2^30, not {size}"] if size > _MAX_SIZE else []),
         ]
 

@@ -12,7 +12,7 @@ from gemm_dispatch.backends.mma.tiles import Tile
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import VECTOR_BYTES, Problem
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
 
 
 class Sorted(SortedFamily[Tile]):
@@ -27,7 +27,7 @@ class Sorted(SortedFamily[Tile]):
             w13.layout == "row" and problem.intermediate % run == 0
         )
         can_fuse = problem.multiplies and can_pair and problem.x.layout == "row"
-        return [] if can_fuse else [CANNOT_FUSE]
+        return [] if can_fuse and problem.dtype in HALF_DTYPES else [CANNOT_FUSE]
 
     def first_variants(self, problem: LayerProblem) -> Mapping[str, Tile]:
         return self.gemm.variants(layer_gemms(problem)[0])

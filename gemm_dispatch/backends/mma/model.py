@@ -12,9 +12,9 @@ from gemm_dispatch.problem import Problem
 
 _WIDENING_NIBBLES = 4
 """The instructions for a pair."""
-_LANES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 96, 32
+_LANES_PER_CYCLE, _L2_BYTES_PER_CYCLE, _CYCLES_PER_SUM = 96, 32, 0.08
 _WARPS_TO_HIDE_LATENCY = 8
-_SCAN_US, _TILE_US, _STEP_US = 1.2, 1.5, 0.3
+_SCAN_US, _TILE_US, _STEP_US = 1.2, 0.7, 0.3
 """A step takes that long at least, since a load's latency is spread over just a few."""
 
 
@@ -30,10 +30,13 @@ def estimate_us(problem: Problem, tile: Tile) -> float:
     turns = max(sharing, math.sqrt(_WARPS_TO_HIDE_LATENCY / (tile.down * tile.across)))
     depth = tile.line / cost.bytes_per_value(problem, problem.x)
     step_us = max(turns * depth * cycles / row_tiles / each.megahertz, _STEP_US)
-    tile_us = _TILE_US + math.ceil(problem.k / depth) * step_us
+    tile_us, waves = math.ceil(problem.k / depth) * step_us, tiles / (resident * count)
 
-    busy_us = cost.waves_us(problem, tiles / (resident * count), tile_us, cost.memory_us(problem))
-    return cost.LAUNCH_US + (_SCAN_US if problem.counts else 0) + busy_us + narrowing_us(problem)
+    busy_us = cost.waves_us(problem, waves, tile_us, cost.memory_us(problem))
+    # Between tiles a block neither loads nor multiplies, and only its neighbours can fill the gap.
+    gaps_us = max(waves, 1) * (_TILE_US + tile.rows * tile.cols * _CYCLES_PER_SUM / each.megahertz)
+    start_us = cost.LAUNCH_US + (_SCAN_US if problem.counts else 0) + narrowing_us(problem)
+    return start_us + busy_us + gaps_us
 
 
 def _cycles_per_k(problem: Problem, tile: Tile, each: Multiprocessor, rows: float) -> float:
