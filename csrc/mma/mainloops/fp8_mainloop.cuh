@@ -70,7 +70,9 @@ class Fp8Mainloop : public Inputs<Rows<Tiling_, E4m3, sizeof(Fp8Operand)>,
       GD_UNROLL
       for (int i = 0; i < 4 * kOwnCols; ++i) {
         const int row = i / kOwnCols, col = i % kOwnCols;
-        sums[band].at(row, col) += run.at(row, col) * (of_row(stage, band, row) * scales[col]);
+        // Left to itself the compiler fuses only some, and a row's bits depend on its tile.
+        float& sum = sums[band].at(row, col);
+        sum = fmaf(run.at(row, col), of_row(stage, band, row) * scales[col], sum);
       }
     }
   }
