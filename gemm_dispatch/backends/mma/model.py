@@ -42,7 +42,7 @@ def estimate_us(problem: Problem, tile: Tile) -> float:
 def _cycles_per_k(problem: Problem, tile: Tile, each: Multiprocessor, rows: float) -> float:
     """For a tile of so many rows that has a multiprocessor to itself."""
     x_bytes, w_bytes = (cost.bytes_per_value(problem, array) for array in (problem.x, problem.w))
-    widening, speed = _WIDENING_NIBBLES * tile.cols * (w_bytes < 1), 2 / x_bytes
+    widening, speed = _WIDENING_NIBBLES * tile.cols if w_bytes < 1 else 0.0, 2 / x_bytes
     if tile.mainloop == "kFp8":
         widening, speed = widening + each.widening_fp8 * (tile.cols + rows), each.fp8_speed
     padded = tile.row_step * math.ceil(rows / tile.row_step)
