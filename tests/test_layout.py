@@ -8,7 +8,7 @@ CSRC_LEVELS = [
     {"common"},
     {"quant"},
     {"moe", "prenorm"},
-    {"hopper", "gemv", "cutlass", "cublas", "hgemm"},
+    {"hopper", "gemv", "mma", "cutlass", "cublas", "hgemm"},
 ]
 
 

@@ -45,7 +45,8 @@ GD_HOST_DEVICE constexpr bool is_int4(Format format) {
 template <Format kFirst = Format::kPlain, class Use>
 auto with_format(Format format, Use use) {
   if constexpr (kFirst < Format::kMxfp4Fp8) {
-    if (format > kFirst) return with_format<Format(int(kFirst) + 1)>(format, use);
+    constexpr auto kNext = static_cast<Format>(static_cast<int>(kFirst) + 1);
+    if (format >= kNext) return with_format<kNext>(format, use);
   }
   if (format != kFirst) throw std::invalid_argument("these kernels do not take this format");
   return use(std::integral_constant<Format, kFirst>{});
