@@ -13,8 +13,8 @@ class QuantizedRows : public Weighted {
   __device__ __forceinline__ QuantizedRows(const GemmShape& shape, const GemmOperands& operands,
                                            Rows rows, Column low, Column high)
       : Weighted(shape, operands, rows, low, high),
-        x_scales_(kept(operands.x_scales +
-                       shape.x_quantization.scales.at(rows.group, rows.first + quad(), 0))) {}
+        x_scales_(opaque(operands.x_scales +
+                         shape.x_quantization.scales.at(rows.group, rows.first + quad(), 0))) {}
 
  protected:
   // That of the row that this lane loads.
@@ -52,8 +52,9 @@ class QuarteredRows : public Weighted {
   __device__ __forceinline__ QuarteredRows(const GemmShape& shape, const GemmOperands& operands,
                                            Rows rows, Column low, Column high, int offset)
       : Weighted(shape, operands, rows, low, high),
-        own_x_(kept(static_cast<const T*>(operands.x) + offset +
-                    shape.x.at(rows.group, rows.first + lesser(quad() / 4, rows.count - 1), 0))) {}
+        own_x_(opaque(static_cast<const T*>(operands.x) + offset +
+                      shape.x.at(rows.group, rows.first + lesser(quad() / 4, rows.count - 1), 0))) {
+  }
 
   // Those of its first row and its last.
   __device__ __forceinline__ void use_row_scales(float first, float last) {

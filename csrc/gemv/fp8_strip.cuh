@@ -31,7 +31,7 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
     const bool is_blocked = shape.w_quantization.format == Format::kFp8Block;
     const int row = is_blocked ? block_of(column.index) : column.index;
     const int64_t at = shape.w_quantization.scales.at(column.group, row, 0);
-    scales_ = kept(static_cast<const uint8_t*>(operands.w_scales) + at * scale_bytes());
+    scales_ = opaque(static_cast<const uint8_t*>(operands.w_scales) + at * scale_bytes());
   }
 
   __device__ __forceinline__ Weights fetch(int first_k, int next_k) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/mma_sync.cuh"
+#include "common/opaque.cuh"
 
 namespace gemm_dispatch::gemv {
 
@@ -68,14 +69,6 @@ __device__ __forceinline__ uint32_t load_bits(const void* address, int bytes, bo
       : "+r"(bits)
       : "l"(address), "r"(in_bounds ? bytes : 0));
   return bits;
-}
-
-// Hides where an address came from. Otherwise the compiler works it out afresh at every step, which
-// takes more registers than keeping it.
-template <class T>
-__device__ __forceinline__ const T* kept(const T* address) {
-  asm volatile("" : "+l"(address));
-  return address;
 }
 
 }  // namespace gemm_dispatch::gemv

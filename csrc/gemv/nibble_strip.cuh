@@ -39,10 +39,10 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2, 8, kIsGuarded> {
     for (int side = 0; side < 2; ++side) {
       const Column column = side == 0 ? low : high;
       const int64_t at = shape.w_quantization.scales.at(column.group, column.index, 0);
-      scales_[side] = kept(static_cast<const Part*>(operands.w_scales) + (at << has_two_parts()));
+      scales_[side] = opaque(static_cast<const Part*>(operands.w_scales) + (at << has_two_parts()));
       const int64_t extra = shape.w_quantization.extra.at(column.group, column.index, 0);
       if constexpr (kHasZeros)
-        zeros_[side] = kept(static_cast<const uint8_t*>(operands.w_extra) + extra);
+        zeros_[side] = opaque(static_cast<const uint8_t*>(operands.w_extra) + extra);
       if constexpr (kIsNvfp4) {
         const bool exists =
             this->exists_[side] && column.group < shape.groups;  // the tail has none

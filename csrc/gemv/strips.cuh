@@ -47,14 +47,14 @@ class RowMajorStrip {
                                            Rows rows, Column low, Column high)
       : shape_(&shape), row_count_(rows.count) {
     using W = std::conditional_t<kWeightBits == 16, uint16_t, uint8_t>;
-    x_ = kept(static_cast<const X*>(operands.x) + shape.x.at(rows.group, rows.first + quad(), 0) +
-              lane_in_quad() * kLaneDepth);
+    x_ = opaque(static_cast<const X*>(operands.x) + shape.x.at(rows.group, rows.first + quad(), 0) +
+                lane_in_quad() * kLaneDepth);
     GD_UNROLL
     for (int side = 0; side < 2; ++side) {
       const Column column = side == 0 ? low : high;
       const W* start =
           static_cast<const W*>(operands.w) + shape.w.at(column.group, column.index, 0);
-      w_[side] = kept(reinterpret_cast<const Vector*>(start) + lane_in_quad());
+      w_[side] = opaque(reinterpret_cast<const Vector*>(start) + lane_in_quad());
       exists_[side] = !kIsGuarded || (column.group >= 0 && column.index < shape.n);
     }
   }

@@ -2,6 +2,7 @@
 // Hopper, so it brings only the weights, and a warpgroup of its own copies x with cp.async.
 #pragma once
 
+#include "common/async_copy.cuh"
 #include "hopper/weights.cuh"
 
 namespace gemm_dispatch::hopper {
@@ -62,8 +63,10 @@ class GatherLoader {
             cute::cast_smem_ptr_to_uint(stages.at[cursor.slot()].x[slice] + swizzled);
         GD_UNROLL
         for (int pass = 0; pass < kPasses; ++pass) {
-          copy(to + pass * kPassRows * kLine * sizeof(T), x_ + (token_starts[pass] + along),
-               pass * kPassRows < rows_left, k < k_);
+          // Past the end of K come zeros: stale bits could be a NaN, which no zero weight cancels.
+          copy_async<16>(to + pass * kPassRows * kLine * sizeof(T),
+                         x_ + (token_starts[pass] + along), k < k_ ? 16 : 0,
+                         pass * kPassRows < rows_left);
         }
       }
       arrive_when_copied(cursor.filled());
@@ -72,16 +75,6 @@ class GatherLoader {
 
  private:
   static constexpr int kLine = Stages::kLine, kVector = sizeof(uint4) / sizeof(T);
-
-  // Past the end of K it writes zeros: stale bits could be a NaN, which no zero weight would
-  // cancel. Under an `if`, each copy would find its address from scratch.
-  __device__ __forceinline__ static void copy(uint32_t to, const uint4* from, bool is_wanted,
-                                              bool in_bounds) {
-    asm volatile(
-        "{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0;"
-        "  @wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(to),
-        "l"(from), "r"(in_bounds ? 16 : 0), "r"(int(is_wanted)));
-  }
 
   const uint4* x_;
   const int* row_tokens_;

@@ -2,27 +2,16 @@
 #pragma once
 
 #include "common/mma_sync.cuh"
+#include "common/opaque.cuh"
 #include "mma/tilings.h"
 
 namespace gemm_dispatch::mma {
-
-// Hides where a value came from, so that what follows from it is worked out afresh. The compiler
-// would otherwise do that once, and keep the results in registers that the sums need.
-template <class T>
-__device__ __forceinline__ T afresh(T value) {
-  if constexpr (sizeof(T) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
-  return value;
-}
 
 template <class Tiling>
 struct Seat {
   static constexpr int kBandStride = Tiling::kDown * kBand;
 
-  unsigned thread = afresh(threadIdx.x);
+  unsigned thread = opaque(threadIdx.x);
 
   // Of the warp.
   __device__ __forceinline__ int first_row() const {

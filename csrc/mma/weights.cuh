@@ -30,10 +30,10 @@ class RowMajorWeights {
     const int left = call.shape.k - step * Tiling::kDepth - own_.chunk() * (8 * kChunk / kBits);
     // Nibbles come in whole chunks.
     const int bytes = kBits == 4 ? (left > 0) * kChunk : bytes_within<kElementBytes>(left);
-    const uint8_t* from = afresh(start_ + int64_t(step) * Stage::kChunks * kChunk);
+    const uint8_t* from = opaque(start_ + int64_t(step) * Stage::kChunks * kChunk);
     const int64_t stride = call.columns.source(Own::kStride) * call.shape.w.row * kElementBytes;
     GD_UNROLL
-    for (int pass = 0; pass < Own::kPasses; ++pass, from = afresh(from + stride)) {
+    for (int pass = 0; pass < Own::kPasses; ++pass, from = opaque(from + stride)) {
       copy(own_.in(stage, pass), {from, bytes, pass * Own::kStride < cols_left_});
     }
   }
@@ -79,9 +79,9 @@ class ColumnMajorWeights {
   __device__ __forceinline__ void load(const Call& call, Stage& stage, int step, Copy copy) const {
     const int first_k = step * Tiling::kDepth, left = call.shape.k - first_k - own_.first_line();
     const int64_t stride = call.shape.w.col * kBytes;
-    const uint8_t* from = afresh(start_ + first_k * stride);
+    const uint8_t* from = opaque(start_ + first_k * stride);
     GD_UNROLL
-    for (int pass = 0; pass < Own::kPasses; ++pass, from = afresh(from + Own::kStride * stride)) {
+    for (int pass = 0; pass < Own::kPasses; ++pass, from = opaque(from + Own::kStride * stride)) {
       copy(own_.in(stage, pass), {from, pass * Own::kStride < left ? bytes_ : 0, true});
     }
   }

@@ -10,7 +10,12 @@ from gemm_dispatch.backends.contract import Backend
 from gemm_dispatch.backends.layer.composed import Composed
 from gemm_dispatch.backends.native.extension import kernels, needs_capability
 from gemm_dispatch.backends.native.gemm import NativeGemm
-from gemm_dispatch.backends.native.limits import needs_countable_tiles, needs_dtype, needs_layout
+from gemm_dispatch.backends.native.limits import (
+    needs_countable_tiles,
+    needs_dtype,
+    needs_layout,
+    needs_roundable_sizes,
+)
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
 
 
@@ -25,21 +30,19 @@ class _Tile(NamedTuple):
 _COLS = 128
 _ALIGNED = {"32x128": _Tile(32, 0.88, 0.25), "128x128": _Tile(128, 0.82, 0.5)}
 _UNALIGNED = {"64x128_unaligned": _Tile(64, 0.4, 0.12)}
-_MAX_SIZE = 2**30  # CUTLASS rounds sizes up to whole tiles in 32 bits
 
 
 class Cutlass(NativeGemm[_Tile]):
     names = _ALIGNED | _UNALIGNED
 
     def limits(self, problem: Problem) -> list[str]:
-        size = max(problem.stored_rows, problem.n, problem.k)
         return [
             *needs_dtype(problem, HALF_DTYPES),
             *needs_layout("x", problem.x),
             *needs_layout("weights", problem.w, transposable=True),
             *needs_layout("out", problem.out),
             *needs_countable_tiles(problem, _ALIGNED["32x128"].rows, _COLS),
-            *([f"takes sizes up to 2^30, not {size}"] if size > _MAX_SIZE else []),
+            *needs_roundable_sizes(problem.stored_rows, problem.n, problem.k),
         ]
 
     def variants(self, problem: Problem) -> dict[str, _Tile]:

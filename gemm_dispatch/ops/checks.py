@@ -46,6 +46,11 @@ def require_size_types(**sizes: object) -> None:
             raise TypeError(f"{name} must be an int, got {type(size).__name__}")
 
 
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+
+
 def require_backend_name(backend: object) -> None:
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend must be a name, got {type(backend).__name__}")

@@ -62,7 +62,7 @@ def fused_moe(
     if is_plain_call(*call):
         return _run(call, activation, weights_on_input, backend)
     _require_types(call)
-    _require_flag(weights_on_input)
+    checks.require_flag("weights_on_input", weights_on_input)
     checks.require_backend_name(backend)
     op = _QUANTIZED_OP if arrays.any_quantized(hidden, w13, w2) else _PLAIN_OP
     return op(*call[:-1], as_activation(activation).name, weights_on_input, backend, out=out)
@@ -81,7 +81,7 @@ def fused_moe_problem(
 def layer_problem(
     call: LayerTensors, activation: str | Activation, weights_on_input: bool = False
 ) -> LayerProblem:
-    _require_flag(weights_on_input)
+    checks.require_flag("weights_on_input", weights_on_input)
     tokens, size = checked_layer_shape(call, activation)
     hidden, ids, weights, mapping = call.hidden, call.topk_ids, call.topk_weights, call.expert_map
     checks.require_small_sizes(hidden=hidden, w13=call.w13, w2=call.w2, topk_ids=ids)
@@ -125,11 +125,6 @@ def require_separate_out(call: LayerTensors, in_place: str = "") -> None:
 
 def _strides(matrix: Tensor) -> tuple[int, int]:
     return matrix.stride(0), matrix.stride(1)
-
-
-def _require_flag(weights_on_input: object) -> None:
-    if not isinstance(weights_on_input, bool):
-        raise TypeError(f"weights_on_input must be a bool, got {type(weights_on_input).__name__}")
 
 
 def _require_types(call: LayerTensors) -> None:

@@ -74,8 +74,7 @@ def _require_types(logits: object, bias: object, *options: object) -> None:
     for name, count in (("top_k", top_k), ("groups", groups), ("top_groups", top_groups)):
         if not isinstance(count, (int, torch.SymInt, Integral)):
             raise TypeError(f"{name} must be an int, got {type(count).__name__}")
-    if not isinstance(renormalize, bool):
-        raise TypeError(f"renormalize must be a bool, got {type(renormalize).__name__}")
+    checks.require_flag("renormalize", renormalize)
     if not isinstance(scale, (float, int, Real)):
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
     if scoring not in SCORINGS:

@@ -70,8 +70,7 @@ def expert_parallel_moe(
     tensors = LayerTensors(hidden, w13, w2, topk_weights, topk_ids, w13_bias, w2_bias, out=out)
     shape, inputs = checked_layer_shape(tensors, activation), tensors[:-1]
     checks.require_backend_name(backend)
-    if not isinstance(weights_on_input, bool):
-        raise TypeError(f"weights_on_input must be a bool, got {type(weights_on_input).__name__}")
+    checks.require_flag("weights_on_input", weights_on_input)
     _require_room(hidden, max_tokens)
     ranks = Ranks(group)
     sizes = w2.shape[0], *shape, topk_ids.shape[1]

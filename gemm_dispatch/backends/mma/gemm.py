@@ -11,10 +11,13 @@ from gemm_dispatch.backends.mma.cards import multiprocessor_of
 from gemm_dispatch.backends.mma.tiles import Tile
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.backends.native.group_scales import StagingGemm, needs_staged_scales
-from gemm_dispatch.backends.native.limits import needs_countable_tiles, needs_dtype, needs_layout
+from gemm_dispatch.backends.native.limits import (
+    needs_countable_tiles,
+    needs_dtype,
+    needs_layout,
+    needs_roundable_sizes,
+)
 from gemm_dispatch.problem import HALF_DTYPES, Problem
-
-_MAX_SIZE = 2**30  # the kernel rounds sizes up to whole tiles in 32 bits
 
 
 class MmaGemm(StagingGemm[Tile]):
@@ -22,7 +25,7 @@ class MmaGemm(StagingGemm[Tile]):
     names = frozenset(tile.name for tile in tiles.LISTED)
 
     def limits(self, problem: Problem) -> list[str]:
-        is_integer, size = problem.w.format == "int8", max(problem.n, problem.k)
+        is_integer = problem.w.format == "int8"
         return [
             *needs_dtype(problem, (*HALF_DTYPES, *(torch.float32, torch.int32) * is_integer)),
             *needs_layout("x", problem.x),
@@ -30,7 +33,7 @@ class MmaGemm(StagingGemm[Tile]):
             *needs_layout("out", problem.out),
             *needs_staged_scales(problem),
             *needs_countable_tiles(problem, 16, 128),
-            *([f"takes N and K up to 2^30, not {size}"] if size > _MAX_SIZE else []),
+            *needs_roundable_sizes(problem.n, problem.k),
         ]
 
     def variants(self, problem: Problem) -> dict[str, Tile]:

@@ -34,6 +34,11 @@ def needs_whole_vectors(name: str, size: int) -> list[str]:
     return [] if size % 8 == 0 else [f"{name} needs to be a multiple of 8, not {size}"]
 
 
+def needs_roundable_sizes(*sizes: int) -> list[str]:
+    """For a kernel that rounds them up to whole tiles in 32 bits."""
+    return [] if max(sizes) <= 2**30 else [f"takes sizes up to 2^30, not {max(sizes)}"]
+
+
 def needs_countable_tiles(problem: Problem, tile_rows: int, tile_cols: int) -> list[str]:
     """Kernels number their tiles in 32 bits, with headroom for stepping past the last."""
     rows = problem.groups * problem.stored_rows if problem.is_masked else problem.total_rows
