@@ -70,19 +70,18 @@ class Race(Generic[Name]):
                 _run_all(calls)
                 self._laps[name] = _Lap(functools.partial(_run_all, calls), len(calls))
 
-        self.first_look = self.run(1)
-        """Each contestant's µs per call over a single lap: enough to tell the hopeless ones."""
+        self.first_look = self._glance(self._laps)
+        """Each contestant's µs per call, roughly: enough to tell the hopeless ones."""
         short = [n for n, us in self.first_look.items() if us * self._laps[n].calls < MIN_LAP_US]
-        # A graph's first replay also uploads it, so a short one is sized by its second.
-        for name, us in self.run(1, short).items():
+        for name in short:
+            us = self.first_look[name]
             lap = self._laps[name]
             calls = list(contestants[name]) * math.ceil(MIN_LAP_US / max(us * lap.calls, 1))
             if not lap.captured:
                 self._laps[name] = _Lap(functools.partial(_run_all, calls), len(calls))
             elif len(calls) > lap.calls:
                 self._laps[name] = self._capture(calls)
-        self.run(1, short)
-        self.first_look |= self.run(1, short)
+        self.first_look |= self._glance(short)
 
     def run(self, rounds: int, names: Collection[Name] | None = None) -> dict[Name, float]:
         """The median µs per call of the contestants named, or of all."""
@@ -97,6 +96,11 @@ class Race(Generic[Name]):
         for name, lap, us in zip(order, laps, elapsed, strict=True):
             samples[name].append(us / lap.calls)
         return {name: statistics.median(times) for name, times in samples.items()}
+
+    def _glance(self, names: Collection[Name]) -> dict[Name, float]:
+        """The quicker of two laps: a graph's first also uploads it, and either may be held up."""
+        first, second = self.run(1, names), self.run(1, names)
+        return {name: min(first[name], second[name]) for name in first}
 
     def _time_on_gpu(self, laps: Sequence[_Lap]) -> list[float]:
         spans: list[tuple[Any, Any]] = []

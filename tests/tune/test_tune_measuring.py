@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table_key import Key
-from gemm_dispatch.tune.timer import MIN_LAP_US, measure
+from gemm_dispatch.tune.timer import MIN_LAP_US, Race, measure
 from gemm_dispatch.tune.workloads import reference
 from gemm_dispatch.tune.workloads.gemm import GemmWorkload
 from gemm_dispatch.tune.workloads.reference import Reference
@@ -113,9 +113,18 @@ def test_the_timer_interleaves_and_takes_the_median_per_call(monkeypatch):
         "long": [functools.partial(call, "long", 5000)],
     }
     assert measure(contestants, CPU, rounds=5) == pytest.approx({"short": 10, "long": 5000})
-    assert log.count("long") == 2 + 5
+    assert log.count("long") == 3 + 5
     assert log.count("short") >= 5 * MIN_LAP_US / 10
     assert "long" in log[-60:] and "short" in log[-60:]
+
+
+@pytest.mark.parametrize("us", [10, 5000])
+@pytest.mark.parametrize("held_up", [1, 2, 3, 60])
+def test_one_stall_does_not_spoil_a_first_look(monkeypatch, us, held_up):
+    laps = []
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(laps) / 1e6)
+    calls = [lambda: laps.append(us + 30_000 * (len(laps) == held_up))]
+    assert Race({"only": calls}, CPU).first_look == pytest.approx({"only": us})
 
 
 @pytest.mark.usefixtures("card_to_itself")
