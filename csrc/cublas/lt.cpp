@@ -84,13 +84,23 @@ struct Algorithm {
 };
 
 template <class Value>
-std::string setting(const char* label, const cublasLtMatmulAlgo_t& algo,
-                    cublasLtMatmulAlgoConfigAttributes_t attribute) {
+Value value_of(const cublasLtMatmulAlgo_t& algo, cublasLtMatmulAlgoConfigAttributes_t attribute) {
   Value value = 0;
   size_t written = 0;
   check_status(
       api().cublasLtMatmulAlgoConfigGetAttribute(&algo, attribute, &value, sizeof value, &written),
       "cublasLtMatmulAlgoConfigGetAttribute");
+  return value;
+}
+
+bool splits_k(const cublasLtMatmulAlgo_t& algo) {
+  return value_of<int32_t>(algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1;
+}
+
+template <class Value>
+std::string setting(const char* label, const cublasLtMatmulAlgo_t& algo,
+                    cublasLtMatmulAlgoConfigAttributes_t attribute) {
+  const Value value = value_of<Value>(algo, attribute);
   return value == 0 ? "" : label + std::to_string(value);
 }
 
@@ -141,6 +151,8 @@ class Matmul {
     std::vector<Algorithm> algorithms;
     for (int i = 0; i < count; ++i) {
       if (results[i].state != CUBLAS_STATUS_SUCCESS) continue;
+      // Some that split K round their sum before they add the bias.
+      if (shape_.has_bias && splits_k(results[i].algo)) continue;
       algorithms.push_back({name_of(results[i].algo), results[i].algo, results[i].workspaceSize});
     }
     return algorithms;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
@@ -106,13 +105,10 @@ def _lt_algorithms(problem: Problem) -> list[str]:
         return []  # the problem describes a card that is not here to ask
     if not hasattr(kernels(), "cublas_lt_algorithms"):
         return []  # CoreX has no cuBLASLt
-    names = on_card(problem.device, kernels().cublas_lt_algorithms)(native_shape(problem))
-    return [name for name in names if not (problem.bias and _splits_k(name))]
-
-
-def _splits_k(name: str) -> bool:
-    """Some that do round their sum before they add the bias."""
-    return any(int(ways) > 1 for ways in re.findall(r"_split(\d+)", name))
+    names: list[str] = on_card(problem.device, kernels().cublas_lt_algorithms)(
+        native_shape(problem)
+    )
+    return names
 
 
 def _product_us(problem: Problem) -> float:
