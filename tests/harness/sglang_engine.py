@@ -28,6 +28,8 @@ if __name__ == "__main__":
     with sglang.Engine(**arguments) as engine:
         runs = [log_probabilities(engine, *asked)]
         if update:
+            while not engine.flush_cache().success:  # finished requests linger for one more step
+                pass
             assert engine.update_weights_from_disk(update)[0]
             runs.append(log_probabilities(engine, *asked))
     Path(sys.argv[2]).write_text(json.dumps(runs))
