@@ -34,15 +34,15 @@ class ThreadLoader {
 
  private:
   // Past the end of `ks` it writes zeros.
-  template <class T, int kVectors>
-  __device__ __forceinline__ void fill(uint4 (*lines)[kVectors], const T* array, Strides strides,
-                                       Range rows, Range ks) const {
-    constexpr int kVector = sizeof(uint4) / sizeof(T);
+  template <class Panel, class T>
+  __device__ __forceinline__ void fill(Panel& panel, const T* array, Strides strides, Range rows,
+                                       Range ks) const {
+    constexpr int kVectors = Panel::kVectors, kVector = sizeof(uint4) / sizeof(T);
     const int vector = threadIdx.x % kVectors, k = ks.first + vector * kVector;
     const int wanted = greater(lesser(ks.end - k, kVector), 0);
     for (int row = threadIdx.x / kVectors; row < rows.size(); row += kThreads / kVectors) {
       const T* from = array + strides.at(0, rows.first + row, wanted ? k : 0);
-      uint4& to = lines[row][vector];
+      uint4& to = panel.at(row, vector);
       if (is_aligned_) {
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                          uint32_t(__cvta_generic_to_shared(&to))),

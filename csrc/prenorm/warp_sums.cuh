@@ -12,12 +12,26 @@ namespace gemm_dispatch::prenorm {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 
+// Rows of vectors, laid out as TMA swizzles them: in slices of 128 bytes, whose vectors change
+// places from row to row.
+template <int kRows, int Vectors>
+struct alignas(1024) Panel {
+  static constexpr int kVectors = Vectors, kPerLine = 8, kSlices = kVectors / kPerLine;
+
+  uint4 slices[kSlices][kRows][kPerLine];
+
+  __device__ __forceinline__ uint4& at(unsigned row, unsigned vector) {
+    return slices[vector / kPerLine][row][(vector ^ row) % kPerLine];
+  }
+};
+
 template <int Rows, int Cols, int Depth, int Stages>
 struct Tiling {
   static constexpr int kRows = Rows, kCols = Cols, kDepth = Depth, kStages = Stages;
 
-  struct alignas(128) Stage {
-    uint4 a[kRows][kDepth / 8], b[kCols][kDepth / 4];
+  struct Stage {
+    Panel<kRows, kDepth / 8> a;
+    Panel<kCols, kDepth / 4> b;
   };
 };
 
@@ -32,13 +46,13 @@ class WarpSums {
   using Totals = float[kSlices][Tiling::kRows][kCols + 1];
 
   // Stale rows and columns reach only sums that are never stored.
-  __device__ __forceinline__ void add(const typename Tiling::Stage& stage, int rows, int depth) {
+  __device__ __forceinline__ void add(typename Tiling::Stage& stage, int rows, int depth) {
     if (32 * slice() >= depth) return;
     const int vector = slice() * 4 + lane_in_quad();
     uint32_t b[kColTiles][8];
     GD_UNROLL
     for (int i = 0; i < 2 * kColTiles; ++i) {
-      const uint4 bits = stage.b[i / 2 * 8 + quad()][2 * vector + i % 2];
+      const uint4 bits = stage.b.at(i / 2 * 8 + quad(), 2 * vector + i % 2);
       uint32_t* to = b[i / 2] + i % 2 * 4;
       to[0] = to_tf32(bits.x), to[1] = to_tf32(bits.y);
       to[2] = to_tf32(bits.z), to[3] = to_tf32(bits.w);
@@ -46,8 +60,8 @@ class WarpSums {
     GD_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
       if (strip % 2 == 0 && top_of(strip) >= rows) break;
-      const uint4 upper = stage.a[top_of(strip) + quad()][vector];
-      const uint4 lower = stage.a[top_of(strip) + quad() + 8][vector];
+      const uint4 upper = stage.a.at(top_of(strip) + own_row(), vector);
+      const uint4 lower = stage.a.at(top_of(strip) + own_row() + 8, vector);
       add_words(strip, upper.x, lower.x, b, 0);
       add_words(strip, upper.y, lower.y, b, 2);
       add_words(strip, upper.z, lower.z, b, 4);
@@ -59,7 +73,7 @@ class WarpSums {
     GD_UNROLL
     for (int i = 0; i < 2 * kStrips; ++i) {
       const int strip = i / 2, half = i % 2;
-      float* row = totals[slice()][top_of(strip) + quad() + 8 * half];
+      float* row = totals[slice()][top_of(strip) + own_row() + 8 * half];
       GD_UNROLL
       for (int j = 0; j < 2 * kColTiles; ++j) {
         row[j / 2 * 8 + 2 * lane_in_quad() + j % 2] = products_[strip][j / 2][2 * half + j % 2];
@@ -73,6 +87,8 @@ class WarpSums {
 
  private:
   __device__ __forceinline__ static int quad() { return threadIdx.x % 32 / 4; }
+  // Two quads read at once, and rows four apart have their vectors in different banks.
+  __device__ __forceinline__ static int own_row() { return quad() % 2 * 4 + quad() / 2; }
   __device__ __forceinline__ static int lane_in_quad() { return threadIdx.x % 4; }
   __device__ __forceinline__ static int slice() { return threadIdx.x / 32 % kSlices; }
   __device__ __forceinline__ static int top_of(int strip) {

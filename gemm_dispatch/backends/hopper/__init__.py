@@ -32,7 +32,7 @@ def _prenorm_limits(problem: PrenormProblem) -> list[str]:
 
 
 _GEMM = HopperGemm()
-_PRENORM = Prenorm("plan_hopper_prenorm", most_rows=64, slowdown=1.03, limits=_prenorm_limits)
+_PRENORM = Prenorm("plan_hopper_prenorm", slowdown=1.03, tall_from=12 << 20, limits=_prenorm_limits)
 BACKEND = Backend(
     "hopper", _missing, (_GEMM, Sorted(_GEMM), Direct(_GEMM), Composed(_GEMM), _PRENORM)
 )
