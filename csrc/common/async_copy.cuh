@@ -26,6 +26,16 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, int by
 #undef GD_COPY
 }
 
+// The same for 16 bytes that all exist. A size that is not a constant costs six instructions.
+// On a miss, L2 fetches kFetched bytes.
+template <int kFetched>
+__device__ __forceinline__ void copy_vector_async(uint32_t to, const void* from, bool is_wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0;"
+      "@wanted cp.async.cg.shared.global.L2::%2B [%0], [%1], 16; }" ::"r"(to),
+      "l"(from), "n"(kFetched), "r"(int(is_wanted)));
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

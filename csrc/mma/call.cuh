@@ -13,10 +13,12 @@ struct Call {
   // The most bytes, up to a chunk, that divide the addresses and outer strides of each.
   int x_alignment, w_alignment, out_alignment;
 
-  // The row of x, and of its scales, that a row of a tile multiplies.
+  // The row of x, and of its scales, that a row of a tile multiplies. It needs no branch, so that
+  // several loads overlap.
   __device__ __forceinline__ int x_row(const Tile& tile, int row) const {
     const int* tokens = operands.routing.row_tokens;
-    return tokens ? tokens[tile.first_row + row] : tile.first_row + row;
+    const int sorted = tile.first_row + row;
+    return tokens && row < tile.rows ? tokens[sorted] : sorted;
   }
 
   __device__ __forceinline__ const float* x_scales(const Tile& tile, int row) const {

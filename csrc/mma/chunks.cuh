@@ -38,15 +38,31 @@ struct Source {
   bool is_wanted;  // rows and columns that do not exist may be anything, since nobody stores them
 };
 
-// The two ways to copy a chunk.
-struct WholeChunks {
+// The three ways to copy a chunk. The first is for a step that meets neither the end of K nor that
+// of N. It is short enough to run among the tensor cores' instructions, and so cannot be branched
+// round: its sources are not wanted unless it `is_due`.
+template <int kFetched = 128>
+struct Interior {
+  static constexpr bool kMeetsEdges = false;
+  bool is_due;
+
+  __device__ __forceinline__ void operator()(uint32_t to, Source from) const {
+    copy_vector_async<kFetched>(to, from.address, from.is_wanted);
+  }
+};
+
+struct AtEdges {
+  static constexpr bool kMeetsEdges = true, is_due = true;
+};
+
+struct WholeChunks : AtEdges {
   __device__ __forceinline__ void operator()(uint32_t to, Source from) const {
     copy_async<kChunk>(to, from.address, from.bytes, from.is_wanted);
   }
 };
 
 // For a source of less `alignment`. cp.async takes no fewer than 4 bytes.
-struct Pieces {
+struct Pieces : AtEdges {
   int alignment;
 
   __device__ __forceinline__ void operator()(uint32_t to, Source from) const {
@@ -69,7 +85,7 @@ __device__ __forceinline__ void with_copier(int alignment, Use use) {
   if (alignment == kChunk) {
     use(WholeChunks{});
   } else {
-    use(Pieces{alignment});
+    use(Pieces{{}, alignment});
   }
 }
 

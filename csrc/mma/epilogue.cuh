@@ -1,5 +1,5 @@
-// A thread finishes its sums and stores them itself. It loops over its bands, so that a tall tile
-// has one copy of the activations and of the stores.
+// A thread finishes its sums and stores them itself. The usual tile of a plain GEMM is written
+// without a loop. Any other loops over its bands, so that the rest of the code is there only once.
 #pragma once
 
 #include <optional>
@@ -37,6 +37,7 @@ class Epilogue {
 
   __device__ __forceinline__ void write(const Sums (&sums)[Tiling::kBands],
                                         const Table& table) const {
+    if (is_usual()) return write_usual(sums, table);
     GD_KEEP_LOOP
     for (int band = 0; band * seat_.kBandStride < tile_.rows; ++band) {
       Sums own;
@@ -47,6 +48,26 @@ class Epilogue {
   }
 
  private:
+  __device__ __forceinline__ bool is_usual() const {
+    return activator_.ending == Ending::kNone && size_of(call_.shape.dtype) == 2 &&
+           call_.out_alignment >= 2 * kOwnCols && call_.shape.n - tile_.first_col >= Tiling::kCols;
+  }
+
+  __device__ __forceinline__ void write_usual(const Sums (&sums)[Tiling::kBands],
+                                              const Table& table) const {
+    GD_UNROLL
+    for (int band = 0; band < Tiling::kBands; ++band) {
+      if (band * seat_.kBandStride >= tile_.rows) break;
+      Sums own = sums[band];
+      GD_UNROLL
+      for (int strip = 0; strip < Tiling::kStrips; ++strip) {
+        float results[4][kOwnCols];
+        finish(own, table, band, strip, results);
+        store_in_16_bits<true>(results, band, tile_.first_col + seat_.col(strip), call_.shape.n);
+      }
+    }
+  }
+
   // Registers have no index. Without the asm the compiler would make one, and put them in memory.
   template <int kFirst, int kCount>
   __device__ __forceinline__ static void pick(const Sums* sums, int band, Sums& picked) {
@@ -69,10 +90,8 @@ class Epilogue {
   }
 
   // The thread's four rows by four columns.
-  __device__ __forceinline__ void write_patch(Sums& sums, const Table& table, int band,
-                                              int strip) const {
-    const int col = tile_.first_col + seat_.col(strip);
-    float results[4][kOwnCols];
+  __device__ __forceinline__ void finish(Sums& sums, const Table& table, int band, int strip,
+                                         float (&results)[4][kOwnCols]) const {
     GD_UNROLL
     for (int i = 0; i < 4 * kOwnCols; ++i) {
       const int r = i / kOwnCols, c = i % kOwnCols;
@@ -82,7 +101,13 @@ class Epilogue {
       results[r][c] =
           kIsInteger && call_.shape.dtype == DType::kInt32 ? __int_as_float(sum) : result;
     }
+  }
 
+  __device__ __forceinline__ void write_patch(Sums& sums, const Table& table, int band,
+                                              int strip) const {
+    const int col = tile_.first_col + seat_.col(strip);
+    float results[4][kOwnCols];
+    finish(sums, table, band, strip, results);
     if (activator_.ending == Ending::kGate) {
       float gated[4][2];
       const bool has_halves = call_.columns.has_halves();
@@ -107,19 +132,19 @@ class Epilogue {
     store_in_16_bits(results, band, col, call_.shape.n);
   }
 
-  template <int kCount>
+  template <bool kIsUsual = false, int kCount>
   __device__ __forceinline__ void store_in_16_bits(const float (&results)[4][kCount], int band,
                                                    int col, int cols) const {
     if constexpr (sizeof(X) == 2) {
-      store<X>(results, band, col, cols);
+      store<X, kIsUsual>(results, band, col, cols);
     } else if (call_.shape.dtype == DType::kFloat16) {
-      store<__half>(results, band, col, cols);
+      store<__half, kIsUsual>(results, band, col, cols);
     } else {
-      store<__nv_bfloat16>(results, band, col, cols);
+      store<__nv_bfloat16, kIsUsual>(results, band, col, cols);
     }
   }
 
-  template <class T, int kCount>
+  template <class T, bool kIsUsual = false, int kCount>
   __device__ __forceinline__ void store(const float (&results)[4][kCount], int band, int col,
                                         int cols) const {
     struct alignas(kCount * sizeof(T)) Vector {
@@ -138,7 +163,7 @@ class Epilogue {
         write(to, vector, seat_.row(band, r) < tile_.rows);
       }
     };
-    if (call_.out_alignment >= sizeof(Vector) && cols - col >= kCount) {
+    if (kIsUsual || (call_.out_alignment >= sizeof(Vector) && cols - col >= kCount)) {
       for_each_row([](T* to, Vector vector, bool exists) {
         if (exists) *reinterpret_cast<Vector*>(to) = vector;
       });

@@ -24,29 +24,31 @@ class Rows {
     const unsigned lane = seat.thread % 32;
     place_ = Panel::offset(seat.first_row() + lane % 8 + lane / 16 * 8, lane / 8 % 2);
     own_ = {seat.thread}, rows_left_ = tile.rows - own_.first_line();
+    start_ = opaque(static_cast<const X*>(call.operands.x) + call.shape.x.at(tile.group, 0, 0));
     GD_UNROLL
-    for (int pass = 0; pass < Own::kPasses; ++pass) {
-      const int row = has(pass) ? call.x_row(tile, own_.first_line() + pass * Own::kStride) : 0;
-      starts_[pass] = static_cast<const X*>(call.operands.x) + call.shape.x.at(tile.group, row, 0);
-    }
+    for (int pass = 0; pass < Own::kPasses; ++pass)
+      rows_[pass] = call.x_row(tile, own_.first_line() + pass * Own::kStride);
   }
 
   template <class Copy>
   __device__ __forceinline__ void load(const Call& call, Stage& stage, int step, Copy copy) const {
     const unsigned k = step * Tiling::kDepth + own_.chunk() * (kChunk / sizeof(X));
     const int bytes = bytes_within<sizeof(X)>(call.shape.k - k);
+    const int rows_left = copy.is_due ? opaque(rows_left_) : 0;
+    const auto* from = opaque(reinterpret_cast<const uint8_t*>(start_ + k));
+    const uint32_t stride = opaque(uint32_t(call.shape.x.row * sizeof(X)));
     GD_UNROLL
     for (int pass = 0; pass < Own::kPasses; ++pass) {
       copy(own_.in(stage.planes[0], pass),
-           {reinterpret_cast<const uint8_t*>(starts_[pass] + k), bytes, has(pass)});
+           {from + uint64_t(rows_[pass]) * stride, bytes, pass * Own::kStride < rows_left});
     }
   }
 
-  __device__ __forceinline__ void settle(Stage& stage) const {
+  __device__ __forceinline__ void settle(Stage& stage, int rows) const {
     if constexpr (kPlanes == 2) {
       GD_UNROLL
       for (int pass = 0; pass < Own::kPasses; ++pass) {
-        if (!has(pass)) break;
+        if (pass * Own::kStride >= rows) break;
         const auto in_plane = [&](int plane) -> uint4& {
           return shared_at<uint4>(own_.in(stage.planes[plane], pass));
         };
@@ -67,11 +69,10 @@ class Rows {
   }
 
  private:
-  __device__ __forceinline__ bool has(int pass) const { return pass * Own::kStride < rows_left_; }
-
   Own own_;
   int place_, rows_left_;
-  const X* starts_[Own::kPasses];
+  const X* start_;
+  uint32_t rows_[Own::kPasses];  // under 4 GB apart, so that each takes one register
 };
 
 }  // namespace gemm_dispatch::mma

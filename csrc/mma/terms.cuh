@@ -32,6 +32,8 @@ class Terms {
     ColumnTerms cols[Tiling::kCols];
   };
 
+  Terms() = default;
+
   // Routing weights multiply the inputs of a GEMM that activates, and the outputs of any other.
   __device__ __forceinline__ Terms(const Call& call, const Tile& tile, Seat<Tiling> seat,
                                    bool activates) {

@@ -34,7 +34,8 @@ class RowMajorWeights {
     const int64_t stride = call.columns.source(Own::kStride) * call.shape.w.row * kElementBytes;
     GD_UNROLL
     for (int pass = 0; pass < Own::kPasses; ++pass, from = opaque(from + stride)) {
-      copy(own_.in(stage, pass), {from, bytes, pass * Own::kStride < cols_left_});
+      const bool is_wanted = Copy::kMeetsEdges ? pass * Own::kStride < cols_left_ : copy.is_due;
+      copy(own_.in(stage, pass), {from, bytes, is_wanted});
     }
   }
 
@@ -82,7 +83,7 @@ class ColumnMajorWeights {
     const uint8_t* from = opaque(start_ + first_k * stride);
     GD_UNROLL
     for (int pass = 0; pass < Own::kPasses; ++pass, from = opaque(from + Own::kStride * stride)) {
-      copy(own_.in(stage, pass), {from, pass * Own::kStride < left ? bytes_ : 0, true});
+      copy(own_.in(stage, pass), {from, pass * Own::kStride < left ? bytes_ : 0, copy.is_due});
     }
   }
 

@@ -24,7 +24,7 @@ class MmaPlan final : public Plan {
  public:
   explicit MmaPlan(const Request& request)
       : launch_({reinterpret_cast<const void*>(mma_kernel<Mainloop>), Tiling::kThreads,
-                 Tiling::kSharedBytes},
+                 sizeof(Shared<Mainloop>)},
                 request.shape.device),
         shape_(request.shape),
         columns_(shape_.n,

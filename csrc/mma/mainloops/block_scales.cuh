@@ -20,18 +20,22 @@ class BlockScales {
   __device__ __forceinline__ void seek(const Call& call, const Tile& tile, Seat<Tiling> seat) {
     seat_ = seat;
     row_ = seat.thread < tile.rows ? call.x_scales(tile, seat.thread) : nullptr;
+  }
+
+  __device__ __forceinline__ void begin(const Call& call, const Tile& tile) {
     GD_UNROLL
     for (int pair = 0; pair < 2; ++pair) {
-      const int col = lesser(tile.first_col + seat.col(0) + 2 * pair, call.shape.n - 1);
+      const int col = lesser(tile.first_col + seat_.col(0) + 2 * pair, call.shape.n - 1);
       const int block = call.columns.source(col) / quant::kFp8Block;
       pairs_[pair] = call.shape.w_quantization.scales.at(tile.group, block, 0);
     }
   }
 
-  __device__ __forceinline__ void load(const Call& call, Stage& stage, int step) const {
+  __device__ __forceinline__ void load(const Call& call, Stage& stage, int step,
+                                       bool is_due) const {
     copy_async<sizeof(float)>(shared_address(stage.rows) + seat_.thread * sizeof(float),
                               row_ + step * call.shape.x_quantization.scales.col, sizeof(float),
-                              row_ != nullptr);
+                              is_due && row_);
   }
 
   __device__ __forceinline__ void settle(const Call&, Stage&) const {}

@@ -33,9 +33,14 @@ class Fp8Mainloop : public Inputs<Rows<Tiling_, E4m3, sizeof(Fp8Operand)>,
   using Stage = typename Fp8Mainloop::Inputs::Stage;
   static constexpr Format kFormat = kFormat_;
 
-  template <int kBands>
+  __device__ __forceinline__ void begin(const Call& call, const Tile& tile) {
+    if constexpr (kFormat == Format::kFp8Block) this->scales_.begin(call, tile);
+  }
+
+  template <int kBands, class Meanwhile>
   __device__ __forceinline__ void multiply(const Call& call, const Stage& stage, int step,
-                                           Sums* sums) const {
+                                           Sums* sums, Meanwhile meanwhile) const {
+    meanwhile(0), meanwhile(1);
     // Unrolled, ptxas would put off the scaling, and spill what waits for it.
     GD_KEEP_LOOP
     for (int first = 0; first < Tiling::kSlices; first += kRun)

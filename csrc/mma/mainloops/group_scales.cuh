@@ -32,12 +32,13 @@ class GroupPart {
     start_ = static_cast<const Element*>(part) + strides(call).at(tile.group, 0, 0) + col;
   }
 
-  __device__ __forceinline__ void load(const Call& call, Stage& stage, int step) const {
+  __device__ __forceinline__ void load(const Call& call, Stage& stage, int step,
+                                       bool is_due) const {
     const unsigned k = step * Tiling::kDepth + thread_ / kChunks * kSpan;
     const unsigned group = k >> (31 - __clz(call.shape.w_quantization.group_size));
     copy_async<kChunk>(shared_address(&stage) + thread_ * kChunk,
                        start_ + group * strides(call).col, k < call.shape.k ? bytes_ : 0,
-                       thread_ < kLines * kChunks);
+                       is_due && thread_ < kLines * kChunks);
   }
 
   // Gives int4's scales the type of the result, if they have the other one of 16 bits.

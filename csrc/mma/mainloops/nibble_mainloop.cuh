@@ -18,22 +18,30 @@ class NibbleMainloop
   using Stage = typename NibbleMainloop::Inputs::Stage;
   static constexpr Format kFormat = kFormat_;
 
-  template <int kBands>
-  __device__ __forceinline__ void multiply(const Call&, const Stage& stage, int, Sums* sums) const {
+  template <int kBands, class Meanwhile>
+  __device__ __forceinline__ void multiply(const Call&, const Stage& stage, int, Sums* sums,
+                                           Meanwhile meanwhile) const {
     Words pair;  // of packs
+    uint32_t x[lesser(kBands, kReadAhead)][4];
+    GD_UNROLL
+    for (int band = 0; band < lesser(kBands, kReadAhead); ++band)
+      this->x_.read(stage.x, band, 0, x[band]);
     GD_UNROLL
     for (int pack = 0; pack < Tiling::kDepth / quant::kPack; ++pack) {
       if (pack % 2 == 0) this->w_.read(stage.w, pack / 2, pair);
       Widener wideners[1][kOwnCols];
       GD_UNROLL
       for (int col = 0; col < kOwnCols; ++col) wideners[0][col] = widener(stage, pack, col);
-      const auto use = [&](const auto& chosen, uint32_t zero) {
-        multiply_pack<kBands>(stage, pack, pair, zero, chosen[0], sums);
-      };
-      if constexpr (Tiling::kBands == 1) {  // bound by widening, not by the tensor cores
-        quant::with_quickest(wideners, use);
+      if constexpr (Tiling::kBands == 1) {  // bound by memory and by widening
+        if (pack == 0) meanwhile(0), meanwhile(1);
+        quant::with_quickest(wideners, [&](const auto& chosen, uint32_t zero) {
+          multiply_slice<kBands>(stage, 2 * pack, pair, zero, chosen[0], x, sums);
+          multiply_slice<kBands>(stage, 2 * pack + 1, pair, zero, chosen[0], x, sums);
+        });
       } else {
-        use(wideners, 0);
+        multiply_slice<kBands>(stage, 2 * pack, pair, 0, wideners[0], x, sums);
+        if (pack == 0) meanwhile(0), meanwhile(1);
+        multiply_slice<kBands>(stage, 2 * pack + 1, pair, 0, wideners[0], x, sums);
       }
     }
   }
@@ -41,6 +49,7 @@ class NibbleMainloop
  private:
   using Widener = quant::Widener<T, kFormat>;
   using Words = uint32_t[Tiling::kSlabs][4];
+  static constexpr int kReadAhead = Tiling::kBands > 4 ? 4 : 2;  // bands of x; more would spill
 
   __device__ __forceinline__ Widener widener(const Stage& stage, int pack, int col) const {
     const auto scale = [&](int line) { return this->scales_.read(stage.scales, line, col); };
@@ -56,27 +65,24 @@ class NibbleMainloop
     }
   }
 
-  template <int kBands, class Wideners>
-  __device__ __forceinline__ void multiply_pack(const Stage& stage, int pack, const Words& pair,
-                                                uint32_t zero, const Wideners& wideners,
-                                                Sums* sums) const {
+  template <int kBands, class Wideners, int kAhead>
+  __device__ __forceinline__ void multiply_slice(const Stage& stage, int slice, const Words& pair,
+                                                 uint32_t zero, const Wideners& wideners,
+                                                 uint32_t (&x)[kAhead][4], Sums* sums) const {
+    Words w;
     GD_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      Words w;
-      GD_UNROLL
-      for (int i = 0; i < 2 * kOwnCols; ++i) {
-        const int col = i / 2, second = i % 2;
-        const uint32_t word = pair[col / 2][pack % 2 * 2 + col % 2] + zero;
-        w[col / 2][2 * second + col % 2] =
-            quant::bit_cast<uint32_t>(wideners[col](word, 2 * half + second));
-      }
-      GD_UNROLL
-      for (int band = 0; band < kBands; ++band) {
-        if (band == 4) __syncwarp();  // or ptxas reads x so far ahead that it spills
-        uint32_t x[4];
-        this->x_.read(stage.x, band, 2 * pack + half, x);
-        sums[band].template add<T>(w, x);
-      }
+    for (int i = 0; i < 2 * kOwnCols; ++i) {
+      const int col = i / 2, second = i % 2;
+      const uint32_t word = pair[col / 2][slice / 2 % 2 * 2 + col % 2] + zero;
+      w[col / 2][2 * second + col % 2] =
+          quant::bit_cast<uint32_t>(wideners[col](word, slice % 2 * 2 + second));
+    }
+    GD_UNROLL
+    for (int band = 0; band < kBands; ++band) {
+      const int now = slice * kBands + band, next = now + kAhead;
+      sums[band].template add<T>(w, x[now % kAhead]);
+      if (next < Tiling::kSlices * kBands)
+        this->x_.read(stage.x, next % kBands, next / kBands, x[next % kAhead]);
     }
   }
 };
