@@ -10,9 +10,9 @@ from harness.shipped import problem_for
 from harness.small_calls import CPU
 
 from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.cards import multiprocessor_of
 from gemm_dispatch.backends.mma import tiles
-from gemm_dispatch.backends.mma.cards import multiprocessor_of
-from gemm_dispatch.dispatch.candidates import candidates_of, opt_in_candidates
+from gemm_dispatch.dispatch.candidates import candidates_of
 from gemm_dispatch.dispatch.resolver import resolve
 
 SHARED_KB = {A100: 163, A10: 99, L40S: 99, RTX_4090: 99, H100: 227, B200: 227, RTX_5090: 99}
@@ -31,6 +31,10 @@ def every_backend(monkeypatch):
         monkeypatch.setitem(BACKENDS, name, present(BACKENDS[name]))
     for name in ("hopper", "cublas"):
         monkeypatch.setattr(BACKENDS[name], "missing", lambda device: "not built")
+
+
+def untuned(card):
+    return card._replace(name=f"{card.name}, with no table")
 
 
 def offered(problem):
@@ -57,15 +61,15 @@ def test_a_card_is_offered_the_tiles_that_it_has_room_for(card, key):
 
 @on_each_card
 @pytest.mark.parametrize("key", GEMMS)
-def test_the_shortest_tile_suits_small_groups_and_not_large_ones(card, key):
-    def rank_and_loss(rows):
+def test_short_tiles_suit_small_groups_and_tall_ones_large(card, key):
+    def estimates(rows):
         problem = problem_for(key, rows, card)
-        ranked, heights = offered(problem), [tile.rows for tile in offered_tiles(problem)]
-        rank = heights.index(min(heights))
-        return rank, ranked[rank].estimate_us / ranked[0].estimate_us
+        heights = [tile.rows for tile in offered_tiles(problem)]
+        return dict(zip(heights, (each.estimate_us for each in offered(problem)), strict=True))
 
-    assert rank_and_loss(256)[1] < 1.02  # all of them wait for memory
-    assert rank_and_loss(65536)[0] > 0
+    small, large = estimates(256), estimates(65536)
+    assert min(us for rows, us in small.items() if rows <= 32) < 1.02 * min(small.values())
+    assert min(large, key=large.get) >= 64
 
 
 @on_each_card
@@ -107,10 +111,38 @@ def test_layers_that_its_epilogue_cannot_activate_are_composed():
     assert kinds_of("int4", 160, 360) == {"composed"}
 
 
+@on_each_card
 @pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("key", [*GEMMS[1:], *LAYERS])
+def test_without_hopper_it_gets_large_layers_and_quantised_gemms(card, key, batch_invariant):
+    problem = problem_for(key, 32768, untuned(card))
+    assert resolve(problem.but(batch_invariant=batch_invariant)).candidate.backend.name == "mma"
+
+
+@on_each_card
+@pytest.mark.parametrize("key", LAYERS)
+def test_one_token_stays_with_gemv(card, key):
+    problem = problem_for(key, 8, untuned(card))
+    assert resolve(problem).candidate.backend.name == "gemv"
+
+
+@pytest.mark.parametrize("rows", [8, 64, 512, 4096, 65536])
 @pytest.mark.parametrize("key", [*GEMMS, *LAYERS])
-def test_only_forcing_chooses_it(key, batch_invariant):
-    problem = problem_for(key, 32768, A100).but(batch_invariant=batch_invariant)
-    assert resolve(problem).candidate.backend.name != "mma"
-    assert opt_in_candidates(problem) == []
-    assert resolve(problem, "mma").candidate.backend.name == "mma"
+def test_it_takes_nothing_that_hopper_can_run(monkeypatch, key, rows):
+    monkeypatch.setitem(BACKENDS, "hopper", present(BACKENDS["hopper"]))
+    problem = problem_for(key, rows, untuned(H100))
+    assert resolve(problem).candidate.backend.name in ("hopper", "gemv")
+
+
+@pytest.mark.parametrize("rows", [512, 32768])
+def test_it_takes_what_hopper_refuses(monkeypatch, rows):
+    monkeypatch.setitem(BACKENDS, "hopper", present(BACKENDS["hopper"]))
+    key = "fused_moe bfloat16 E=32 top=4 H=2880 I=360 w13:fp8 w2:fp8 align=8"
+    problem = problem_for(key, rows, H100)
+    assert resolve(problem).candidate.kernel.startswith("mma/sorted")
+
+
+def test_it_refuses_rows_whose_distance_overflows():
+    problem = problem_for(GEMM, 64, A100)
+    assert offered(problem.but(x=problem.x._replace(row=2**31 - 8)))
+    assert not offered(problem.but(x=problem.x._replace(row=2**31)))

@@ -330,7 +330,7 @@ def test_the_tuned_kernels_take_the_usual_calls(cuda, op, format, rows):
         pytest.skip("needs the hopper backend")
     told = case_of(op, cuda, format, rows).explain()
     takers = {name for name, text in told.backends.items() if not text.startswith("refuses")}
-    assert takers == {"hopper", "gemv", "hgemm", "torch"}, told
+    assert takers == {"hopper", "gemv", "mma", "hgemm", "torch"}, told
     assert told.backend in ("hopper", "gemv"), told
 
 

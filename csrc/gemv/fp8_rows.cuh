@@ -21,7 +21,7 @@ class QuantizedRows : public Weighted {
   __device__ __forceinline__ uint32_t fetch_x_scale(int first_k) const {
     const unsigned block = unsigned(first_k) / quant::kFp8Block;
     return load_bits(x_scales_ + block * this->shape_->x_quantization.scales.col,
-                     this->has_row(0) && first_k < this->shape_->k);
+                     this->has_row() && first_k < this->shape_->k);
   }
 
   // From those, the scale of the lane's first or second sum in a column.
@@ -78,7 +78,7 @@ class QuarteredRows : public Weighted {
 
  private:
   __device__ __forceinline__ float total(int side, int row) const {
-    const float own = this->sum_[0][2 * side] + this->sum_[0][2 * side + 1];
+    const float own = this->sum_[2 * side] + this->sum_[2 * side + 1];
     return __shfl_sync(~0u, own, 2 * row, 4) + __shfl_sync(~0u, own, 2 * row + 1, 4);
   }
 };

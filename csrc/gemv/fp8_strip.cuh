@@ -65,7 +65,7 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
     const float scale = quant::scale_from(weights.scale, this->shape_->w_quantization.scales_dtype);
     const float columns[] = {__shfl_sync(~0u, scale, 0, 4), __shfl_sync(~0u, scale, 1, 4)};
     GD_UNROLL
-    for (int i = 0; i < 4; ++i) this->sum_[0][i] += raw[i] * (x_scales[i % 2] * columns[i / 2]);
+    for (int i = 0; i < 4; ++i) this->sum_[i] += raw[i] * (x_scales[i % 2] * columns[i / 2]);
   }
 
  private:

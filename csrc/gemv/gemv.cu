@@ -110,11 +110,11 @@ class GemvPlan final : public Plan {
 
 void load() { load_kernel(gemv_kernel<PlainStrip<__half>>); }
 
-std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split, int tile_rows) {
+std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split) {
   if (k_split < 1 || kWarps % k_split != 0) {
     throw std::invalid_argument("gemv cannot split K " + std::to_string(k_split) + " ways");
   }
-  return with_strip(shape, tile_rows, [&](auto kind) -> std::unique_ptr<Plan> {
+  return with_strip(shape, [&](auto kind) -> std::unique_ptr<Plan> {
     return std::make_unique<GemvPlan<typename decltype(kind)::Type>>(shape, k_split);
   });
 }

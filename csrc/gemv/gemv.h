@@ -10,9 +10,8 @@ namespace gemm_dispatch::gemv {
 // Loads a kernel, to show that this backend has code for the card.
 void load();
 
-// `k_split` warps, 1, 2, 4 or 8, share each strip of output columns. A tile has 8 rows, or in int8
-// may have 32.
-std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split, int tile_rows);
+// `k_split` warps, 1, 2, 4 or 8, share each strip of output columns. A tile has 8 rows.
+std::unique_ptr<Plan> plan(const GemmShape& shape, int k_split);
 
 // A decode step's two GEMMs, with no sort, for a plain x and weights stored [N, K]. With fp8
 // weights they quantise x themselves. Whichever is given the routing weights applies them. Their x

@@ -53,7 +53,7 @@ class NibbleFp8Weights : public NibbleWeights<X, kFormat> {
       const float column = Base::kIsInt4 ? rounded(__shfl_sync(~0u, scales[side], 0, 4)) : 1;
       GD_UNROLL
       for (int i = 0; i < 2; ++i) {
-        this->sum_[0][2 * side + i] += raw[2 * side + i] * (x_scales[i] * column);
+        this->sum_[2 * side + i] += raw[2 * side + i] * (x_scales[i] * column);
       }
     }
   }

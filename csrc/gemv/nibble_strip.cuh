@@ -9,8 +9,8 @@ namespace gemm_dispatch::gemv {
 
 // Past K the scales are zeros. Unless it is guarded, those of int4 must have the type of x.
 template <class X, Format kFormat, bool kIsGuarded = true>
-class NibbleWeights : public RowMajorStrip<X, 4, 2, 8, kIsGuarded> {
-  using Base = RowMajorStrip<X, 4, 2, 8, kIsGuarded>;
+class NibbleWeights : public RowMajorStrip<X, 4, 2, kIsGuarded> {
+  using Base = RowMajorStrip<X, 4, 2, kIsGuarded>;
   static_assert(Base::kLaneDepth == quant::kPack);
 
  protected:
@@ -145,7 +145,7 @@ class NibbleStrip : public NibbleWeights<T, kFormat, kIsGuarded> {
   __device__ __forceinline__ void finish() {
     GD_UNROLL
     for (int i = 0; i < 4; ++i) {
-      this->sum_[0][i] *= this->global_scale(i / 2) * quant::kRest<T, kFormat>;
+      this->sum_[i] *= this->global_scale(i / 2) * quant::kRest<T, kFormat>;
     }
   }
 
@@ -164,8 +164,7 @@ class NibbleStrip : public NibbleWeights<T, kFormat, kIsGuarded> {
             return quant::bit_cast<uint32_t>(
                 wideners[i][side](values.at[i][side].word[word] + zero, j));
           };
-          mma_sync<T>(this->sum_[0],
-                      {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
+          mma_sync<T>(this->sum_, {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
                       x.at[i][j].word + t);
         }
       }

@@ -71,14 +71,10 @@ std::unique_ptr<Plan> with_decode_strip(const GemmShape& shape, Use use) {
   });
 }
 
-// For any pair of formats. Only int8 has a strip of more than 8 rows.
+// For any pair of formats.
 template <class Use>
-std::unique_ptr<Plan> with_strip(const GemmShape& shape, int rows, Use use) {
+std::unique_ptr<Plan> with_strip(const GemmShape& shape, Use use) {
   const Format x = shape.x_quantization.format, w = shape.w_quantization.format;
-  if (x == Format::kInt8 && rows == 32) return use(Kind<PlainStrip<int8_t, 2, 32>>{});
-  if (rows != 8) {
-    throw std::invalid_argument("gemv has no tile of " + std::to_string(rows) + " rows for this x");
-  }
   if (x == Format::kInt8) return use(Kind<PlainStrip<int8_t>>{});
   if (w == Format::kInt4Fp8) return use(Kind<NibbleFp8Strip<Format::kInt4Fp8>>{});
   if (w == Format::kMxfp4Fp8) return use(Kind<NibbleFp8Strip<Format::kMxfp4Fp8>>{});

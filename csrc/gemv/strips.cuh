@@ -29,18 +29,17 @@ struct Column {
 //
 // Guarding the loads is a seventh of a 4-bit step. An unguarded strip must be given columns
 // that all exist, and a K of whole loads. Past K it repeats a load, which must count for nothing.
-template <class XElement, int kWeightBits, int kLoadsPerStep, int kHeight = 8,
-          bool kIsGuarded = true>
+template <class XElement, int kWeightBits, int kLoadsPerStep, bool kIsGuarded = true>
 class RowMajorStrip {
  protected:
-  static constexpr int kLoads = kLoadsPerStep, kRowTiles = kHeight / 8;
+  static constexpr int kLoads = kLoadsPerStep;
   static constexpr int kLaneDepth = 8 * sizeof(Vector) / kWeightBits, kLoadDepth = 4 * kLaneDepth;
   static constexpr int kXDepth = sizeof(Vector) / sizeof(XElement), kXLoads = kLaneDepth / kXDepth;
 
  public:
   using X = XElement;
   using Sum = std::conditional_t<std::is_same_v<X, int8_t>, int, float>;
-  static constexpr int kRows = kHeight, kCols = 16, kStep = kLoads * kLoadDepth;
+  static constexpr int kRows = 8, kCols = 16, kStep = kLoads * kLoadDepth;
   static constexpr bool kNeedsRowScales = false;  // see row_scales.cuh
 
   __device__ __forceinline__ RowMajorStrip(const GemmShape& shape, const GemmOperands& operands,
@@ -60,8 +59,8 @@ class RowMajorStrip {
   }
 
   // The first lane of a quad has its low and high columns' sums for rows 0 and 1.
-  __device__ __forceinline__ Sum low_sum(int row) const { return sum_[0][row]; }
-  __device__ __forceinline__ Sum high_sum(int row) const { return sum_[0][2 + row]; }
+  __device__ __forceinline__ Sum low_sum(int row) const { return sum_[row]; }
+  __device__ __forceinline__ Sum high_sum(int row) const { return sum_[2 + row]; }
 
   // Has L2 start on a step of two loads: a lane takes one 32-byte sector of each column.
   __device__ __forceinline__ void prefetch(int first_k) const {
@@ -77,12 +76,7 @@ class RowMajorStrip {
 
   __device__ __forceinline__ void write(Sum (&strip)[kRows][kCols]) const {
     GD_UNROLL
-    for (int tile = 0; tile < kRowTiles; ++tile) {
-      GD_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        strip[8 * tile + 2 * lane_in_quad() + i % 2][quad() + i / 2 * 8] = sum_[tile][i];
-      }
-    }
+    for (int i = 0; i < 4; ++i) strip[2 * lane_in_quad() + i % 2][quad() + i / 2 * 8] = sum_[i];
   }
 
  protected:
@@ -98,9 +92,7 @@ class RowMajorStrip {
     return ahead < shape_->k - first_k - lane_in_quad() * kLaneDepth;
   }
 
-  __device__ __forceinline__ bool has_row(int row_tile) const {
-    return 8 * row_tile + quad() < row_count_;
-  }
+  __device__ __forceinline__ bool has_row() const { return quad() < row_count_; }
 
   __device__ __forceinline__ Values fetch_values(int first_k, int next_k) const {
     Values values;
@@ -117,17 +109,16 @@ class RowMajorStrip {
     return values;
   }
 
-  __device__ __forceinline__ Inputs fetch_inputs(int first_k, int row_tile = 0) const {
-    const X* row = x_ + 8 * row_tile * shape_->x.row;
+  __device__ __forceinline__ Inputs fetch_inputs(int first_k) const {
     Inputs inputs;
     GD_UNROLL
     for (int i = 0; i < kLoads; ++i) {
       GD_UNROLL
       for (int j = 0; j < kXLoads; ++j) {
-        const X* at = row + start_of(first_k, i, 1) + j * kXDepth;
+        const X* at = x_ + start_of(first_k, i, 1) + j * kXDepth;
         const bool is_in_k = in_k(first_k, i * kLoadDepth + j * kXDepth);
-        inputs.at[i][j] = kIsGuarded ? load(at, has_row(row_tile) && is_in_k)
-                                     : load_or_garbage(at, has_row(row_tile));
+        inputs.at[i][j] =
+            kIsGuarded ? load(at, has_row() && is_in_k) : load_or_garbage(at, has_row());
       }
     }
     return inputs;
@@ -135,7 +126,7 @@ class RowMajorStrip {
 
   const GemmShape* shape_;
   bool exists_[2];
-  Sum sum_[kRowTiles][4] = {};
+  Sum sum_[4] = {};
 
  private:
   // From the lane's first load of all to one of a step's, in units of so many k.
@@ -151,34 +142,27 @@ class RowMajorStrip {
 };
 
 // x and weights of one type that tensor cores take as it is: __half, __nv_bfloat16 or int8_t.
-template <class T, int kLoads = 4, int kRows = 8>
-class PlainStrip : public RowMajorStrip<T, 8 * sizeof(T), kLoads, kRows> {
-  using Base = RowMajorStrip<T, 8 * sizeof(T), kLoads, kRows>;
+template <class T>
+class PlainStrip : public RowMajorStrip<T, 8 * sizeof(T), 4> {
+  using Base = RowMajorStrip<T, 8 * sizeof(T), 4>;
 
  public:
   using Base::Base;
   using Weights = typename Base::Values;
-  static constexpr int kResidentWarps = kRows > 8 ? 16 : 24;
+  static constexpr int kResidentWarps = 24;
 
   __device__ __forceinline__ Weights fetch(int first_k, int next_k) const {
     return this->fetch_values(first_k, next_k);
   }
 
   __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
-    typename Base::Inputs x[Base::kRowTiles];
+    const auto x = this->fetch_inputs(first_k);
     GD_UNROLL
-    for (int tile = 0; tile < Base::kRowTiles; ++tile) x[tile] = this->fetch_inputs(first_k, tile);
-    GD_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
+    for (int i = 0; i < Base::kLoads; ++i) {
       const uint32_t *low = weights.at[i][0].word, *high = weights.at[i][1].word;
       GD_UNROLL
-      for (int p = 0; p < 4; p += 2) {
-        GD_UNROLL
-        for (int tile = 0; tile < Base::kRowTiles; ++tile) {
-          mma_sync<T>(this->sum_[tile], {low[p], high[p], low[p + 1], high[p + 1]},
-                      x[tile].at[i][0].word + p);
-        }
-      }
+      for (int p = 0; p < 4; p += 2)
+        mma_sync<T>(this->sum_, {low[p], high[p], low[p + 1], high[p + 1]}, x.at[i][0].word + p);
     }
   }
 };

@@ -113,8 +113,8 @@ class Backend:
     """Of those for one kind of problem, the most fused is first, and the last takes the most."""
     is_opt_in: bool = False
     """Whether a call gets it only when it is forced, or when a table names it."""
-    is_proven: bool = True
-    """Whether the tuner and the probe may run it unasked. If not, it must be opt-in."""
+    yields_to: str | None = None
+    """A backend that is always quicker. What that one takes, this gets only when forced."""
 
     def families_for(self, problem: AnyProblem) -> list[Family[Any]]:
         return [family for family in self.families if family.solves is type(problem)]

@@ -90,10 +90,10 @@ def streams_weights(problem: Problem) -> bool:
     return is_read_once and not is_shared and activation_bytes(problem) <= _CACHED_BYTES
 
 
-def tensor_us(problem: Problem, tile_rows: int) -> float:
+def tensor_us(problem: Problem, tile_rows: int, flops_per_us: float = TENSOR_FLOPS_PER_US) -> float:
     """The tensor cores' time, at full rate, when groups are padded to tiles of `tile_rows`."""
     flops = 2 * row_tiles(problem, tile_rows) * tile_rows * problem.n * problem.k
-    return flops / (TENSOR_FLOPS_PER_US * problem.device.multiprocessors)
+    return flops / (flops_per_us * problem.device.multiprocessors)
 
 
 def overlapped(first_us: float, second_us: float) -> float:

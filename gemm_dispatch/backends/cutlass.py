@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.cards import multiprocessor_of
 from gemm_dispatch.backends.contract import Backend
 from gemm_dispatch.backends.layer.composed import Composed
 from gemm_dispatch.backends.native.extension import kernels, needs_capability
@@ -24,12 +25,12 @@ class _Tile(NamedTuple):
     memory_share: float
     """The part of the card's bandwidth that it reaches."""
     tensor_share: float
-    """The part of Hopper's tensor rate that it reaches; the rest takes wgmma."""
+    """The same of its rate on `mma.sync`."""
 
 
 _COLS = 128
-_ALIGNED = {"32x128": _Tile(32, 0.88, 0.25), "128x128": _Tile(128, 0.82, 0.5)}
-_UNALIGNED = {"64x128_unaligned": _Tile(64, 0.4, 0.12)}
+_ALIGNED = {"32x128": _Tile(32, 0.88, 0.31), "128x128": _Tile(128, 0.82, 0.62)}
+_UNALIGNED = {"64x128_unaligned": _Tile(64, 0.4, 0.15)}
 
 
 class Cutlass(NativeGemm[_Tile]):
@@ -51,9 +52,11 @@ class Cutlass(NativeGemm[_Tile]):
         return _ALIGNED if whole_vectors and problem.alignment == VECTOR_BYTES else _UNALIGNED
 
     def estimate_us(self, problem: Problem, variant: _Tile) -> float:
+        each = multiprocessor_of(problem.device)
+        flops_per_us = 2 * each.products_per_cycle * each.megahertz * variant.tensor_share
         busy_us = max(
             cost.memory_us(problem) / variant.memory_share,
-            cost.tensor_us(problem, variant.rows) / variant.tensor_share,
+            cost.tensor_us(problem, variant.rows, flops_per_us),
         )
         # K is never split, so few tiles leave multiprocessors idle.
         tiles = cost.row_tiles(problem, variant.rows) * max(-(-problem.n // _COLS), 1)

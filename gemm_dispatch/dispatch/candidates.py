@@ -8,11 +8,8 @@ from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.contract import Backend, Candidate
 from gemm_dispatch.layer_problem import AnyProblem
 
-INVARIANT_BACKENDS = ("hopper", "cutlass", "gemv", "hgemm", "torch", "mma")
-"""Those that can sum K in one order whatever the rows are, the best over all batch sizes first.
-
-`torch` takes everything, so one after it must be forced.
-"""
+INVARIANT_BACKENDS = ("hopper", "mma", "cutlass", "gemv", "hgemm", "torch")
+"""Those that can sum K in one order whatever the rows are, the best over all batch sizes first."""
 LAST_RESORT = "torch"
 """It reads counts on the host, so however fast it is, it only serves what nothing else can."""
 
@@ -47,14 +44,17 @@ def compiled_backends() -> list[Backend]:
 
 def automatic_candidates(problem: AnyProblem) -> list[Candidate]:
     """What an unforced call chooses from. The first is the heuristic's choice."""
-    return candidates_of(compiled_backends(), problem) or candidates_of(
-        [BACKENDS[LAST_RESORT]], problem
-    )
+    needed = [
+        backend
+        for backend in compiled_backends()
+        if not backend.yields_to or refusals(BACKENDS[backend.yields_to], problem)
+    ]
+    return candidates_of(needed, problem) or candidates_of([BACKENDS[LAST_RESORT]], problem)
 
 
 def opt_in_candidates(problem: AnyProblem) -> list[Candidate]:
     """What the tuner tries besides, and only a table can choose."""
-    return candidates_of([b for b in BACKENDS.values() if b.is_opt_in and b.is_proven], problem)
+    return candidates_of([backend for backend in BACKENDS.values() if backend.is_opt_in], problem)
 
 
 def candidate_named(kernel: str, solves: type) -> Candidate | None:

@@ -73,5 +73,5 @@ def _standing(backend: Backend, problem: AnyProblem, choice: Choice) -> str:
         return f"{candidate.name}: {timing.microseconds:.1f} us measured"
     best = candidates_of([backend], problem)[0]
     if backend.is_opt_in:
-        return f"{best.name}: not timed; runs only when forced" + " or tuned" * backend.is_proven
+        return f"{best.name}: not timed; runs only when forced or tuned"
     return f"{best.name}: about {best.estimate_us:.0f} us estimated"

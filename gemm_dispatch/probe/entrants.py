@@ -85,8 +85,6 @@ def matmul_lineup(shape: Shape, device: Device) -> Lineup:
     for backend in (None, *BACKENDS):
         if backend and (missing := BACKENDS[backend].missing(device)):
             lineup.absent[f"backend {backend}"] = missing
-        elif backend and not BACKENDS[backend].is_proven:
-            lineup.absent[f"backend {backend}"] = "is untested on any card"
         else:
             lineup.add_ours("gemm", _KN, kn, backend)
             lineup.add_ours("linear", _NK, nk, backend)

@@ -40,7 +40,7 @@ def engine(**arguments):
         torch.no_grad(),
     ):
         if DEVICE.type == "cpu":
-            patch.setattr(eligibility, "has_tuned_kernels", lambda: True)
+            patch.setattr(eligibility, "available_backends", lambda: ["hopper"])
             patch.setattr(modelopt_quant, "is_cuda", lambda: True)
             patch.setattr(modelopt_quant, "swizzle_blockscale", torch.clone)
             for module in (marlin_utils, modelopt_quant):

@@ -66,7 +66,7 @@ def engine():
     with pytest.MonkeyPatch.context() as patch, set_current_vllm_config(config), torch.no_grad():
         _join_a_world_of_one()
         if DEVICE.type == "cpu":
-            patch.setattr(eligibility, "has_tuned_kernels", lambda: True)
+            patch.setattr(eligibility, "available_backends", lambda: ["hopper"])
             patch.setattr(
                 type(current_platform), "num_compute_units", lambda *_: H100.multiprocessors
             )

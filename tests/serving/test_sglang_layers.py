@@ -286,5 +286,5 @@ def test_and_one_in_an_engine_that_we_cannot_serve(arguments, flags, reason, log
 
 
 def test_and_one_on_another_card(logged, monkeypatch):
-    monkeypatch.setattr(eligibility, "has_tuned_kernels", lambda: False)
-    assert not is_ours(load(build(None), {})) and "no tuned kernels" in logged()[0]
+    monkeypatch.setattr(eligibility, "available_backends", lambda: ["mma"])
+    assert not is_ours(load(build(None), {})) and "no layer is tuned" in logged()[0]

@@ -346,7 +346,7 @@ def test_so_does_one_in_an_engine_that_we_cannot_serve(engine, monkeypatch):
     assert "all-to-all deepep_v2" in reason(moe_parallel_config=parallel)
     assert "LoRA" in reason(is_lora_enabled=True)
     assert reason(moe_backend="triton") == "moe_backend is triton"
-    monkeypatch.setattr(any_engine, "has_tuned_kernels", lambda: False)
-    assert "no tuned kernels" in reason()
+    monkeypatch.setattr(any_engine, "available_backends", lambda: ["mma"])
+    assert "no layer is tuned" in reason()
     monkeypatch.setattr(engine.offload_config.uva, "cpu_offload_gb", 1)
     assert "offloaded" in reason()

@@ -19,8 +19,8 @@ from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
 _INVARIANT_SPLIT = 4
 
 
-class Gemv(NativeGemm[model.Variant]):
-    formats, names = model.ROW_MAJOR, model.VARIANTS
+class Gemv(NativeGemm[int]):
+    formats, names = model.ROW_MAJOR, model.K_SPLITS
 
     def limits(self, problem: Problem) -> list[str]:
         return [
@@ -35,20 +35,18 @@ class Gemv(NativeGemm[model.Variant]):
             *needs_countable_tiles(problem, model.ROWS, model.COLS),
         ]
 
-    def variants(self, problem: Problem) -> dict[str, model.Variant]:
-        has_tall_strip = (problem.w.format, problem.x.format) in model.TALL
+    def variants(self, problem: Problem) -> dict[str, int]:
         return {
-            name: variant
-            for name, variant in model.VARIANTS.items()
-            if variant.rows == model.ROWS or has_tall_strip
-            if variant.k_split == _INVARIANT_SPLIT or not problem.batch_invariant
+            name: ways
+            for name, ways in model.K_SPLITS.items()
+            if ways == _INVARIANT_SPLIT or not problem.batch_invariant
         }
 
-    def estimate_us(self, problem: Problem, variant: model.Variant) -> float:
+    def estimate_us(self, problem: Problem, variant: int) -> float:
         return model.estimate_us(problem, variant)
 
     def plan(self, problem: Problem, shape: Any, name: str) -> Any:
-        return kernels().plan_gemv(shape, *model.VARIANTS[name])
+        return kernels().plan_gemv(shape, model.K_SPLITS[name])
 
 
 def _needs_whole_loads(problem: Problem) -> list[str]:

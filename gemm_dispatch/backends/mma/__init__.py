@@ -13,6 +13,5 @@ BACKEND = Backend(
     "mma",
     partial(needs_capability, "mma", (8, 0)),
     (_GEMM, Sorted(_GEMM), Composed(_GEMM)),
-    is_opt_in=True,
-    is_proven=False,  # until it has passed the suite on a card
+    yields_to="hopper",
 )

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from gemm_dispatch.backends.cards import multiprocessor_of
 from gemm_dispatch.backends.mma import model, tiles
-from gemm_dispatch.backends.mma.cards import multiprocessor_of
 from gemm_dispatch.backends.mma.tiles import Tile
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.backends.native.group_scales import StagingGemm, needs_staged_scales
@@ -17,7 +17,7 @@ from gemm_dispatch.backends.native.limits import (
     needs_layout,
     needs_roundable_sizes,
 )
-from gemm_dispatch.problem import HALF_DTYPES, Problem
+from gemm_dispatch.problem import HALF_DTYPES, Operand, Problem
 
 
 class MmaGemm(StagingGemm[Tile]):
@@ -31,6 +31,7 @@ class MmaGemm(StagingGemm[Tile]):
             *needs_layout("x", problem.x),
             *needs_layout("weights", problem.w, transposable=is_integer or not problem.w.format),
             *needs_layout("out", problem.out),
+            *_needs_near_rows(problem),
             *needs_staged_scales(problem),
             *needs_countable_tiles(problem, 16, 128),
             *needs_roundable_sizes(problem.n, problem.k),
@@ -46,3 +47,12 @@ class MmaGemm(StagingGemm[Tile]):
     def plan(self, problem: Problem, shape: Any, name: str) -> Any:
         tile = self.variants(problem)[name]
         return kernels().plan_mma(shape, tile.rows, tile.cols)
+
+
+def _needs_near_rows(problem: Problem) -> list[str]:
+    return [] if has_near_rows(problem.x) else ["x needs rows under 2^31 elements apart"]
+
+
+def has_near_rows(x: Operand) -> bool:
+    """The kernel holds their distance, in bytes, in 32 bits."""
+    return x.row < 2**31

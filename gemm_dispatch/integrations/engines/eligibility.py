@@ -9,13 +9,26 @@ from typing import Any
 
 import torch
 
-from gemm_dispatch import Activation, available_backends
+from gemm_dispatch import Activation, available_backends, settings
+from gemm_dispatch.dispatch.table import load_table, table_paths
 from gemm_dispatch.integrations.engines.schemes import Scheme, Unsupported
-from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES
+from gemm_dispatch.layer_problem import LayerProblem
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device
 
 
-def has_tuned_kernels() -> bool:
-    return "hopper" in available_backends()
+def _require_card() -> None:
+    """We have measured only Hopper, so on any other card the user decides."""
+    backends = available_backends()
+    if "hopper" in backends:
+        return
+    if "mma" not in backends:
+        raise Unsupported("we have no tensor-core kernels here; see `python -m gemm_dispatch`")
+    tuned = load_table(table_paths(Device.current())["user table"])
+    if not (settings.serves_untuned() or any(key.startswith(LayerProblem.op) for key in tuned)):
+        raise Unsupported(
+            "no layer is tuned for this card; run `python -m gemm_dispatch.tune`, "
+            "or set GEMM_DISPATCH_UNTUNED=1"
+        )
 
 
 def require_defaults(config: Any, handled: Collection[str]) -> None:
@@ -46,5 +59,4 @@ def require_kernels(scheme: Scheme, dtype: torch.dtype, hidden: int, inner: int)
     # No block holds both gate and up, and no group is cut between ranks.
     if inner % math.lcm(multiple, group_size):
         raise Unsupported(f"our tuned kernels take no intermediate size of {inner} in this format")
-    if not has_tuned_kernels():
-        raise Unsupported("we have no tuned kernels here; see `python -m gemm_dispatch`")
+    _require_card()

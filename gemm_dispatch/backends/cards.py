@@ -1,4 +1,4 @@
-"""What a card's multiprocessors offer the `mma` kernel, from NVIDIA's figures."""
+"""What a card's multiprocessors offer a kernel on `mma.sync`, from NVIDIA's figures."""
 
 from __future__ import annotations
 
