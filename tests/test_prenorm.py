@@ -97,7 +97,9 @@ def test_profiles_show_its_name(cuda):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("sizes", [(137, 24, 1160, None), (21, 35, 203, 3)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(137, 24, 1160, None), (21, 35, 203, 3), (1100, 35, 11528, None)], ids=str
+)
 def test_kernels_stay_inside_their_tensors(cuda, sizes):
     host = make_prenorm(CPU, *sizes)
     a, b, d, s = (tensor.to(cuda) for tensor in (host.a, host.b, *host.blanks()))

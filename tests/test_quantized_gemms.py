@@ -22,6 +22,7 @@ from harness.reference import assert_equal
 from gemm_dispatch import linear, quantize, quantize_activations
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.candidates import refusals
+from gemm_dispatch.problem import Device
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 FEW, MANY = [3, 0, 9, 1], [37, 0, 1, 70]
@@ -346,7 +347,7 @@ def test_a_short_last_group_of_int4_may_have_any_scale(device, k, dtype, scale):
     case = QuantizedCase(case.op, case.x, weights, None, case.sizes, case.routing)
     assert (case.reference.exact == scale * 2.0**-12).all()
     check_every_kernel(case)
-    if device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+    if not BACKENDS["hopper"].missing(Device.of(device)):
         assert case.explain(backend="hopper").backend == "hopper"
 
 
