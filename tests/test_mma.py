@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import FORMATS, choose, make_layer, quantized_layer
-from harness.cards import A10, A100, B200, H100, L40S, RTX_4090, RTX_5090, present
+from harness.cards import A10, A100, B200, H100, H200, L40S, RTX_4090, RTX_5090, present
 from harness.shipped import problem_for
 from harness.small_calls import CPU
 
@@ -146,3 +146,9 @@ def test_it_refuses_rows_whose_distance_overflows():
     problem = problem_for(GEMM, 64, A100)
     assert offered(problem.but(x=problem.x._replace(row=2**31 - 8)))
     assert not offered(problem.but(x=problem.x._replace(row=2**31)))
+
+
+@pytest.mark.parametrize("tokens", [2048, 8192])
+def test_wide_experts_with_little_to_fuse_stay_with_cutlass(tokens):
+    problem = problem_for("fused_moe bfloat16 E=8 top=2 H=4096 I=14336", 2 * tokens, untuned(H200))
+    assert resolve(problem).candidate.backend.name == "cutlass"

@@ -16,7 +16,7 @@ _WARPS = 8
 
 # Fitted to an H100, and the 4-bit strips' steps to an H200.
 _SCAN_US, _TILE_US = 1.2, 1.2
-_X_COST = 0.4
+_X_COST = 0.5
 """Of a byte of x, which each strip reads from the caches, against a byte of weights."""
 
 

@@ -17,7 +17,7 @@ _PACK, _BLOCK = 32, 128
 
 # Fitted to an H200.
 _TENSOR_SHARE, _STREAMING = 0.85, 1.02
-_LANES_PER_CYCLE, _LOADED_BYTES_PER_CYCLE = 128, 300
+_LANES_PER_CYCLE, _LOADED_BYTES_PER_CYCLE = 128, 270
 _STEP_CYCLES, _TILE_CYCLES = 35, 850
 _WAIT_US = 0.5
 """What each step of a block loses, unless others fill the gap."""
