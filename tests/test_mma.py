@@ -13,6 +13,7 @@ from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.cards import multiprocessor_of
 from gemm_dispatch.backends.mma import tiles
 from gemm_dispatch.dispatch.candidates import candidates_of
+from gemm_dispatch.dispatch.explanation import explain_problem
 from gemm_dispatch.dispatch.resolver import resolve
 
 SHARED_KB = {A100: 163, A10: 99, L40S: 99, RTX_4090: 99, H100: 227, B200: 227, RTX_5090: 99}
@@ -132,6 +133,7 @@ def test_it_takes_nothing_that_hopper_can_run(monkeypatch, key, rows):
     monkeypatch.setitem(BACKENDS, "hopper", present(BACKENDS["hopper"]))
     problem = problem_for(key, rows, untuned(H100))
     assert resolve(problem).candidate.backend.name in ("hopper", "gemv")
+    assert "since hopper takes this call" in explain_problem(problem, None).backends["mma"]
 
 
 @pytest.mark.parametrize("rows", [512, 32768])

@@ -42,13 +42,13 @@ def compiled_backends() -> list[Backend]:
     return [b for b in BACKENDS.values() if b.name != LAST_RESORT and not b.is_opt_in]
 
 
+def gives_way(backend: Backend, problem: AnyProblem) -> bool:
+    return backend.yields_to is not None and not refusals(BACKENDS[backend.yields_to], problem)
+
+
 def automatic_candidates(problem: AnyProblem) -> list[Candidate]:
     """What an unforced call chooses from. The first is the heuristic's choice."""
-    needed = [
-        backend
-        for backend in compiled_backends()
-        if not backend.yields_to or refusals(BACKENDS[backend.yields_to], problem)
-    ]
+    needed = [backend for backend in compiled_backends() if not gives_way(backend, problem)]
     return candidates_of(needed, problem) or candidates_of([BACKENDS[LAST_RESORT]], problem)
 
 

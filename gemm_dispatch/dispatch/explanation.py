@@ -9,7 +9,7 @@ import torch
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.contract import Backend
 from gemm_dispatch.dispatch.buckets import bucket_of
-from gemm_dispatch.dispatch.candidates import candidates_of, refusals
+from gemm_dispatch.dispatch.candidates import candidates_of, gives_way, refusals
 from gemm_dispatch.dispatch.resolver import Choice, resolve, stored_candidate
 from gemm_dispatch.layer_problem import AnyProblem
 
@@ -74,4 +74,6 @@ def _standing(backend: Backend, problem: AnyProblem, choice: Choice) -> str:
     best = candidates_of([backend], problem)[0]
     if backend.is_opt_in:
         return f"{best.name}: not timed; runs only when forced or tuned"
+    if gives_way(backend, problem):
+        return f"{best.name}: runs only when forced, since {backend.yields_to} takes this call"
     return f"{best.name}: about {best.estimate_us:.0f} us estimated"

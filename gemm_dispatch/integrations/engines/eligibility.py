@@ -55,8 +55,10 @@ def require_kernels(scheme: Scheme, dtype: torch.dtype, hidden: int, inner: int)
     multiple = 2 * VECTOR_BYTES if scheme.format else VECTOR_BYTES // dtype.itemsize
     group_size = (scheme.weights and scheme.weights.group_size) or 1
     if hidden % math.lcm(multiple, group_size if scheme.is_packed else 1):
-        raise Unsupported(f"our tuned kernels take no hidden size of {hidden} in this format")
+        raise Unsupported(f"our fastest kernels take no hidden size of {hidden} in this format")
     # No block holds both gate and up, and no group is cut between ranks.
     if inner % math.lcm(multiple, group_size):
-        raise Unsupported(f"our tuned kernels take no intermediate size of {inner} in this format")
+        raise Unsupported(
+            f"our fastest kernels take no intermediate size of {inner} in this format"
+        )
     _require_card()
