@@ -11,6 +11,7 @@ from gemm_dispatch.problem import Device, Operand, Problem
 # nothing more exact than their own multiprocessor count and memory bandwidth.
 TENSOR_FLOPS_PER_US = 5.6e6
 LAUNCH_US = 2.5
+_SCAN_US = 1.2
 _DRAM_BYTES_PER_US = 25_400.0
 _DRAM_EFFICIENCY = 0.925
 _STREAMED_ROWS, _CACHED_BYTES = 64, 8 << 20
@@ -67,6 +68,11 @@ def activation_bytes(problem: Problem) -> float:
     counts, read = problem.counts, grouped_rows(problem)
     written = read if counts and not counts.zeroes_tail else problem.total_rows
     return read * problem.k * x + written * problem.n * out
+
+
+def start_us(problem: Problem) -> float:
+    """For a kernel that scans the counts before its first load."""
+    return LAUNCH_US + (_SCAN_US if problem.counts else 0)
 
 
 def weights_us(problem: Problem) -> float:

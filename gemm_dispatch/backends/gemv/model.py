@@ -14,8 +14,8 @@ ROWS, COLS = 8, 16
 
 _WARPS = 8
 
-# Fitted to an H100, and the 4-bit strips' steps to an H200.
-_SCAN_US, _TILE_US = 1.2, 1.2
+# Fitted to an H100, and the 4-bit strips' steps and the cost of x to an H200.
+_TILE_US = 1.2
 _X_COST = 0.5
 """Of a byte of x, which each strip reads from the caches, against a byte of weights."""
 
@@ -66,6 +66,5 @@ def estimate_us(problem: Problem, k_split: int) -> float:
     x_bytes, w_bytes = (cost.bytes_per_value(problem, array) for array in (problem.x, problem.w))
     more_x = max(cost.grouped_rows(problem) / row_tiles - 1, 0) * x_bytes / (strip.cols * w_bytes)
     memory_us = cost.memory_us(problem) * (strip.slowdown + rereads / 2 + _X_COST * more_x)
-    start_us = cost.LAUNCH_US + (_SCAN_US if problem.counts else 0)
     tile_us = strip.tile_us(problem.k, k_split)
-    return start_us + cost.waves_us(problem, waves, tile_us, memory_us)
+    return cost.start_us(problem) + cost.waves_us(problem, waves, tile_us, memory_us)

@@ -31,7 +31,7 @@ class MmaGemm(StagingGemm[Tile]):
             *needs_layout("x", problem.x),
             *needs_layout("weights", problem.w, transposable=is_integer or not problem.w.format),
             *needs_layout("out", problem.out),
-            *_needs_near_rows(problem),
+            *needs_near_rows(problem.x),
             *needs_staged_scales(problem),
             *needs_countable_tiles(problem, 16, 128),
             *needs_roundable_sizes(problem.n, problem.k),
@@ -49,10 +49,6 @@ class MmaGemm(StagingGemm[Tile]):
         return kernels().plan_mma(shape, tile.rows, tile.cols)
 
 
-def _needs_near_rows(problem: Problem) -> list[str]:
-    return [] if has_near_rows(problem.x) else ["x needs rows under 2^31 elements apart"]
-
-
-def has_near_rows(x: Operand) -> bool:
+def needs_near_rows(x: Operand) -> list[str]:
     """The kernel holds their distance, in bytes, in 32 bits."""
-    return x.row < 2**31
+    return [] if x.row < 2**31 else ["x needs rows under 2^31 elements apart"]

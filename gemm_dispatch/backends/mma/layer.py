@@ -7,7 +7,7 @@ from typing import Any
 
 from gemm_dispatch.backends.layer.chunks import layer_gemms
 from gemm_dispatch.backends.layer.fused import CANNOT_FUSE, SortedFamily
-from gemm_dispatch.backends.mma.gemm import MmaGemm, has_near_rows
+from gemm_dispatch.backends.mma.gemm import MmaGemm, needs_near_rows
 from gemm_dispatch.backends.mma.tiles import Tile
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.formats import FORMATS
@@ -26,7 +26,7 @@ class Sorted(SortedFamily[Tile]):
         can_pair = problem.activation.gating != "halves" or (
             w13.layout == "row" and problem.intermediate % run == 0
         )
-        can_gather = problem.x.layout == "row" and has_near_rows(problem.x)
+        can_gather = problem.x.layout == "row" and not needs_near_rows(problem.x)
         can_fuse = problem.multiplies and can_pair and can_gather
         return [] if can_fuse and problem.dtype in HALF_DTYPES else [CANNOT_FUSE]
 

@@ -8,12 +8,13 @@ from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.cards import Multiprocessor, multiprocessor_of
 from gemm_dispatch.backends.mma.tiles import Tile
 from gemm_dispatch.backends.native.group_scales import narrowing_us
+from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.formats.nibbles import PACK
 from gemm_dispatch.problem import Problem
 
 _WIDENING_NIBBLES = 4
 """The instructions for a pair."""
-_PACK, _BLOCK = 32, 128
-"""How much of K the FP8 mainloop sums before it scales, for 4-bit weights and for FP8."""
+_BLOCK = FORMATS["fp8_block"].block_rows
 
 # Fitted to an H200.
 _TENSOR_SHARE, _STREAMING = 0.85, 1.02
@@ -21,7 +22,6 @@ _LANES_PER_CYCLE, _LOADED_BYTES_PER_CYCLE = 128, 270
 _STEP_CYCLES, _TILE_CYCLES = 35, 850
 _WAIT_US = 0.5
 """What each step of a block loses, unless others fill the gap."""
-_SCAN_US = 1.2
 
 
 def estimate_us(problem: Problem, tile: Tile) -> float:
@@ -39,7 +39,7 @@ def estimate_us(problem: Problem, tile: Tile) -> float:
     tile_us = cost.overlapped(sharing * own_us, own_us + steps * _WAIT_US)
     memory_us = _STREAMING * cost.memory_us(problem)
     busy_us = cost.waves_us(problem, tiles / (resident * count), tile_us, memory_us)
-    return cost.LAUNCH_US + (_SCAN_US if problem.counts else 0) + narrowing_us(problem) + busy_us
+    return cost.start_us(problem) + narrowing_us(problem) + busy_us
 
 
 def _cycles_per_k(problem: Problem, tile: Tile, each: Multiprocessor, rows: float) -> float:
@@ -49,7 +49,7 @@ def _cycles_per_k(problem: Problem, tile: Tile, each: Multiprocessor, rows: floa
     instructions = has_nibbles * _WIDENING_NIBBLES * tile.cols / 2
     if tile.mainloop == "kFp8":
         instructions += each.widening_fp8 * (tile.cols + rows) / 2
-        instructions += 2 * sums / (_PACK if has_nibbles else _BLOCK)
+        instructions += 2 * sums / (PACK if has_nibbles else _BLOCK)  # scaling each run of K
         speed = each.fp8_speed
     return (
         sums / (_TENSOR_SHARE * each.products_per_cycle * speed)
