@@ -69,7 +69,9 @@ def test_short_tiles_suit_small_groups_and_tall_ones_large(card, key):
         return dict(zip(heights, (each.estimate_us for each in offered(problem)), strict=True))
 
     small, large = estimates(256), estimates(65536)
-    assert min(us for rows, us in small.items() if rows <= 32) < 1.02 * min(small.values())
+    # 99 KB hold one block of the shortest 4-bit tile, and two of the next.
+    short = 32 if SHARED_KB[card] == 99 and "mxfp4" in key else min(small)
+    assert min(us for rows, us in small.items() if rows <= short) < 1.02 * min(small.values())
     assert min(large, key=large.get) >= 64
 
 
