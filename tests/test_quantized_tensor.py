@@ -346,3 +346,10 @@ def test_repr():
 def test_bad_arguments_are_named(weights, format, group_size, error, message):
     with pytest.raises(error, match=message):
         quantize(weights, format, group_size=group_size)
+
+
+def test_iterating_gives_the_experts_and_a_matrix_refuses():
+    experts = quantize(torch.randn(3, 8, 64), "int4")
+    assert torch.equal(torch.stack([each.dequantize() for each in experts]), experts.dequantize())
+    with pytest.raises(IndexError, match="must leave a matrix"):
+        list(experts[0])

@@ -30,7 +30,7 @@ class Int4(NibbleFormat):
 
     def encode(self, weights: Tensor, group_size: int, block_rows: int) -> Parts:
         groups = grouped(weights.float(), group_size)
-        # With 5 significant bits, a scale times a value of 3 is exact even in bf16.
+        # With 5 significant bits, a scale times a value of 3 bits is exact even in bf16.
         scales = scales_for(groups.abs().amax(dim=-1).double() * (1 / 7.5), 5, weights.dtype)
         values = (groups / scales[..., None]).nan_to_num_().round_().clamp_(-8, 7)
         return self.pack(ungrouped(values.add_(_ZERO).to(torch.uint8), weights.shape[-1])), scales

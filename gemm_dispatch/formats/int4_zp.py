@@ -12,6 +12,7 @@ from gemm_dispatch.formats.nibbles import nibbles_of
 
 _ZERO_POINTS = Part("zero_points", (torch.uint8,), is_by_column=True)
 _LARGEST_ZERO = 16
+"""GPTQ stores one less, so whoever unpacks its nibbles may get this."""
 
 
 class Int4WithZeroPoints(Int4):

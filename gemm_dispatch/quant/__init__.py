@@ -1,1 +1,1 @@
-"""Quantised tensors, and the torch ops that make and read them."""
+"""`QuantizedTensor`, and how checkpoints and modules hold one."""

@@ -21,7 +21,8 @@ def read(
     layout: str | None,
 ) -> Published:
     spec = checks.format_named(format)
-    checks.require_group_size(spec, group_size)
+    if group_size is not None:  # otherwise the scales' shape tells
+        group_size = checks.group_size_for(spec, group_size)
     if given.keys() != {part.name for part in spec.parts}:
         raise TypeError(
             f"{format} has {', '.join(part.name for part in spec.parts)}, got {', '.join(given)}"

@@ -27,9 +27,12 @@ def format_named(format: object, input_format: object = None) -> Format:
     )
 
 
-def require_group_size(format: Format, group_size: object) -> None:
-    if group_size is None or (type(group_size) is int and group_size in format.group_sizes):
-        return
+def group_size_for(format: Format, group_size: object) -> int:
+    """The one given, if the format has it, or for None its usual one."""
+    if group_size is None:
+        return format.group_sizes[0]
+    if type(group_size) is int and group_size in format.group_sizes:
+        return group_size
     if format.group_sizes == (0,):
         raise ValueError(f"group_size must be None, as {format.name} has none, got {group_size!r}")
     expected = one_of([str(size) for size in format.group_sizes])

@@ -138,7 +138,7 @@ def with_modelopt(config: Mapping[str, Any], beside: object) -> Fields:
     return {**config, "quantization_config": own | stated}
 
 
-def compressed_format(weights: Fields, inputs: Fields | None = None) -> WeightFormat:
+def _compressed_group(weights: Fields, inputs: Fields) -> WeightFormat:
     """That of one group of compressed-tensors, from its `weights` and `input_activations`."""
     given = {"type": "int"} | weights
     is_symmetric = flag(given, "symmetric", True)
@@ -187,7 +187,7 @@ def _compressed(stated: Fields, names: Names) -> WeightFormat | None:
         group = by_target[min(found, key=lambda t: (t not in names, not t.startswith("re:"), t))]
         if weights := section(group, "weights"):
             inputs = section(group, "input_activations")
-            stored = compressed_format(weights, inputs)
+            stored = _compressed_group(weights, inputs)
             asks_for_fp8 = (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
             return stored.with_inputs("fp8") if asks_for_fp8 else stored
     return None
@@ -307,7 +307,6 @@ def _no_format(what: str, fields: Fields) -> ValueError:
 
 _METHODS: dict[str, Callable[[Fields, Names], WeightFormat | None]] = {
     "mxfp4": lambda stated, names: _only("mxfp4"),
-    "fbgemm_fp8": lambda stated, names: _only("fp8", "dynamic"),
     "gemm_dispatch": _own,
     "gptq": _gptq,
     "awq": _awq,

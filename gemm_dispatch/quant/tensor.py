@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, final
 
 import torch
@@ -138,7 +138,7 @@ class QuantizedTensor:
         dtype: torch.dtype | None = None,
         non_blocking: bool = False,
     ) -> QuantizedTensor:
-        """As `Tensor.to`. A dtype changes `dtype` and casts `int4` scales, never the values."""
+        """Moves it. A dtype changes `dtype` and casts `int4` scales, never the values."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         scales = self.scales
@@ -165,6 +165,10 @@ class QuantizedTensor:
 
     def __len__(self) -> int:
         return self.values.shape[0]
+
+    def __iter__(self) -> Iterator[QuantizedTensor]:
+        """Without this, Python would take a matrix's refusal to be indexed for its end."""
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int | slice | list[int] | Tensor | None) -> QuantizedTensor:
         """Some of the experts, or of a matrix's rows. `None` makes a matrix one expert."""

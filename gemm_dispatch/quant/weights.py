@@ -23,10 +23,9 @@ def quantize(
     weights, whose activations are quantised to `fp8`.
     """
     spec = checks.format_named(format, input_format)
-    checks.require_group_size(spec, group_size)
+    group_size = checks.group_size_for(spec, group_size)
     checks.require_tensor("weights", weights, checks.FLOAT_DTYPES)
     checks.require_matrices("weights", weights)
-    group_size = spec.group_sizes[0] if group_size is None else group_size
 
     weights, blocking = weights.detach(), (group_size, spec.block_rows)
     dtypes = [part.dtypes[0] for part in spec.parts]

@@ -17,7 +17,7 @@ from harness.checkpoints import (  # noqa: E402
     save_tensors,
     small_config,
 )
-from harness.layouts import LAYOUTS  # noqa: E402
+from harness.layouts import E4M3, LAYOUTS  # noqa: E402
 from harness.tiny_models import experts_of, seeded_inference  # noqa: E402, F401
 from safetensors.torch import load  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
@@ -172,6 +172,21 @@ def test_what_differs_from_the_checkpoint_is_logged_once(tmp_path, caplog, famil
     assert [said in line for line in lines] == [True] * bool(said)
 
 
+@pytest.mark.parametrize(
+    ("layout", "suffix", "idle"),
+    [
+        ("GPTQ", "qzeros", lambda t: t + 0x11111111),
+        ("compressed W4A16", "weight_zero_point", torch.zeros(WIDTH, 8, dtype=torch.int8)),
+        ("compressed FP8 channels", "weight_zero_point", torch.zeros(WIDTH, 1, dtype=E4M3)),
+    ],
+)
+def test_zero_points_that_change_nothing_are_taken(tmp_path, layout, suffix, idle):
+    publish(tmp_path, "qwen3_moe", layout)
+    expected = logits(load_model(tmp_path, quantization_config=None))
+    change_tensors(tmp_path, everywhere(suffix, idle))
+    assert torch.equal(logits(load_model(tmp_path)), expected)
+
+
 def everywhere(suffix, change):
     return {f"{EXPERT.replace('.2.', f'.{e}.')}.{suffix}": change for e in range(4)}
 
@@ -215,6 +230,13 @@ DAMAGE = [
     ("AWQ", {f"{ATTENTION}.qweight": None}, f"lacks {ATTENTION}"),
     ("GPTQ", {f"{EXPERT}.g_idx": lambda t: t.flip(0)}, f"{EXPERT} .* act-order"),
     ("GPTQ", {f"{EXPERT}.bias": lambda t: t + 1}, f"no place for {EXPERT}.bias"),
+    ("GPTQ", {f"{EXPERT}.qzeros": lambda t: t + 1}, f"{EXPERT} .* has zero points, but"),
+    (
+        "compressed W8A8",
+        {f"{ATTENTION}.weight_zero_point": torch.ones(256, 1, dtype=torch.int8)},
+        f"{ATTENTION} .* has zero points, but",
+    ),
+    ("ModelOpt FP8", {f"{EXPERT}.weight_scale_2": torch.ones(())}, "apply .*weight_scale_2"),
     ("ModelOpt NVFP4", {f"{EXPERT}.weight_scale_2": None}, f"lacks the global scales of {EXPERT}"),
     ("ModelOpt NVFP4", {f"{EXPERT}.pre_quant_scale": torch.ones(256)}, "pre_quant_scale"),
 ]

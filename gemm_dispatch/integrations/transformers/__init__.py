@@ -13,9 +13,9 @@ except ImportError as error:
 
 from gemm_dispatch.integrations.transformers.building import watch_models
 from gemm_dispatch.integrations.transformers.forward import experts_forward, fp8_experts_forward
+from gemm_dispatch.integrations.transformers.in_place import quantize_experts
 from gemm_dispatch.integrations.transformers.layer import IMPLEMENTATION
 from gemm_dispatch.integrations.transformers.loading import load_model
-from gemm_dispatch.integrations.transformers.quantized import quantize_experts
 
 __all__ = ["load_model", "quantize_experts"]
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from gemm_dispatch.formats import FORMATS, blocks, e8m0
+from gemm_dispatch.formats import FORMATS, e8m0
 from gemm_dispatch.integrations.transformers import packed
 from gemm_dispatch.integrations.transformers.checkpoint import Header, Matrix, Read
 from gemm_dispatch.integrations.transformers.layer import Weights, plain_weights, projection_names
@@ -39,34 +39,27 @@ class Assembly(Protocol):
 class Experts:
     def __init__(self, experts: Any, path: str, layer: Layer, wanted: WeightFormat | None) -> None:
         self.key, self._experts, self._layer = f"{path}.down_proj", experts, layer
-        self.matrices = [each for alike in layer.matrices.values() for each in alike.values()]
+        self.matrices = layer.every_matrix
         self.leaves_bias = experts.has_bias and None in layer.matrices["down_proj"]
-        self._count, hidden, self._width = plain_weights(experts, "down_proj").shape
-        self._shapes = dict.fromkeys(("gate_proj", "up_proj"), (self._width, hidden))
-        self._shapes |= {
-            "gate_up_proj": (2 * self._width, hidden),
-            "down_proj": (hidden, self._width),
-        }
+        self._count, hidden, width = plain_weights(experts, "down_proj").shape
+        self._shapes = dict.fromkeys(("gate_proj", "up_proj"), (width, hidden))
+        self._shapes |= {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}
         self._dtype = experts.down_proj.dtype
 
-        (first, second), self._joins = projection_names(experts), "gate_proj" in layer.matrices
-        w2 = _format_of(layer.matrices[second].values())
-        w13 = _format_of(m for n, ms in layer.matrices.items() if n != second for m in ms.values())
+        self._joins = "gate_proj" in layer.matrices
+        w2 = _format_of(layer.matrices["down_proj"].values())
+        halves = (alike for name, alike in layer.matrices.items() if name != "down_proj")
+        w13 = _format_of(matrix for alike in halves for matrix in alike.values())
         if w13 and layer.is_interleaved:
             raise ValueError(f"gemm_dispatch cannot part the quantised gate and up of {path}")
-        block = FORMATS[w13.name].block_rows if w13 and self._joins else 1
-        width = block * blocks(self._width, block)  # as `join_experts` pads it
-        sizes = {first: ((1 + experts.has_gate) * width, hidden), second: (hidden, width)}
-        if bool(w13 or wanted) != bool(w2 or wanted):
+        first, second = w13 or wanted, w2 or wanted
+        if first and second:
+            is_padded = self._joins and w13 is not None
+            packed.reserve_experts(experts, first[:2], second[:2], is_padded=is_padded)
+        elif first or second:
             raise ValueError(
                 f"only some projections of {path} are quantised; pass a format for the others"
             )
-        for name, format in ((first, w13 or wanted), (second, w2 or wanted)):
-            if format:
-                layout = Layout(format.name, format.group_size, *sizes[name])
-                packed.reserve(experts, name, layout, self._dtype, self._count)
-        if packed.is_packed(experts):
-            packed.guard(experts)
 
     def load(self, read: Read, device: Any) -> dict[str, Tensor]:
         experts, names = self._experts, projection_names(self._experts)

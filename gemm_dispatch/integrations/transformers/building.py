@@ -16,7 +16,7 @@ from gemm_dispatch.integrations.transformers.adapted import adapt, foreign_exper
 from gemm_dispatch.integrations.transformers.layer import IMPLEMENTATION
 from gemm_dispatch.quant.config import MODELOPT_FILE, QuantizationConfig
 
-_EXPANDED_OR_REPLACED = ("awq", "compressed-tensors", "fbgemm_fp8", "gptq", "modelopt", "mxfp4")
+_EXPANDED_OR_REPLACED = ("awq", "compressed-tensors", "gptq", "modelopt", "mxfp4")
 
 
 def watch_models() -> None:

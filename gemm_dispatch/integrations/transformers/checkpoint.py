@@ -33,6 +33,8 @@ _ROLES = {suffix: role for role, suffixes in _SUFFIXES.items() for suffix in suf
 # A module's tensors are `name.suffix`, and those of stacked experts are `name_proj_suffix`.
 _KEY = re.compile(rf"(?:(.+)\.|(.+_proj)_)({'|'.join(_ROLES)})")
 _PLAIN = ("F16", "BF16", "F32", "F64", "I64", "BOOL")
+_IDLE_ZERO_POINTS = 0, 0x77777777, 0x88888888 - 2**32
+"""What symmetric checkpoints hold: zeros, or GPTQ's words of the middle nibble, or of one less."""
 
 Read = Callable[[str], Any]
 """From a key to its tensor, which indexing then fetches."""
@@ -64,8 +66,9 @@ class Matrix:
                 f"the checkpoint lacks the {lost.replace('_', ' ')} of {self.keys['values']} "
                 f"({' or '.join(_SUFFIXES[lost].split()[:2])})"
             )
-        if "smoothing" in self.keys:
-            raise ValueError(f"gemm_dispatch cannot apply {self.keys['smoothing']}")
+        for role in {"smoothing", "global_scales"} - {part.name for part in parts}:
+            if role in self.keys:
+                raise ValueError(f"gemm_dispatch cannot apply {self.keys[role]}")
 
     def tensor(self, read: Read, role: str, expert: int | None, device: Any) -> Tensor:
         """`expert` picks one of a stack, whose scales may be one for all."""
@@ -117,6 +120,8 @@ class Matrix:
             input_format=None,
             **parts,
         )
+        if "zero_points" in self.keys and "zero_points" not in parts:
+            _require_symmetric(fetch("zero_points"))
         if "groups" in self.keys:
             _require_in_order(fetch("groups"), format.group_size or shape[1])
         return weights
@@ -160,6 +165,12 @@ def _opened(file: str) -> Any:
         return safe_open(file, framework="pt")
     except SafetensorError as error:
         raise ValueError(f"{file} is truncated, or is no safetensors file: {error}") from None
+
+
+def _require_symmetric(zero_points: Tensor) -> None:
+    numbers = zero_points.cpu().double()
+    if not any((numbers == idle).all() for idle in _IDLE_ZERO_POINTS):
+        raise ValueError("it has zero points, but the config makes its layer's weights symmetric")
 
 
 def _require_in_order(groups: Tensor, group_size: int) -> None:

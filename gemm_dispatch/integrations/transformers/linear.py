@@ -23,6 +23,7 @@ class PackedLinear(nn.Module):
         # It follows the model's casts, which the packed weights do not.
         self.like: Tensor
         self.register_buffer("like", torch.empty(0, dtype=plain.weight.dtype), persistent=False)
+        self.register_load_state_dict_pre_hook(packed.require_same_format)  # type: ignore[no-untyped-call, unused-ignore]
 
     @property
     def weight(self) -> Tensor:

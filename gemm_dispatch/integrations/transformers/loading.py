@@ -55,7 +55,7 @@ def load_model(
     name, wanted = _located(name_or_folder), _wanted(format, group_size, input_format)
     if kwargs.pop("experts_implementation", IMPLEMENTATION) != IMPLEMENTATION:
         raise ValueError(f"load_model has only experts_implementation={IMPLEMENTATION!r}")
-    if refused := [option for option in _NOT_TAKEN if kwargs.get(option)]:
+    if refused := [option for option in _NOT_TAKEN if kwargs.pop(option, None)]:
         raise TypeError(f"load_model does not take {refused[0]}")
     hub = {option: kwargs[option] for option in _HUB_OPTIONS if option in kwargs}
     config = _config(name, hub, kwargs)
@@ -67,8 +67,10 @@ def load_model(
     stated = _quantization(name, hub, config)
     own = stated.get("quantization_config")
     if isinstance(own, dict) and own.get("quant_method") == IMPLEMENTATION:
-        if wanted:
+        if wanted and own.get("formats"):
             raise ValueError("format is for plain experts, and these are quantised already")
+        if wanted:
+            raise ValueError("a model that gemm_dispatch saved takes a format by quantize_experts")
         if input_format is not None:
             raise ValueError("a model that gemm_dispatch saved keeps the input_format that it had")
     else:
@@ -118,8 +120,7 @@ def _wanted(
             raise ValueError("group_size needs a format")
         return None
     spec = checks.format_named(format, input_format)
-    checks.require_group_size(spec, group_size)
-    return spec.name, spec.group_sizes[0] if group_size is None else group_size
+    return spec.name, checks.group_size_for(spec, group_size)
 
 
 def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:

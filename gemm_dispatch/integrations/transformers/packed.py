@@ -70,13 +70,31 @@ def formats_in(keys: Iterable[str]) -> dict[str, dict[str, tuple[str, int]]]:
     return found
 
 
-def pack(experts: Any, format: str, group_size: int | None) -> None:
+def pack(experts: Any, format: str, group_size: int) -> None:
     """Quantises plain experts in place."""
     for name in projection_names(experts):
         plain = plain_weights(experts, name)
         weights = quantize(plain, format, group_size=group_size)
-        layout = Layout(format, weights.group_size, plain.shape[1], plain.shape[2])
+        layout = Layout(format, group_size, plain.shape[1], plain.shape[2])
         hold(experts, name, layout, as_stored(format, weights.parts))
+    guard(experts)
+
+
+def padded_width(experts: Any, format: str) -> int:
+    """Of plain experts, once `join_experts` has joined a gate and an up in that format."""
+    block = FORMATS[format].block_rows
+    return block * blocks(plain_weights(experts, "down_proj").shape[2], block)
+
+
+def reserve_experts(
+    experts: Any, w13: tuple[str, int], w2: tuple[str, int], *, is_padded: bool
+) -> None:
+    """As `reserve`, for plain experts. Each projection has a format and a group size."""
+    (first, second), dtype = projection_names(experts), experts.down_proj.dtype
+    count, hidden, width = plain_weights(experts, second).shape
+    width = padded_width(experts, w13[0]) if is_padded else width
+    reserve(experts, first, Layout(*w13, (1 + experts.has_gate) * width, hidden), dtype, count)
+    reserve(experts, second, Layout(*w2, hidden, width), dtype, count)
     guard(experts)
 
 
@@ -150,11 +168,11 @@ def require_our_implementation(experts: Any, inputs: object) -> None:
         )
 
 
-def require_same_format(experts: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+def require_same_format(module: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Runs before a state dict is loaded, and brings one of 0.1.0 up to date."""
     saved = formats_in(key for key in state if key.startswith(prefix)).get(prefix, {})
-    for name in projection_names(experts):
-        key, layout = prefix + name, layout_of(experts, name)
+    for name in module.packed_layouts:
+        key, layout = prefix + name, layout_of(module, name)
         if saved.get(name) not in (None, layout[:2]):
             raise _mismatch(key, described(*saved[name]), layout)
         if key in state and state[key].dtype != WORD:

@@ -36,8 +36,12 @@ class Layer:
     is_interleaved: bool = False
     """Whether gate and up alternate here, though the module has them in halves."""
 
+    @property
+    def every_matrix(self) -> list[Matrix]:
+        return [matrix for alike in self.matrices.values() for matrix in alike.values()]
+
     def take_inputs(self, input_format: str) -> None:
-        for matrix in (each for alike in self.matrices.values() for each in alike.values()):
+        for matrix in self.every_matrix:
             if matrix.format:
                 name = checks.format_named(matrix.format.name, input_format).name
                 matrix.format = matrix.format._replace(name=name)

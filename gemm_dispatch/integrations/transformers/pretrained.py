@@ -16,15 +16,11 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemm_dispatch.formats import FORMATS, blocks
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.integrations.transformers import packed
 from gemm_dispatch.integrations.transformers.adapted import adapt
 from gemm_dispatch.integrations.transformers.checkpoint import Header, read_headers
-from gemm_dispatch.integrations.transformers.layer import (
-    IMPLEMENTATION,
-    plain_weights,
-    projection_names,
-)
+from gemm_dispatch.integrations.transformers.layer import IMPLEMENTATION, projection_names
 from gemm_dispatch.integrations.transformers.linear import PackedLinear
 from gemm_dispatch.quant.storage import Layout
 
@@ -36,7 +32,11 @@ def mark_configs(model: nn.Module) -> None:
     """Makes a saved `model` ask for `Loader`, and fail to load where that is not registered."""
     layers = list(filter(packed.is_packed, packed.experts_in(model).values()))
     formats = {layout[:2] for experts in layers for layout in experts.packed_layouts.values()}
-    for owner in [model, *layers] if isinstance(model, PreTrainedModel) else layers:
+    owners = layers
+    if isinstance(model, PreTrainedModel):
+        owners = [model, *layers]
+        vars(model)["_weight_conversions"] = []  # saving would undo these, as on plain weights
+    for owner in owners:
         earlier = dict(getattr(owner.config, "quantization_config", None) or {})
         if earlier.get("quant_method", IMPLEMENTATION) != IMPLEMENTATION:
             vars(model)["save_pretrained"] = _refuse_to_save
@@ -87,6 +87,9 @@ class Loader(HfQuantizer):
                 f"{first} is left from before the model was quantised and saved in shards, and "
                 "transformers would load it instead of them; remove it"
             )
+        for key in headers:
+            if key.endswith(f".{packed.LINEAR}") and key.removesuffix(packed.LINEAR) not in saved:
+                raise ValueError(f"the checkpoint lacks scales for {key}")
         for path, prefix in _paths(model, saved).items():
             _reserve(model, path, prefix, saved[prefix], headers)
 
@@ -103,7 +106,6 @@ class Loader(HfQuantizer):
         self.remove_quantization_config(model)  # type: ignore[no-untyped-call, unused-ignore]
         if any(map(packed.is_packed, model.modules())):
             mark_configs(model)
-            model._weight_conversions = []  # saving would cut packed weights up like plain ones
 
     def is_serializable(self) -> bool:
         return True
@@ -133,23 +135,25 @@ def _paths(model: Any, saved: Mapping[str, Formats]) -> dict[str, str]:
 def _reserve(
     model: Any, path: str, prefix: str, formats: Formats, headers: Mapping[str, Header]
 ) -> None:
+    if unknown := {format for format, _ in formats.values()} - FORMATS.keys():
+        raise ValueError(f"{path} is saved as {min(unknown)}, which this gemm_dispatch lacks")
     module = model.get_submodule(path)
     if packed.LINEAR in formats:
-        dtype, count, sizes = module.weight.dtype, [], {packed.LINEAR: module.weight.shape}
+        dtype, layout = module.weight.dtype, Layout(*formats[packed.LINEAR], *module.weight.shape)
         model.set_submodule(path, module := PackedLinear(module))
+        packed.reserve(module, packed.LINEAR, layout, dtype)
     else:
         (first, second), dtype = projection_names(module), module.down_proj.dtype
-        *count, hidden, width = plain_weights(module, second).shape
         if first not in formats or second not in formats:
             raise ValueError(f"the checkpoint lacks scales for {path}")
         # `load_model` pads a gate and an up that were published with blocks of their own.
-        block, values = FORMATS[formats[first][0]].block_rows, headers.get(prefix + first)
-        if values and values.shape[1:2] == [2 * block * blocks(width, block)]:
-            width = block * blocks(width, block)
-        sizes = {first: ((1 + module.has_gate) * width, hidden), second: (hidden, width)}
-        packed.guard(module)
-    for name, size in sizes.items():
-        packed.reserve(module, name, Layout(*formats[name], *size), dtype, *count)
+        width, values = packed.padded_width(module, formats[first][0]), headers.get(prefix + first)
+        is_padded = values is not None and values.shape[1:2] == [2 * width]
+        packed.reserve_experts(module, formats[first], formats[second], is_padded=is_padded)
+        # If only a section of the config was marked, the rest has overruled its implementation.
+        if module.config is not model.config:
+            module.config._experts_implementation = IMPLEMENTATION
+    for name in module.packed_layouts:
         scales = packed.names_of(module, name)[1]
         if dtype.itemsize > 2 and (half := _HALF_DTYPES.get(headers[prefix + scales].dtype)):
             getattr(module, scales).data = getattr(module, scales).to(half)

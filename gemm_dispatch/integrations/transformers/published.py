@@ -24,8 +24,8 @@ _log = logging.getLogger("gemm_dispatch")
 
 
 class Request(Config):
-    """`stated` has the config's `FIELDS`; `wanted`, if set, the format for plain experts; and
-    `input_format`, if set, that of quantised experts' activations."""
+    """`stated` has the config's `FIELDS`, and `wanted` any format for plain experts.
+    `input_format` and `key_mapping` are `load_model`'s."""
 
 
 class Importer(Loader):
@@ -63,7 +63,7 @@ class Importer(Loader):
             assembly.require_whole(experts, path, layer, self._headers)
             if request.input_format is not None:
                 layer.take_inputs(request.input_format)
-            kinds = {m.is_quantized for alike in layer.matrices.values() for m in alike.values()}
+            kinds = {matrix.is_quantized for matrix in layer.every_matrix}
             are_quantized |= kinds
             if wanted or True in kinds or not layer.is_known:
                 self._assemblies.append(assembly.Experts(experts, path, layer, wanted))
