@@ -71,7 +71,10 @@ class Activation:
             if (given := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, got {given!r}")
         if (self.function == "relu2") != (self.gating == "none"):
-            raise ValueError(f"no kernel computes {self.function} with gating {self.gating}")
+            raise ValueError(
+                f"no kernel computes {self.function} with gating {self.gating}: "
+                'gating="none" is for relu2, which needs it'
+            )
         for name in _CONSTANTS:
             value, least = getattr(self, name), -_LARGEST if name == "offset" else 1 / _LARGEST
             if value == _DEFAULTS[name]:
@@ -118,9 +121,9 @@ def as_activation(given: object) -> Activation:
     if known := ACTIVATIONS.get(_VLLM_SPELLINGS.get(given, given)):
         return known
     try:
-        return _spelled(given)
+        if (spelled := _spelled(given)).name == given:  # as one has travelled
+            return spelled
     except (TypeError, ValueError):
-        names = ", ".join(ACTIVATIONS)
-        raise ValueError(
-            f"activation must be one of {names}, or an Activation, got {given!r}"
-        ) from None
+        pass
+    names = ", ".join(ACTIVATIONS)
+    raise ValueError(f"activation must be one of {names}, or an Activation, got {given!r}")

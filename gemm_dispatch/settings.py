@@ -1,4 +1,4 @@
-"""The environment variables that every call consults."""
+"""What steers calls from outside them: the variables, and `batch_invariant`'s scope."""
 
 from __future__ import annotations
 

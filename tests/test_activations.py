@@ -131,3 +131,9 @@ def test_bad_records_are_named(function, options, error, message):
 def test_weights_on_input_is_a_bool():
     with pytest.raises(TypeError, match="weights_on_input must be a bool, got str"):
         layer(CPU, DECODE, BF16)(weights_on_input="no")
+
+
+@pytest.mark.parametrize("name", ["silu)", "silu(", "silu(limit=7)"])
+def test_a_name_is_spelt_exactly(name):
+    with pytest.raises(ValueError, match="activation must be one of"):
+        as_activation(name)

@@ -54,7 +54,6 @@ def corex_build(monkeypatch):
     if not isinstance(loaded := extension._load(), str):
         kept = {name: value for name, value in vars(loaded).items() if name in COREX_EXTENSION}
         monkeypatch.setattr(extension, "_load", lambda: types.SimpleNamespace(**kept))
-    monkeypatch.setattr("gemm_dispatch.ops.route._routers", {})
     plan_quantizer.cache_clear()
     yield
     plan_quantizer.cache_clear()

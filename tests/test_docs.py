@@ -60,7 +60,7 @@ GIVEN = {
     "docs/quantization.md": tiny_checkpoints,
     "docs/transformers.md": tiny_checkpoints,
 }
-RUN_ON_RANKS = {"docs/parallelism.md"}  # by test_parallel.py
+RUN_ON_RANKS = {"docs/parallelism.md"}  # by parallel/test_exchange.py
 
 
 def test_no_example_is_in_a_language_that_goes_unchecked():

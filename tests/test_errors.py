@@ -7,6 +7,7 @@ import torch
 from harness import make_case, poison
 from torch import ones
 
+import gemm_dispatch
 from gemm_dispatch import batched_gemm, gemm, group_gemm, linear
 
 INT32 = torch.int32
@@ -166,3 +167,28 @@ def test_device_counts_are_checked_on_request(cuda, monkeypatch, argument, claim
     honest.check(honest())
     with pytest.raises(ValueError, match=message):
         lying()
+
+
+def test_a_wrong_type_is_refused_though_an_equal_value_was_taken():
+    x, w, ids = torch.ones(2, 8), torch.ones(1, 8, 8), torch.zeros(2, 1, dtype=torch.int32)
+    for call, right, wrong in (
+        (lambda k: gemm_dispatch.route(x, k), 1, 1.0),
+        (lambda k: gemm_dispatch.route(x, k), 1, True),
+        (lambda n: gemm_dispatch.group_gemm(x, w, [2], n), 8, 8.0),
+        (lambda n: gemm_dispatch.masked_group_gemm(x[None], w, [2], expected_rows=n), 2, 2.0),
+        (
+            lambda on: gemm_dispatch.fused_moe(
+                x, w, w[..., :4], x[:, :1], ids, weights_on_input=on
+            ),
+            True,
+            1,
+        ),
+    ):
+        call(right)
+        with pytest.raises(TypeError, match=f"got {type(wrong).__name__}"):
+            call(wrong)
+
+
+def test_an_invariant_refusal_describes_the_call_itself():
+    with gemm_dispatch.batch_invariant(), pytest.raises(ValueError, match=r"take \w*gemm .*=6 "):
+        gemm_dispatch.gemm(torch.ones(6, 8), torch.ones(8, 8), backend="cublas")

@@ -189,9 +189,7 @@ def test_run_to_run_drift(device, tokens):
 
 
 @pytest.mark.parametrize("experts", [1, 512, 1024, 4097])
-@pytest.mark.parametrize(
-    "pairs", [1, 641, CompiledSteps.ONE_LAUNCH_PAIRS, 2049, chunks.CHUNK_PAIRS]
-)
+@pytest.mark.parametrize("pairs", [1, 641, chunks.ONE_LAUNCH_PAIRS, 2049, chunks.CHUNK_PAIRS])
 def test_the_sort_is_stable(device, pairs, experts):
     generator = torch.Generator().manual_seed(pairs)
     top_k = 8 if pairs % 8 == 0 else 1

@@ -9,6 +9,7 @@ import torch
 from harness import choose, make_layer, poison
 from harness.cards import A100, H100, present
 from harness.compiling import compiled, fresh_compiler  # noqa: F401
+from harness.kernels import every_candidate
 from torch import ones
 
 from gemm_dispatch import fused_moe
@@ -97,7 +98,7 @@ def test_every_problem_gets_reasons_or_finite_estimates(name, card):
     for sizes in itertools.product([1, 300_000], [1, 8], [1, 4097], [8, 7168], [8, 2880]):
         problem = dataclasses.replace(base, device=card, **dict(zip(fields, sizes, strict=True)))
         if not refusals(backend, problem):
-            estimates = [c.estimate_us for c in candidates_of([backend], problem, every=True)]
+            estimates = [c.estimate_us for c in every_candidate(backend, problem)]
             assert estimates and all(0 < us < math.inf for us in estimates), problem
         else:
             assert name != "hgemm", problem

@@ -94,7 +94,7 @@ def test_explain_shows_the_expected_rows():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"expert_counts": [9, 0]}, ValueError, "from 0 to x's M = 8, got 9 for expert 0"),
+        ({"expert_counts": [9, 0]}, ValueError, "from 0 to the buffers' M = 8, got 9 for expert 0"),
         ({"expert_counts": [0, -1]}, ValueError, "got -1 for expert 1"),
         ({"expert_counts": [1]}, ValueError, r"expert_counts must have shape \[E\]"),
         ({"expert_counts": None}, TypeError, "expert_counts must be a tensor or a list"),

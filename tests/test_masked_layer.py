@@ -1,5 +1,6 @@
 """`masked_moe` against float64."""
 
+import math
 import re
 
 import pytest
@@ -96,3 +97,15 @@ def test_a_bad_argument_is_named(changes, message):
     good = {"hidden": ones(2, 3, 8), "w13": ones(2, 10, 8), "w2": ones(2, 8, 5)}
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         masked_moe(**good | {"expert_counts": [1, 2]} | changes)
+
+
+@pytest.mark.parametrize("name", ["w13", "w2", "w13_bias", "w2_bias"])
+def test_an_overlap_is_named_before_anything_runs(name, monkeypatch):
+    monkeypatch.setattr("gemm_dispatch.ops.masked_layer.masked_group_gemm", None)
+    shapes = {"w13": (2, 10, 8), "w2": (2, 8, 5), "w13_bias": (2, 10), "w2_bias": (2, 8)}
+    given = {
+        each: ones(2, 160)[:, : math.prod(shape[1:])].view(shape) for each, shape in shapes.items()
+    }
+    out = given[name].as_strided((2, 3, 8), (24, 8, 1))
+    with pytest.raises(ValueError, match=f"shares memory with {name}$"):
+        masked_moe(ones(2, 3, 8), expert_counts=[1, 2], out=out, **given)

@@ -52,9 +52,8 @@ def new_shapes(device):
 
 def empty_bounded_caches():
     """What they hold at the moment is noise."""
-    assert len(plans._plans) <= plans.CAPACITY and len(routing._routers) <= routing.CAPACITY
+    assert all(len(cache) <= cache.capacity for cache in (plans._plans, routing._routers))
     plans.forget_plans()
-    routing._routers.clear()
     for cached in (plan_quantizer, native_layout, formats._few_rows):
         assert cached.cache_info().maxsize
         cached.cache_clear()
@@ -100,8 +99,8 @@ def leaks(device, calls):
 def small_caches(monkeypatch):
     """So that even a short run evicts."""
     empty_bounded_caches()
-    monkeypatch.setattr(plans, "CAPACITY", SHAPES_IN_USE + 2)
-    monkeypatch.setattr(routing, "CAPACITY", SHAPES_IN_USE // 4)
+    monkeypatch.setattr(plans._plans, "capacity", SHAPES_IN_USE + 2)
+    monkeypatch.setattr(routing._routers, "capacity", SHAPES_IN_USE // 4)
     gc.freeze()  # or each collection would walk all of torch
     yield
     gc.unfreeze()

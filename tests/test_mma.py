@@ -12,9 +12,12 @@ from harness.small_calls import CPU
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.cards import multiprocessor_of
 from gemm_dispatch.backends.mma import tiles
-from gemm_dispatch.dispatch.candidates import candidates_of
+from gemm_dispatch.dispatch.candidates import automatic_candidates, candidates_of
 from gemm_dispatch.dispatch.explanation import explain_problem
 from gemm_dispatch.dispatch.resolver import resolve
+from gemm_dispatch.dispatch.table_file import Entry, Timing
+from gemm_dispatch.dispatch.table_key import key_of
+from gemm_dispatch.tune.store import Store
 
 SHARED_KB = {A100: 163, A10: 99, L40S: 99, RTX_4090: 99, H100: 227, B200: 227, RTX_5090: 99}
 GEMM = "group_gemm bfloat16 E=128 N=1536 K=2048"
@@ -156,3 +159,16 @@ def test_it_refuses_rows_whose_distance_overflows():
 def test_wide_experts_with_little_to_fuse_stay_with_cutlass(tokens):
     problem = problem_for("fused_moe bfloat16 E=8 top=2 H=4096 I=14336", 2 * tokens, untuned(H200))
     assert resolve(problem).candidate.backend.name == "cutlass"
+
+
+def test_an_entry_timed_on_what_hopper_refuses_does_not_serve_what_it_takes(monkeypatch):
+    monkeypatch.setitem(BACKENDS, "hopper", present(BACKENDS["hopper"]))
+    card = untuned(H100)
+    refused = problem_for("fused_moe bfloat16 E=32 top=4 H=2880 I=384", 4096, card)
+    taken = refused.but(x=refused.x._replace(alignment=8))
+    refused = taken.but(w2=taken.w2._replace(alignment=8))
+    assert key_of(taken) == key_of(refused)
+    ranked = [each for each in automatic_candidates(refused) if each.backend.name != "hgemm"]
+    timings = tuple(Timing(each.kernel, each.revision(refused), 1) for each in ranked)
+    Store(card).add(key_of(refused), refused.rows, Entry(timings, timings[0].kernel, 1))
+    assert resolve(refused).match and resolve(taken).candidate.backend.name == "hopper"

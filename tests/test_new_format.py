@@ -92,7 +92,8 @@ def test_it_is_joined_and_sharded():
 @pytest.mark.parametrize("name", [name for name in BACKENDS if name != "torch"])
 def test_every_compiled_backend_refuses_it_by_name(name):
     case = make_case("linear", CPU, [8], 64, 64)
-    for problem in (case.but(w=quantize(case.w, NAME)).problem(), layer().problem()):
+    problems = case.but(w=quantize(case.w, NAME)).problem(), layer().problem()
+    for problem in filter(BACKENDS[name].families_for, problems):
         on_card = dataclasses.replace(problem, device=H100)
         assert refusals(present(BACKENDS[name]), on_card) == [f"takes no {NAME} weights"]
 

@@ -122,7 +122,7 @@ def test_unknown_names_are_refused(monkeypatch):
 
 
 def test_the_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(plans, "CAPACITY", 3)
+    monkeypatch.setattr(plans._plans, "capacity", 3)
     for rows in [1, 2, 3, 4, 5, 1]:
         case = make_case("gemm", CPU, [rows], 8, 8)
         case.check(case())

@@ -64,6 +64,12 @@ def test_compiled_calls_take_lists_offsets_and_output_dim():
     assert counter.frame_count == 1
 
 
+def test_compiled_calls_refuse_counts_that_are_floats():
+    compiled = torch.compile(group_gemm, backend="eager")
+    with pytest.raises(TypeError, match="expert_counts must hold ints"):
+        compiled(torch.ones(4, 8), torch.ones(2, 8, 8), [1.9, 2.1])
+
+
 def test_compiled_linear_takes_leading_dimensions():
     function, counter = compiled(linear)
     weight = torch.randn(24, 40)

@@ -60,8 +60,8 @@ class Family(ABC, Generic[P]):
         """Whether that kernel takes `problem`. It estimates nothing, and so is quick."""
 
     @abstractmethod
-    def estimates(self, problem: P, *, every: bool = False) -> dict[str, float]:
-        """By stable name, the µs of the plausible kernels for `problem`, or of `every` one."""
+    def estimates(self, problem: P) -> dict[str, float]:
+        """By stable name, the µs of the plausible kernels for `problem`."""
 
     @abstractmethod
     def prepare(self, problem: P, name: str) -> Kernel:
@@ -98,7 +98,7 @@ class GemmFamily(Family[Problem], Generic[V]):
     def offers(self, problem: Problem, name: str) -> bool:
         return name in self.variants(problem)
 
-    def estimates(self, problem: Problem, *, every: bool = False) -> dict[str, float]:
+    def estimates(self, problem: Problem) -> dict[str, float]:
         return {
             name: self.estimate_us(problem, each) for name, each in self.variants(problem).items()
         }
@@ -113,6 +113,8 @@ class Backend:
     """Of those for one kind of problem, the most fused is first, and the last takes the most."""
     is_opt_in: bool = False
     """Whether a call gets it only when it is forced, or when a table names it."""
+    is_capturable: bool = True
+    """Whether a CUDA graph can hold its calls."""
     yields_to: str | None = None
     """A backend that is always quicker. What that one takes, this gets only when forced."""
 

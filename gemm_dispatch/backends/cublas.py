@@ -8,11 +8,10 @@ import torch
 
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.contract import Backend
-from gemm_dispatch.backends.layer.composed import Composed
 from gemm_dispatch.backends.native.extension import kernels, why_no_kernels
 from gemm_dispatch.backends.native.gemm import NativeGemm
 from gemm_dispatch.backends.native.launch import on_card
-from gemm_dispatch.backends.native.limits import needs_dtype, needs_layout
+from gemm_dispatch.backends.native.limits import is_in_whole_vectors, needs_dtype, needs_layout
 from gemm_dispatch.backends.native.shapes import native_shape
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Problem
 
@@ -84,16 +83,11 @@ def _needs_blas_matrix(name: str, operand: Operand, rows: int, cols: int) -> lis
     return [f"{name} needs a leading stride from {length} to 2^31 - 1, not {stride}"]
 
 
-def _is_vectorised(problem: Problem) -> bool:
-    vector = VECTOR_BYTES // problem.dtype.itemsize
-    return problem.alignment == VECTOR_BYTES and problem.n % vector == problem.k % vector == 0
-
-
 def _lt_algorithms(problem: Problem) -> list[str]:
     """What cuBLASLt suggests for exactly this problem, its favourite first."""
     if problem.counts or problem.is_empty or problem.k == 0 or problem.groups > _MAX_LT_BATCH:
         return []
-    if not _is_vectorised(problem):
+    if not is_in_whole_vectors(problem):
         return []  # its kernels for these may add the bias in a second pass, after rounding
     if problem.bias and not (
         problem.bias.layout == problem.out.layout == "row"
@@ -112,7 +106,7 @@ def _lt_algorithms(problem: Problem) -> list[str]:
 
 
 def _product_us(problem: Problem) -> float:
-    if problem.dtype in HALF_DTYPES and _is_vectorised(problem):
+    if problem.dtype in HALF_DTYPES and is_in_whole_vectors(problem):
         # Its tiles come in many heights, down to 8 rows. Each ragged group ends in a thin wave.
         tensor_us = (1.1 if problem.counts else 0.89) * cost.tensor_us(problem, 8)
         busy_us = cost.overlapped(1.03 * cost.memory_us(problem), tensor_us)
@@ -133,5 +127,4 @@ def _bias_us(problem: Problem) -> float:
     return launches * cost.LAUNCH_US + moved / cost.dram_bytes_per_us(problem.device)
 
 
-_GEMM = Cublas()
-BACKEND = Backend("cublas", _missing, (_GEMM, Composed(_GEMM)))
+BACKEND = Backend("cublas", _missing, (Cublas(),))

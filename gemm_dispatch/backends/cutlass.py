@@ -12,12 +12,13 @@ from gemm_dispatch.backends.layer.composed import Composed
 from gemm_dispatch.backends.native.extension import kernels, needs_capability
 from gemm_dispatch.backends.native.gemm import NativeGemm
 from gemm_dispatch.backends.native.limits import (
+    is_in_whole_vectors,
     needs_countable_tiles,
     needs_dtype,
     needs_layout,
     needs_roundable_sizes,
 )
-from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
+from gemm_dispatch.problem import HALF_DTYPES, Problem
 
 
 class _Tile(NamedTuple):
@@ -47,9 +48,7 @@ class Cutlass(NativeGemm[_Tile]):
         ]
 
     def variants(self, problem: Problem) -> dict[str, _Tile]:
-        vector = VECTOR_BYTES // problem.dtype.itemsize
-        whole_vectors = problem.n % vector == 0 and problem.k % vector == 0
-        return _ALIGNED if whole_vectors and problem.alignment == VECTOR_BYTES else _UNALIGNED
+        return _ALIGNED if is_in_whole_vectors(problem) else _UNALIGNED
 
     def estimate_us(self, problem: Problem, variant: _Tile) -> float:
         each = multiprocessor_of(problem.device)

@@ -40,7 +40,7 @@ class Prenorm(Family[PrenormProblem]):
     def offers(self, problem: PrenormProblem, name: str) -> bool:
         return name == self.kind
 
-    def estimates(self, problem: PrenormProblem, *, every: bool = False) -> dict[str, float]:
+    def estimates(self, problem: PrenormProblem) -> dict[str, float]:
         _, ways = self._grid(problem)
         read = problem.k * (2 * problem.rows + 4 * problem.n)
         streaming_us = self.slowdown * read / cost.dram_bytes_per_us(problem.device)

@@ -17,6 +17,7 @@ from gemm_dispatch.dispatch.candidates import (
     candidate_named,
     candidates_of,
     compiled_backends,
+    gives_way,
     refusals,
 )
 from gemm_dispatch.dispatch.table import Match, entries_for
@@ -51,11 +52,14 @@ class Bucket:
         return family.estimates(self.top) if self.accepts(family) else {}
 
     def _usable(self, match: Match, only: Backend | None) -> list[tuple[Candidate, Timing]]:
-        """An entry's kernels, in its order; none if its winner is stale."""
+        """An entry's kernels, in its order; none if it is stale, or was timed without the best."""
         found = []
         for place, timing in enumerate(match.timings):
             if (candidate := candidate_named(timing.kernel, type(self.top))) is None:
                 continue
+            # Layers that differ in which operand is misaligned share a key.
+            if not only and gives_way(candidate.backend, self.top):
+                return []
             family = candidate.family
             if candidate.revision(self.top) != timing.revision:
                 if place == 0:  # the others lost to it, and would lose to a better one too

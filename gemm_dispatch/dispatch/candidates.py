@@ -23,17 +23,15 @@ def refusals(backend: Backend, problem: AnyProblem) -> list[str]:
     return families[-1].refusals(problem) if families else [f"has no kernel for {problem.op}"]
 
 
-def candidates_of(
-    backends: Iterable[Backend], problem: AnyProblem, *, every: bool = False
-) -> list[Candidate]:
-    """The plausible kernels of `backends` for `problem`, or `every` one; the quickest first."""
+def candidates_of(backends: Iterable[Backend], problem: AnyProblem) -> list[Candidate]:
+    """The plausible kernels of `backends` for `problem`, the quickest first."""
     found = [
         Candidate(backend, family, name, estimate_us)
         for backend in backends
         if not refusals(backend, problem)
         for family in backend.families_for(problem)
         if not family.refusals(problem)
-        for name, estimate_us in family.estimates(problem, every=every).items()
+        for name, estimate_us in family.estimates(problem).items()
     ]
     return sorted(found, key=lambda candidate: candidate.estimate_us)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -10,13 +9,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gemm_dispatch.dispatch import buckets
+from gemm_dispatch.dispatch.cache import Cache
 from gemm_dispatch.dispatch.candidates import LAST_RESORT, compiled_backends, refusals
 from gemm_dispatch.dispatch.misses import record_miss
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.results import allocator
 from gemm_dispatch.layer_problem import AnyProblem
-
-CAPACITY = 4096
 
 
 class Plan(NamedTuple):
@@ -26,16 +24,9 @@ class Plan(NamedTuple):
     out_shape: tuple[int, ...]
 
 
-_plans: dict[Hashable, Plan] = {}
-_writing = threading.Lock()
+_plans: Cache[Plan] = Cache()
+cached_plan, remember = _plans.get, _plans.put
 _warned_of_torch = False
-
-
-def cached_plan(key: Hashable) -> Plan | None:
-    try:
-        return _plans.get(key)
-    except TypeError:  # an unhashable argument, which the op's checks will name
-        return None
 
 
 def make_plan(
@@ -53,16 +44,9 @@ def make_plan(
     return plan
 
 
-def remember(key: Hashable, plan: Plan) -> None:
-    with _writing:
-        if len(_plans) >= CAPACITY:
-            del _plans[next(iter(_plans))]  # the oldest: tracking use would slow every hit
-        _plans[key] = plan
-
-
 def forget_plans() -> None:
-    with _writing:
-        _plans.clear()
+    for cache in Cache.instances:
+        cache.clear()
     buckets.up_to.cache_clear()
 
 

@@ -51,9 +51,9 @@ def stored_candidate(
     return None
 
 
-def _willing(name: str, problem: AnyProblem) -> Backend:
+def _willing(name: str, problem: AnyProblem, stand_in: AnyProblem | None = None) -> Backend:
     backend = backend_named(name)
-    if reasons := refusals(backend, problem):
+    if reasons := refusals(backend, stand_in or problem):
         raise Refusal(f"backend {name!r} cannot take {problem}: {'; '.join(reasons)}")
     return backend
 
@@ -67,7 +67,9 @@ def _or_its_like(usual: Candidate, problem: AnyProblem, bucket: Bucket) -> Candi
 
 def _invariant_candidate(problem: AnyProblem, bucket: Bucket, forced: str | None) -> Candidate:
     """Each family sums K in an order of its own, so the weights choose it, and never the batch."""
-    model = _most_fused(up_to(problem.on_fresh_rows(_STAND_IN_ROWS, contiguous_rows)), forced)
+    stand_in = problem.on_fresh_rows(_STAND_IN_ROWS, contiguous_rows)
+    only = None if forced is None else _willing(forced, problem, stand_in)
+    model = _most_fused(up_to(stand_in), only)
     if problem.is_empty:
         return model
     backend, family = model.backend, model.family
@@ -80,13 +82,9 @@ def _invariant_candidate(problem: AnyProblem, bucket: Bucket, forced: str | None
     )
 
 
-def _most_fused(stand_in: Bucket, forced: str | None) -> Candidate:
+def _most_fused(stand_in: Bucket, only: Backend | None) -> Candidate:
     """A kernel of the most fused family of the first backend that has any."""
-    backends = (
-        [BACKENDS[name] for name in INVARIANT_BACKENDS]
-        if forced is None
-        else [_willing(forced, stand_in.top)]
-    )
+    backends = [only] if only else [BACKENDS[name] for name in INVARIANT_BACKENDS]
     offers = (
         stand_in.best_of(backend, family)
         for backend in backends

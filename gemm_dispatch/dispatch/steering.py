@@ -16,7 +16,7 @@ _scoped_backend: ContextVar[str | None] = ContextVar("gemm_dispatch_backend", de
 
 def backend_named(name: str) -> Backend:
     if name not in BACKENDS:
-        origin = " in GEMM_DISPATCH_BACKEND" if name == settings.process_backend() else ""
+        origin = " in GEMM_DISPATCH_BACKEND" if name and name == settings.process_backend() else ""
         if name == "ixformer":
             raise ValueError(f"cannot use backend {name!r}{origin}: {ixformer.api.NOT_INSTALLED}")
         raise ValueError(f"unknown backend {name!r}{origin}; expected one of {', '.join(BACKENDS)}")

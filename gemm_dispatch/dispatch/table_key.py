@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import dataclass
 
-import torch
-
-from gemm_dispatch.formats import FORMATS, Format
+from gemm_dispatch.formats import FORMATS, Format, kernels_format
 from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES, Operand, Problem, dtype_name
 
 
 def scheme_name(format: str, group_size: int) -> str:
     """A format and its group size. Smaller groups have more scales to read, and so cost more."""
-    name, is_usual = FORMATS[format].runs_as or format, FORMATS[format].group_sizes[0] == group_size
+    name, is_usual = str(kernels_format(format)), FORMATS[format].group_sizes[0] == group_size
     return name if is_usual or not group_size else f"{name}-g{group_size}"
 
 
@@ -166,20 +163,10 @@ class LayerKey:
 
 
 AnyKey = Key | LayerKey
-_Key = TypeVar("_Key", Key, LayerKey)
 
 
 def key_of(problem: AnyProblem) -> AnyKey:
     return LayerKey.of(problem) if isinstance(problem, LayerProblem) else Key.of(problem)
-
-
-def unquantized(key: _Key) -> _Key:
-    """The key of the same shapes in plain tensors. `int_matmul`'s are bfloat16."""
-    dtype = "bfloat16" if key.dtype == "int32" else key.dtype
-    key = replace(key, dtype=dtype, alignment=max(key.alignment, getattr(torch, dtype).itemsize))
-    if isinstance(key, Key):
-        return replace(key, x_scheme="", w_scheme="")
-    return replace(key, w13_scheme="", w2_scheme="")
 
 
 def aligned_inputs(x: int, w: int, least: int) -> str:

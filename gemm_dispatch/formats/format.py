@@ -86,6 +86,10 @@ class Format(ABC):
     variant_of: str | None = None
     """Another format with the same weights, which `input_format=` turns into this one."""
 
+    @property
+    def holds_activations(self) -> bool:
+        return self.input_format == self.name
+
     @abstractmethod
     def encode(self, weights: Tensor, group_size: int, block_rows: int) -> Parts:
         """Rounds to the nearest. The parts may have any strides, and any dtype that holds them."""

@@ -32,7 +32,7 @@ def require_pair(x_name: str, x: AnyTensor, w_name: str, w: AnyTensor) -> None:
     require_weights(x_name, x, w_name, w)
     if not isinstance(x, QuantizedTensor):
         return
-    if x.block_rows != 1 or FORMATS[x.format].input_format != x.format:
+    if x.block_rows != 1 or not FORMATS[x.format].holds_activations:
         raise TypeError(
             f"{x_name} must be a tensor or come from quantize_activations, got {x.format} weights"
         )

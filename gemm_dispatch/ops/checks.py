@@ -42,8 +42,13 @@ def require_tensors(
 
 def require_size_types(**sizes: object) -> None:
     for name, size in sizes.items():
-        if size is not None and not isinstance(size, (int, torch.SymInt, Integral)):
-            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+        if size is not None:
+            require_int(name, size)
+
+
+def require_int(name: str, value: object) -> None:
+    if not isinstance(value, (int, torch.SymInt, Integral)) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
 
 
 def require_flag(name: str, value: object) -> None:

@@ -31,8 +31,10 @@ def as_counts(expert_counts: CountsLike | None, offsets: CountsLike | None) -> t
     name = counts_name(cumulative)
     if not isinstance(given, (list, tuple)):
         raise TypeError(f"{name} must be a tensor or a list of ints, got {type(given).__name__}")
-    if not is_compiling():
+    if not is_compiling():  # which would then hold for these values alone
         given = [_as_int64(name, entry) for entry in given]
+    elif any(isinstance(entry, float) for entry in given):
+        raise TypeError(f"{name} must hold ints, got a float")
     return torch.tensor(given, dtype=torch.int64, device="cpu"), cumulative
 
 
@@ -72,7 +74,7 @@ def _require_masked_fit(counts: list[int], capacity: int) -> None:
     for expert, count in enumerate(counts):
         if not 0 <= count <= capacity:
             raise ValueError(
-                f"expert_counts must be from 0 to x's M = {capacity}, "
+                f"expert_counts must be from 0 to the buffers' M = {capacity}, "
                 f"got {count} for expert {expert}"
             )
 

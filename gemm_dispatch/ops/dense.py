@@ -79,7 +79,7 @@ def _call(
     backend: str | None,
     out: Tensor | None,
 ) -> Tensor:
-    if a is not None and b is not None and is_plain_call(a, b, bias, out):
+    if is_plain_call(a, b, bias, out):
         return _run(a, b, bias, batched, backend, out)
     checks.require_tensors({"a": a, "b": b}, {"bias": bias, "out": out})
     checks.require_backend_name(backend)

@@ -45,7 +45,7 @@ def group_gemm(
         `[T, N]`. Rows past the last expert's are zero.
     """
     counts, cumulative = as_counts(expert_counts, offsets)
-    if x is not None and weights is not None and is_plain_call(x, weights, counts, bias, out):
+    if is_plain_call(x, weights, counts, bias, out):
         return _run(x, weights, counts, cumulative, output_dim, bias, backend, out)
     experts.require_types(x, weights, counts, cumulative, bias, out, output_dim=output_dim)
     checks.require_backend_name(backend)
@@ -117,6 +117,7 @@ def _run(
             signature(bias),
             cumulative,
             output_dim,
+            type(output_dim) is int,  # 8.0 equals 8
             backend,
             settings.is_batch_invariant(),
         ),

@@ -117,9 +117,9 @@ def checked_layer_shape(call: LayerTensors, activation: str | Activation) -> tup
     return shape
 
 
-def require_separate_out(call: LayerTensors, in_place: str = "") -> None:
+def require_separate_out(call: LayerTensors) -> None:
     checks.require_no_overlap(
-        call.out, "out", in_place, **dict(zip(call._fields[:-1], call, strict=False))
+        call.out, "out", "hidden", **dict(zip(call._fields[:-1], call, strict=False))
     )
 
 
@@ -216,6 +216,7 @@ def _run(
             signature(expert_map),
             activation,
             weights_on_input,
+            type(weights_on_input) is bool,  # 1 equals True
             backend,
             settings.is_batch_invariant(),
         ),
@@ -229,7 +230,7 @@ def _run(
 
     result: Tensor = plan.new_result() if out is None else out
     if out is not None:
-        require_separate_out(call, "hidden")
+        require_separate_out(call)
         torch.autograd.graph.increment_version(out)
     hidden, w13, w2 = arrays.as_array(hidden), arrays.as_array(w13), arrays.as_array(w2)
     plan.kernel(LayerTensors(hidden, w13, w2, weights, ids, w13_bias, w2_bias, expert_map, result))

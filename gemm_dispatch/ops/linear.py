@@ -34,7 +34,7 @@ def linear(
     `weight` may be quantised, and then `x` may come from `quantize_activations`.
     """
     checks.require_backend_name(backend)
-    if x is not None and weight is not None and is_plain_call(x, weight, bias):
+    if is_plain_call(x, weight, bias):
         if type(x) is QuantizedTensor or type(weight) is QuantizedTensor:
             return _run_quantized(x, weight, bias, backend)
         if plan := _plan_in_place(x, weight, bias, backend):

@@ -41,7 +41,7 @@ def masked_group_gemm(
         `[E, M, N]`. The rows past an expert's count may hold anything.
     """
     counts = counts_tensor(expert_counts)
-    if x is not None and weights is not None and is_plain_call(x, weights, counts, bias, out):
+    if is_plain_call(x, weights, counts, bias, out):
         return _run(x, weights, counts, expected_rows, bias, backend, out)
     experts.require_types(x, weights, counts, False, bias, out, expected_rows=expected_rows)
     checks.require_backend_name(backend)
@@ -97,7 +97,8 @@ def _run(
 ) -> Tensor:
     backend = forced_backend(backend)
     tensors = map(signature, (x, weights, counts, bias, out))
-    key = ("masked", *tensors, expected_rows, backend, settings.is_batch_invariant())
+    options = expected_rows, type(expected_rows) is int, backend, settings.is_batch_invariant()
+    key = ("masked", *tensors, *options)
     if (plan := cached_plan(key)) is None:
         checks.require_backend_name(backend)
         problem = masked_group_gemm_problem(

@@ -75,7 +75,11 @@ def _run(*arguments: Any) -> Tensor:
         return arrays.new_result(hidden, shape) if out is None else out
     checks.require_well_formed(hidden=hidden, w13=w13, w2=w2)
     if out is not None:
-        checks.require_no_overlap(out, "out", "hidden", hidden=hidden, w13=w13, w13_bias=w13_bias)
+        checks.require_distinct_elements(out)
+        weights = {"w13": w13, "w2": w2, "w13_bias": w13_bias, "w2_bias": w2_bias}
+        checks.require_no_overlap(
+            out, "out", "hidden", hidden=hidden, expert_counts=counts, **weights
+        )
     options = {"expected_rows": rows, "backend": backend}
     projected = masked_group_gemm(hidden, w13, counts, bias=w13_bias, **options)
     activated = activate_masked(projected, counts, as_activation(activation))

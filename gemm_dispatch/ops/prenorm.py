@@ -31,8 +31,7 @@ def tf32_hc_prenorm_gemm(
     `a` is bf16, and the rest are fp32. With `num_splits=S`, `d[S, M, N]` and `s[S, M]` get partial
     sums, which add up to the results over their first dimension.
     """
-    is_complete = a is not None and b is not None and d is not None and s is not None
-    if is_complete and is_plain_call(a, b, d, s):
+    if is_plain_call(a, b, d, s):
         return _run(a, b, d, s, num_splits, backend)
     _check(a, b, d, s, num_splits, backend)
     needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in (a, b, d, s))

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gemm_dispatch.backends.steps.quantize import quantize_rows
-from gemm_dispatch.formats import FORMATS, blocks
+from gemm_dispatch.backends.steps.quantize import empty_rows, quantize_rows
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.formats.format import one_of
 from gemm_dispatch.ops import checks
 from gemm_dispatch.ops.registration import LIBRARY, InferenceOnly, define_op, is_plain_call
@@ -30,9 +29,9 @@ def quantize_activations(x: Tensor, format: str) -> QuantizedTensor:
     if (
         not isinstance(format, str)
         or format not in FORMATS
-        or FORMATS[format].input_format != format
+        or not FORMATS[format].holds_activations
     ):
-        names = [name for name, each in FORMATS.items() if each.input_format == name]
+        names = [name for name, each in FORMATS.items() if each.holds_activations]
         raise ValueError(f"format must be {one_of(names)}, got {format!r}")
     values, scales = _run(x, format) if is_plain_call(x) and not x.is_meta else _OP(x, format)
     return QuantizedTensor(
@@ -52,11 +51,7 @@ def _run(x: Tensor, format: str) -> tuple[Tensor, Tensor]:
 
 
 def _blank_result(x: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    per_row = blocks(x.shape[-1], FORMATS[format].group_sizes[0])
-    return (
-        x.new_empty(x.shape, dtype=FORMATS[format].values_dtype),
-        x.new_empty((*x.shape[:-1], per_row), dtype=torch.float32),
-    )
+    return empty_rows(x, format, x.shape)
 
 
 class _InferenceOnlyScales(InferenceOnly):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable
-from numbers import Integral, Real
+from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from gemm_dispatch.backends.steps.route import (
     route_with_torch,
     why_no_steps,
 )
-from gemm_dispatch.dispatch.plans import CAPACITY
+from gemm_dispatch.dispatch.cache import Cache
 from gemm_dispatch.dispatch.steering import backend_named, forced_backend
 from gemm_dispatch.ops import checks
 from gemm_dispatch.ops.operands import signature
@@ -27,7 +27,7 @@ from gemm_dispatch.ops.registration import LIBRARY, InferenceOnly, define_op, is
 from gemm_dispatch.problem import Device
 
 _Router = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
-_routers: dict[Hashable, _Router] = {}
+_routers: Cache[_Router] = Cache()
 
 
 def route(
@@ -61,7 +61,7 @@ def route(
     """
     top_groups = groups if top_groups is None else top_groups
     options = top_k, scoring, renormalize, groups, top_groups, scale, backend
-    if logits is not None and is_plain_call(logits, correction_bias):
+    if is_plain_call(logits, correction_bias):
         return _run(logits, correction_bias, *options)
     _require_types(logits, correction_bias, *options)
     return _OP(logits, correction_bias, *options)  # type: ignore[no-any-return]
@@ -72,8 +72,7 @@ def _require_types(logits: object, bias: object, *options: object) -> None:
     checks.require_tensors({"logits": logits}, {"correction_bias": bias})
     checks.require_backend_name(backend)
     for name, count in (("top_k", top_k), ("groups", groups), ("top_groups", top_groups)):
-        if not isinstance(count, (int, torch.SymInt, Integral)):
-            raise TypeError(f"{name} must be an int, got {type(count).__name__}")
+        checks.require_int(name, count)
     checks.require_flag("renormalize", renormalize)
     if not isinstance(scale, (float, int, Real)):
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
@@ -114,17 +113,11 @@ def _blank_result(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[T
 
 def _run(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
     options = *options[:-1], forced_backend(options[-1])
-    key = signature(logits), signature(bias), options
-    try:
-        router = _routers.get(key)
-    except TypeError:  # an unhashable argument, which the checks will name
-        router = None
-    if router is None:
+    key = signature(logits), signature(bias), options, *map(type, options)  # 3.0 equals 3
+    if (router := _routers.get(key)) is None:
         _require_types(logits, bias, *options)
         router = _prepare(logits, bias, Rule(*options[:-1]), options[-1])
-        if len(_routers) >= CAPACITY:
-            _routers.clear()
-        _routers[key] = router
+        _routers.put(key, router)
     return router(logits, bias)
 
 

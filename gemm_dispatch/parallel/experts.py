@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from gemm_dispatch import settings
 from gemm_dispatch.activations import Activation, as_activation
-from gemm_dispatch.backends.layer.chunks import CHUNK_PAIRS
-from gemm_dispatch.dispatch.plans import CAPACITY
+from gemm_dispatch.backends.layer.chunks import chunk_tokens
+from gemm_dispatch.dispatch.cache import Cache
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.steering import forced_backend
 from gemm_dispatch.ops.checks import AnyTensor
@@ -21,7 +20,7 @@ from gemm_dispatch.ops.registration import ReturningOp, is_plain_call
 from gemm_dispatch.parallel.headroom import headroom
 from gemm_dispatch.parallel.packets import Packing
 
-_accepted: set[Hashable] = set()
+_accepted: Cache[bool] = Cache()
 
 
 class Experts(NamedTuple):
@@ -60,19 +59,17 @@ class Experts(NamedTuple):
         backend = forced_backend(self.backend)
         options = self.activation, self.weights_on_input, backend, settings.is_batch_invariant()
         tensors = self.w13, self.w2, self.w13_bias, self.w2_bias
-        key = options, top_k, max_tokens, self.ranks, *map(signature, tensors)
-        if key in _accepted:
+        key = options, hidden.dtype, top_k, max_tokens, self.ranks, *map(signature, tensors)
+        if _accepted.get(key):
             return
         packing = Packing(hidden, top_k)
         batch = packing.fields(packing.empty(2))  # the fewest rows that have a stride
         arguments = batch.hidden, self.w13, self.w2, batch.weights, batch.ids
         problem = fused_moe_problem(*arguments, **self._keywords())
         # The exact exchange may bring any number of tokens, but a kernel gets at most a chunk.
-        tokens = self.ranks * max_tokens or max(CHUNK_PAIRS // max(top_k, 1), 1)
+        tokens = self.ranks * max_tokens or chunk_tokens(top_k)
         resolve(problem.resized(tokens), backend)
-        if len(_accepted) >= CAPACITY:
-            _accepted.clear()
-        _accepted.add(key)
+        _accepted.put(key, True)
 
     def _keywords(self) -> dict[str, Any]:
         # The map changes no id. Its length finds the table entries that `tune --ep` makes.

@@ -60,7 +60,7 @@ def expert_parallel_moe(
             it never syncs, and a CUDA graph can hold it.
         activation: as for `fused_moe`, and the same on every rank.
         weights_on_input: likewise.
-        out: `[T, H]`, to write and return.
+        out: `[T, H]`, to write and return. It may be `hidden`.
         backend: the backend to force on this rank.
 
     Returns:

@@ -4,12 +4,15 @@ import collections
 import contextlib
 import random
 import re
+import sys
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
 
 from gemm_dispatch.backends import BACKENDS
+from gemm_dispatch.backends.layer import paired
 from gemm_dispatch.backends.layer.paired import PairedFamily
 from gemm_dispatch.dispatch import plans
 from gemm_dispatch.dispatch.candidates import candidates_of
@@ -31,10 +34,16 @@ def card_is_usable():
     return True
 
 
+def every_candidate(backend, problem):
+    """Even a layer's pairs of kernels that are not plausible."""
+    with mock.patch.object(paired, "_PLAUSIBLE_HALVES", sys.maxsize):
+        return candidates_of([backend], problem)
+
+
 def candidates_to_try(backend, problem):
     """What `backend` offers and, for a layer, each fused kernel that it thinks too slow to pair."""
     plausible, tried, seen = set(candidates_of([backend], problem)), [], set()
-    for candidate in candidates_of([backend], problem, every=True):
+    for candidate in every_candidate(backend, problem):
         kind = candidate.family.kind
         if kind == "composed" or not isinstance(candidate.family, PairedFamily):
             tried += [candidate] * (candidate in plausible)

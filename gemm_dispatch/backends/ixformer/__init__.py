@@ -10,7 +10,6 @@ from torch import Tensor
 from gemm_dispatch.backends import cost
 from gemm_dispatch.backends.contract import Backend, GemmFamily, Kernel
 from gemm_dispatch.backends.ixformer import api
-from gemm_dispatch.backends.layer.composed import Composed
 from gemm_dispatch.backends.native.limits import needs_dtype
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device, Operand, Problem
 
@@ -96,4 +95,5 @@ def _needs_contiguous(
 
 _GEMM = Ixformer()
 # It has never run on the vendor's hardware, and the tuner checks its results.
-BACKEND = Backend("ixformer", _missing, (_GEMM, Composed(_GEMM)), is_opt_in=True)
+# It may launch on a stream that a graph does not record.
+BACKEND = Backend("ixformer", _missing, (_GEMM,), is_opt_in=True, is_capturable=False)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.steps.compiled import CompiledSteps
 from gemm_dispatch.formats import activation_format, contiguous_rows
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import Counts, Operand, Problem
 
 CHUNK_PAIRS = 2**17
 """Bounds the scratch. Enough rows that reading the weights again for each chunk costs little."""
+ONE_LAUNCH_PAIRS = 2048
+"""The most that one launch sorts: `kMaxPairs` in `csrc/moe/sort.cu`."""
 
 _CPU_BYTES_PER_US = 2e4
 
 
+def chunk_tokens(top_k: int) -> int:
+    """The most that one has."""
+    return max(CHUNK_PAIRS // max(top_k, 1), 1)
+
+
 def chunk_count(problem: LayerProblem) -> int:
-    most_tokens = max(CHUNK_PAIRS // max(problem.top_k, 1), 1)
-    return max(-(-problem.tokens // most_tokens), 1)
+    return max(-(-problem.tokens // chunk_tokens(problem.top_k)), 1)
 
 
 def chunk_of(problem: LayerProblem) -> LayerProblem:
@@ -81,6 +86,6 @@ def gathering_us(problem: LayerProblem) -> float:
 
 def sort_and_combine_us(problem: LayerProblem) -> float:
     """For all the chunks."""
-    launches = 2 if problem.rows <= CompiledSteps.ONE_LAUNCH_PAIRS else 3
+    launches = 2 if problem.rows <= ONE_LAUNCH_PAIRS else 3
     rows = problem.own_share * problem.rows + problem.tokens
     return streaming_us(problem, launches, rows * problem.hidden)

@@ -64,11 +64,10 @@ class PairedFamily(Family[LayerProblem]):
         (first, second), (firsts, seconds) = self.pairs[name], self.halves(problem)
         return first in firsts and second in seconds
 
-    def estimates(self, problem: LayerProblem, *, every: bool = False) -> Estimates:
+    def estimates(self, problem: LayerProblem) -> Estimates:
         *halves, rest_us = self.halves_us(problem)
         firsts, seconds = (
-            heapq.nsmallest(len(half) if every else _PLAUSIBLE_HALVES, half.items(), key=_time)
-            for half in halves
+            heapq.nsmallest(_PLAUSIBLE_HALVES, half.items(), key=_time) for half in halves
         )
         return {
             self._name(first, second): rest_us + first_us + second_us

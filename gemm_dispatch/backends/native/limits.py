@@ -45,3 +45,8 @@ def needs_countable_tiles(problem: Problem, tile_rows: int, tile_cols: int) -> l
     row_tiles = problem.groups + 1 + rows // tile_rows
     tiles = row_tiles * -(-problem.n // tile_cols)
     return [] if tiles < 2**30 else [f"the output could have {tiles} tiles, and the limit is 2^30"]
+
+
+def is_in_whole_vectors(problem: Problem) -> bool:
+    vector = VECTOR_BYTES // problem.dtype.itemsize
+    return problem.alignment == VECTOR_BYTES and problem.n % vector == problem.k % vector == 0

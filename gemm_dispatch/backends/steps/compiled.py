@@ -24,8 +24,6 @@ from gemm_dispatch.problem import Scaled
 class CompiledSteps:
     """They are made and run with the problem's device current, and run on the current stream."""
 
-    ONE_LAUNCH_PAIRS = 2048
-
     def __init__(
         self,
         problem: LayerProblem,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -61,10 +61,10 @@ def plan_quantizer(
     return _kernel_quantizer(format, described, dtype, shape, buffers, layout)
 
 
-def empty_rows(beside: Tensor, format: str, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+def empty_rows(beside: Tensor, format: str, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Room for quantised activations' values and scales, on the device of `beside`."""
     described = FORMATS[format]
-    scales_shape = shape[0], blocks(shape[1], *described.group_sizes)
+    scales_shape = *shape[:-1], blocks(shape[-1], *described.group_sizes)
     return (
         beside.new_empty(size=shape, dtype=described.values_dtype),
         beside.new_empty(size=scales_shape, dtype=torch.float32),

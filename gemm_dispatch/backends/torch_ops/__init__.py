@@ -8,5 +8,8 @@ from gemm_dispatch.backends.torch_ops.prenorm import TorchPrenorm
 
 _GEMM = TorchGemm()
 BACKEND = Backend(
-    "torch", lambda device: None, (_GEMM, Composed(_GEMM, TorchSteps), TorchPrenorm())
+    "torch",
+    lambda device: None,
+    (_GEMM, Composed(_GEMM, TorchSteps), TorchPrenorm()),
+    is_capturable=False,  # it reads counts on the host
 )

@@ -31,7 +31,7 @@ class TorchPrenorm(Family[PrenormProblem]):
     def offers(self, problem: PrenormProblem, name: str) -> bool:
         return name == "widened"
 
-    def estimates(self, problem: PrenormProblem, *, every: bool = False) -> dict[str, float]:
+    def estimates(self, problem: PrenormProblem) -> dict[str, float]:
         return {"widened": sum(roofline_us(replace(problem, groups=1)))}
 
     def prepare(self, problem: PrenormProblem, name: str) -> Kernel:

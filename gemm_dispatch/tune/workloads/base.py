@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_dispatch.dispatch.table_key import AnyKey, Key, schemes, unquantized
+from gemm_dispatch.dispatch.table_key import AnyKey, Key, schemes
 from gemm_dispatch.problem import Problem
 from gemm_dispatch.torch_versions import HAS_CPU_HALF_MATMUL
 from gemm_dispatch.tune.timer import cache_bytes
@@ -135,7 +135,7 @@ class Workload(ABC):
     def unquantized(self) -> Workload:
         """The same shapes in plain tensors."""
         if self.is_quantized and self._plain is None:
-            self._plain = type(self)(unquantized(self.key), self.device)  # type: ignore[type-var]
+            self._plain = type(self)(_unquantized(self.key), self.device)
         return self._plain or self
 
     def bytes_needed(self, rows: int, new_weights: Iterable[Workload]) -> float:
@@ -167,3 +167,12 @@ def calls_to_flush(bytes_read: float, device: torch.device, caches: int = CACHES
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise ValueError(otherwise)
+
+
+def _unquantized(key: AnyKey) -> AnyKey:
+    """The key of the same shapes in plain tensors. `int_matmul`'s are bfloat16."""
+    dtype = "bfloat16" if key.dtype == "int32" else key.dtype
+    key = replace(key, dtype=dtype, alignment=max(key.alignment, getattr(torch, dtype).itemsize))
+    if isinstance(key, Key):
+        return replace(key, x_scheme="", w_scheme="")
+    return replace(key, w13_scheme="", w2_scheme="")

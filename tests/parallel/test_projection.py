@@ -34,5 +34,5 @@ def table_row(gpus):
 
 @pytest.mark.parametrize("gpus", [8, 16, 32, 64])
 def test_the_projection(gpus):
-    page = (Path(__file__).parents[1] / "docs" / "parallelism.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "parallelism.md").read_text(encoding="utf-8")
     assert f"| {PACKET:,} |" in page and table_row(gpus) in page
