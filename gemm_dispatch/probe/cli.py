@@ -14,7 +14,7 @@ from gemm_dispatch.dispatch.steering import backend_named, forced_backend
 from gemm_dispatch.probe import report, trial
 from gemm_dispatch.probe.entrants import decode_lineup, matmul_lineup
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.cli import FAILED, INTERRUPTED, complain, parse_count
+from gemm_dispatch.tune.commands import FAILED, INTERRUPTED, complain, parse_count
 from gemm_dispatch.tune.host_memory import is_out_of_memory
 from gemm_dispatch.tune.jobs.shapes import DTYPES, FLOATS, Shape, dtype_named, require_sound
 

@@ -24,8 +24,6 @@ from gemm_dispatch.tune.workloads.reference import Reference
 
 LOOP, ONE_MM, GROUPED = "loop of F.linear", "one torch.mm", "gemm_dispatch.group_gemm"
 _KN, _NK = "[K, N]", "[N, K]"
-# The first may synchronise. The second may launch on a stream that a graph does not record.
-_UNCAPTURED_BACKENDS = ("torch", "ixformer")
 
 Arguments = Sequence[tuple[Tensor, ...]]
 """Those of each call, with another copy of the weights in each."""
@@ -67,7 +65,7 @@ class Lineup:
             self.absent[name] = str(refusal)
             return
         function = functools.partial(getattr(gemm_dispatch, op), backend=backend)
-        capturable = choice.backend not in _UNCAPTURED_BACKENDS
+        capturable = BACKENDS[choice.backend].is_capturable
         self.add(name, weights, function, each, capturable=capturable, kernel=choice.kernel)
 
 

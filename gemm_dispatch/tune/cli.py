@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gemm_dispatch import __version__
+from gemm_dispatch.dispatch.misses import misses_path
 from gemm_dispatch.dispatch.table_file import TableError
 from gemm_dispatch.dispatch.table_key import bucket, schemes
 from gemm_dispatch.problem import Device
+from gemm_dispatch.tune.commands import FAILED, INTERRUPTED, complain, parse_count
 from gemm_dispatch.tune.jobs import Job, in_order
 from gemm_dispatch.tune.jobs.misses import missed_jobs
 from gemm_dispatch.tune.jobs.model_config import find_models
@@ -21,7 +23,6 @@ from gemm_dispatch.tune.jobs.shape_file import read_shapes
 from gemm_dispatch.tune.jobs.shapes import (
     DTYPES,
     FLOATS,
-    MAX_TYPED_SIZE,
     OPS,
     dtype_named,
     shape_jobs,
@@ -34,7 +35,6 @@ from gemm_dispatch.tune.team import Team
 _DEFAULT_SET_SECONDS = 120
 _DEFAULT_DTYPE = "bfloat16"
 _PLAIN = "none"
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,9 +47,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         jobs = in_order(team.pool(_jobs(args, team.device)))
     except (ValueError, OSError) as error:
         return complain(error)
-    is_default_set = not (args.model or args.shapes or args.tokens or args.from_misses)
+    if not jobs:  # only a log of misses can give none
+        return FAILED * (team.leads and misses_path(team.device).exists())
+    # A forced run starts over each time, so under a limit it might never finish.
+    is_limited = not (args.model or args.shapes or args.tokens or args.from_misses or args.force)
     try:
-        return _tune(jobs, team, args.force, _DEFAULT_SET_SECONDS if is_default_set else math.inf)
+        return _tune(jobs, team, args.force, _DEFAULT_SET_SECONDS if is_limited else math.inf)
     except TableError as error:
         return complain(error)
 
@@ -128,15 +131,6 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def parse_count(text: str) -> int:
-    # A leading zero is the tail of `1,024`, which would otherwise pass for 1 and 24.
-    if not (text.isdecimal() and text[0] != "0" and len(text) < 10 and int(text) <= MAX_TYPED_SIZE):
-        raise argparse.ArgumentTypeError(
-            f"expected a whole number from 1 to {MAX_TYPED_SIZE}, got {text!r}"
-        )
-    return int(text)
-
-
 def _jobs(args: argparse.Namespace, device: Device) -> list[Job]:
     if args.shapes:
         shapes = read_shapes(args.shapes, args.op or "")
@@ -160,7 +154,7 @@ def _tune(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:
     # Ranks on other machines read other files, so an entry is done only if all have it.
     missing = set(team.pool(job for job in jobs if force or not session.is_done(job)))
     pending, done = [job for job in jobs if job in missing], set(jobs) - missing
-    if jobs and team.leads:
+    if team.leads:
         print(f"{team}: {len(pending)} entries to tune, {len(done)} already done", flush=True)
     status = 0
     try:
@@ -168,7 +162,7 @@ def _tune(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:
     except KeyboardInterrupt:
         status = INTERRUPTED
     # The leader fails for all: if another did, `torchrun` would cut the leader's report short.
-    if not jobs or not team.leads:
+    if not team.leads:
         return status
 
     done.update(session.tuned)
@@ -179,13 +173,9 @@ def _tune(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:
     if session.skipped:
         print(f"{len(session.skipped)} entries were skipped because they do not fit in memory.")
     if left := len(jobs) - len(done) - len(session.skipped):
-        print(f"{left} entries are left: run this again to continue.")
+        advice = "--force starts over each time" if force else "run this again to continue"
+        print(f"{left} entries are left: {advice}.")
     if session.failures:
         print(*session.failures, sep="\n", file=sys.stderr)
         print("These kernels were left out of the entries. Please report them.", file=sys.stderr)
     return status or (FAILED if session.failures or not done else 0)
-
-
-def complain(error: Exception | str) -> int:
-    print(f"error: {error}", file=sys.stderr)
-    return BAD_INPUT

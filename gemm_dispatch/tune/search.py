@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
+from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.contract import Candidate, Kernel
-from gemm_dispatch.dispatch.candidates import LAST_RESORT, automatic_candidates, opt_in_candidates
+from gemm_dispatch.dispatch.candidates import automatic_candidates, opt_in_candidates
 from gemm_dispatch.dispatch.table_file import Entry, Timing
 from gemm_dispatch.layer_problem import AnyProblem
 from gemm_dispatch.tune.host_memory import is_out_of_memory
@@ -19,7 +20,8 @@ from gemm_dispatch.tune.workloads.reference import Reference
 
 MARGIN = 1.03
 """Closer times than this count as a tie, and the heuristic wins ties."""
-_HOPELESS_ESTIMATE = 3.0
+PLAUSIBLE = 3.0
+"""A kernel may win if its estimate is within this factor of the lowest."""
 _FINALIST_RATIO = 1.15
 _MAX_FINALISTS = 4
 _LOPSIDED_ROWS_PER_EXPERT = 16
@@ -78,16 +80,20 @@ def challengers(times: Times, heuristic: str) -> list[str]:
     return list(filter(wins, _fastest_first(times)))
 
 
+def plausible_candidates(problem: AnyProblem, within: float = PLAUSIBLE) -> list[Candidate]:
+    """Each whose estimate is at most `within` times the lowest, the lowest first."""
+    found = automatic_candidates(problem)
+    return [each for each in found if each.estimate_us <= within * found[0].estimate_us]
+
+
 def _fastest_first(times: Times) -> list[str]:
     return sorted(times, key=lambda name: statistics.geometric_mean(times[name]))
 
 
 def _worth_timing(problem: AnyProblem, most: int | None) -> list[Candidate]:
-    candidates = automatic_candidates(problem)
     if not problem.device.is_cuda:  # processors differ too much for estimates to rule any out
-        return candidates
-    limit = _HOPELESS_ESTIMATE * candidates[0].estimate_us
-    return [candidate for candidate in candidates[:most] if candidate.estimate_us <= limit]
+        return automatic_candidates(problem)
+    return plausible_candidates(problem)[:most]
 
 
 def _checked_kernels(
@@ -158,4 +164,4 @@ def _calls(kernel: Kernel, calls: Sequence[Operands]) -> list[Call]:
 
 def _runs_eagerly(kernel: str, workload: Workload) -> bool:
     """A graph would freeze host counts, so such callers pay for every launch."""
-    return workload.has_host_counts or kernel.partition("/")[0] == LAST_RESORT
+    return workload.has_host_counts or not BACKENDS[kernel.partition("/")[0]].is_capturable

@@ -36,7 +36,8 @@ class Session:
         if (entry := self._store.get(job.key, job.rows)) is None:
             return False
         usable = {name: b for name, b in BACKENDS.items() if b.missing(self._device) is None}
-        if sum(not backend.is_opt_in for backend in usable.values()) > 1:
+        has_kernels = sum(not backend.is_opt_in for backend in usable.values()) > 1
+        if has_kernels and job.key.dtype != "float64":  # which none of them takes
             del usable[LAST_RESORT]  # it was tuned before the kernels were built
         if any(timing.kernel.partition("/")[0] not in usable for timing in entry.timings):
             return False

@@ -39,6 +39,10 @@ SAME_AS_CLEAN = {
     "an index": ",m,k,n\n0,1,4096,512\n1,256,32000,11008\n",
     "labels": 'id,m,k,n,note\n#1,1,4096,512,"a,\nb"\n#2,256,32000,11008\n',
     "comments": "# n,k,m\n512,4096,1\n# 1,2,3\n# more, later\n11008,32000,256\n",
+    "a comment like the header": "m,k,n,op\n# M (tokens), K, N\n1,4096,512\n256,32000,11008,\n",
+    "quotes in a comment": '# from the paper, "Table 2" on, 5" wide\n' + CLEAN,
+    "comments among labels": "id,m,k,n\n# old,1,2,3\na,1,4096,512\n# so, on\nb,256,32000,11008\n",
+    "curly thousands": "m;k;n\n1;4\u2019096;512\n256;32000;11008\n",
     "units": "M (rows),K,N [cols]\n" + CLEAN[6:],
     "two lists joined": "m,k,n\n1,4096,512\nn,m,k\n11008,256,32000\n",
     "empty options": "m,k,n,op,dtype,batch,experts\n1,4096,512,,,,\n256,32000,11008\n",
@@ -98,6 +102,12 @@ def test_stray_text_is_refused_or_spoils_only_its_own_line(tmp_path_factory, sta
         assert str(error).startswith(f"{path}: ")
 
 
+@pytest.mark.parametrize("size", ["8×512", "64–128"])
+def test_no_other_byte_of_a_code_page_passes_for_a_mark_of_thousands(write, size):
+    with pytest.raises(ValueError, match=r"line 2: m is .* not a number"):
+        read_shapes(write(f"m,k,n\n{size},2,3", "cp1252"))
+
+
 def test_optional_columns(write, capsys):
     text = (
         "Experts,OP,m,k,n,DType,batch,count\n"
@@ -125,6 +135,8 @@ def test_optional_columns(write, capsys):
         ("m,k,n,M\n1,2,3,4", "line 1: two columns are named m"),
         ("m,k,n,num_experts\n1,2,3,4", "line 1: .*'num_experts' is unknown; name it experts"),
         ("m,k,n,bacth\n1,2,3,4", "line 1: .*name it batch"),
+        ("m,k,n\n# m (tokens), n, k\n1,2,3", "line 2: this comment names other columns"),
+        ("# m,k,n\n1,2,3\n# n,k,m\n3,2,1", "line 3: this comment names other columns"),
         ("1,2,3,4", "line 1: 4 values for the 3 columns"),
         ("m,k,n,\n1,4,608,512", "line 2: 4 values .* in quotes"),
         ("m,k,n,batch\n1,4,096,512", "line 2: n is '096', .* end of a longer number"),

@@ -196,6 +196,14 @@ def test_the_default_set_stops_at_its_deadline(on_cpu, monkeypatch, capsys):
     assert "21 entries are left" in capsys.readouterr().out
 
 
+def test_a_forced_run_has_no_deadline_since_it_cannot_resume(on_cpu, monkeypatch):
+    limits = []
+    monkeypatch.setattr(cli.Session, "run", lambda self, jobs, seconds: limits.append(seconds))
+    main([])
+    main(["--force"])
+    assert limits == [120, float("inf")]
+
+
 def test_from_misses(on_cpu, monkeypatch, capsys):
     assert main(["--from-misses"]) == 0
     assert "GEMM_DISPATCH_RECORD_MISSES=1" in capsys.readouterr().out

@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 from harness.examples import seeded
+from harness.kernels import every_candidate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemm_dispatch import explain, fused_moe
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.layer import paired
-from gemm_dispatch.dispatch.candidates import automatic_candidates, candidates_of
+from gemm_dispatch.dispatch.candidates import automatic_candidates
 from gemm_dispatch.dispatch.misses import misses_path
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table import table_paths
@@ -84,7 +85,7 @@ def test_an_entry_serves_its_class_and_passes_over_a_kernel_that_is_gone():
 def test_a_stored_pair_holds_in_its_bucket_whatever_its_estimate(monkeypatch):
     monkeypatch.setattr(paired, "_PLAUSIBLE_HALVES", 2)  # of the three that torch has
     call, backend = call_of(KEY, 4), BACKENDS["torch"]
-    slowest = candidates_of([backend], call.problem(), every=True)[-1]
+    slowest = every_candidate(backend, call.problem())[-1]
     assert slowest not in automatic_candidates(call.problem())
     timing = Timing(slowest.kernel, slowest.revision(call.problem()), 2)
     Store(CPU).add(KEY, 8, Entry((timing,), slowest.kernel, 3))
@@ -122,7 +123,7 @@ def test_a_recorded_layer_without_operands_is_not_called_damaged(on_cpu, monkeyp
     fused_moe(x, w13, w2, weights[:, :0], ids[:, :0])
     with misses_path(CPU).open("a") as log:
         print(json.dumps(vars(KEY) | {"op": "fused_moe", "rows": 8, "gating": "thirds"}), file=log)
-    assert main(["--from-misses"]) == 0
+    assert main(["--from-misses"]) == 1
     err = capsys.readouterr().err
     assert err.count("cannot make operands for fused_moe") == 2 and "damaged" not in err
     assert "top=0 H=64 I=32, 0 rows: a size is 0" in err and "gating=thirds" in err

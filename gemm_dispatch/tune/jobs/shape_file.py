@@ -25,9 +25,9 @@ _QUOTE_HINT = "if a comma separates thousands, remove it or put the number in qu
 _NUMBER_LIKE = re.compile(r"[-+]?\d.*")
 _SPREADSHEET_ERROR = re.compile(r"#+|#N/A|#[\w/]+[!?]|#[A-Z]+")
 _PLAIN = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d{1,3})?")
-# U+FFFD is what a legacy code page's no-break space decodes to.
+# U+DCA0 and U+DC92 are the undecoded no-break space and apostrophe of Windows' code pages.
 _GROUPED = re.compile(
-    r"(?P<whole>[-+]?[1-9]\d{0,2}(?P<mark>[,.'\u2019\ufffd_\s])\d{3}((?P=mark)\d{3})*)"
+    r"(?P<whole>[-+]?[1-9]\d{0,2}(?P<mark>[,.'\u2019\udca0\udc92_\s])\d{3}((?P=mark)\d{3})*)"
     r"(?P<fraction>(?!(?P=mark))[.,]\d+)?"
 )
 
@@ -51,7 +51,9 @@ def read_shapes(path: Path, default_op: str = "") -> list[Shape]:
     shapes, errors, ignored = [], [], set()
     for row in rows:
         try:
-            if _is_header(row.cells):  # joined lists may each have their own
+            if _is_header(row.cells) and row.cells[0].startswith("#") and row is not rows[0]:
+                _require_same_columns(row.cells, columns)
+            elif _is_header(row.cells):  # joined lists may each have their own
                 columns = _columns(row.cells)
                 ignored |= set(columns) - {*_COLUMNS, ""}
             elif not _is_comment(row.cells, columns):
@@ -84,9 +86,14 @@ def _delimiter(text: str) -> str:
 
 def _rows(text: str, delimiter: str) -> Iterator[_Row]:
     """Those that are not blank."""
-    lines = io.StringIO(text, newline=None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
+    line = 1  # the first of the row that is being read
+
+    def lines() -> Iterator[str]:
+        for number, each in enumerate(io.StringIO(text, newline=None), 1):
+            is_comment = number == line and each.startswith("# ")  # where quotes need not pair up
+            yield each.replace('"', "") if is_comment else each
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in map(_trimmed, reader):
             if cells:
@@ -133,6 +140,8 @@ def _is_header(cells: Sequence[str]) -> bool:
 
 
 def _is_comment(cells: Sequence[str], columns: Sequence[str] = _REQUIRED) -> bool:
+    if cells[0].startswith("# "):
+        return True
     if len(cells) > 1 and (columns[0] not in _COLUMNS or _SPREADSHEET_ERROR.fullmatch(cells[0])):
         return False  # `#3` in a column of labels, or a size that a formula failed to give
     return cells[0].startswith("#")
@@ -155,6 +164,15 @@ def _columns(header: Sequence[str]) -> list[str]:
                 f"the column {name!r} is unknown; name it {column} if it is that, or else remove it"
             )
     return names
+
+
+def _require_same_columns(comment: Sequence[str], columns: Sequence[str]) -> None:
+    """Below a header it may be a remark, or numpy's header of a second list."""
+    if list(map(_name, comment)) != list(columns[: len(comment)]):
+        raise ValueError(
+            f"this comment names other columns than the header's {', '.join(columns)}; "
+            "remove it, or remove its # to make it a header"
+        )
 
 
 def _fields(cells: Sequence[str], columns: Sequence[str]) -> dict[str, str]:

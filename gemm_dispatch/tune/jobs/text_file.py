@@ -18,7 +18,7 @@ def read_text(path: Path, kind: str) -> str:
     if len(content) > _MAX_BYTES:
         raise ValueError(f"too large to be {kind}")
     # Only ASCII fields matter, so text in a legacy code page does no harm.
-    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = content.decode(json.detect_encoding(content), errors="surrogateescape")
     if "\0" in text:
         raise ValueError(f"expected {kind}, got a binary file")
     if not text.strip():

@@ -1,4 +1,4 @@
-"""GemmOperands as a script would make them, for comparing public functions with each other."""
+"""Operands as a script would make them, for comparing public functions with each other."""
 
 from __future__ import annotations
 
