@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import records
 from benchmarks.cases import MODELS, SUITES, Case, Heat, Subset
 from benchmarks.floor import PEAKS, Peak
-from benchmarks.lineup import PLAUSIBLE, Lineup
+from benchmarks.lineup import Lineup
 from benchmarks.peers.fetch import REQUIREMENT, fetch
 from benchmarks.race import Fault, Track
 from benchmarks.records import CONTESTANTS, OURS, Record
@@ -24,11 +24,12 @@ from benchmarks.run import run
 from benchmarks.warm import warm
 from gemm_dispatch.dispatch.table_key import schemes
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.cli import complain
+from gemm_dispatch.tune.commands import complain
+from gemm_dispatch.tune.jobs.shapes import dtype_named
+from gemm_dispatch.tune.search import PLAUSIBLE
 from gemm_dispatch.tune.workloads.routing import ZIPF_EXPONENTS
 
 PROGRAM = "python -m benchmarks"
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 def _at_least(least: float, kind: type[float]) -> Callable[[str], float]:
@@ -55,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--projections", nargs="+", choices=("w13", "w2"), default=())
     add("--tokens", nargs="+", type=count, default=(), metavar="N")
     add("--routing", choices=ZIPF_EXPONENTS, default="")
-    add("--dtype", choices=_DTYPES)
+    add("--dtype", type=dtype_named, choices=("bfloat16", "float16"), help="or bf16, fp16")
     add("--formats", nargs="+", choices=schemes(), default=(), metavar="NAME", help=listed)
     add("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     add("--skip", nargs="+", default=(), metavar="PATTERN", help="e.g. 'candidate/hgemm/*'")
@@ -98,17 +99,20 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _heats(args: argparse.Namespace) -> list[Heat]:
-    dtype = _DTYPES.get(args.dtype, "")
+    dtype = args.dtype or ""
     subset = Subset(args.models, args.projections, args.tokens, args.routing, dtype, args.formats)
     heats = list(dict.fromkeys(heat for suite in args.suites for heat in SUITES[suite](subset)))
     if not heats:
         raise ValueError("the options leave no row to run")
+    if unread := subset.unread_by([case for heat in heats for case in heat]):
+        raise ValueError(f"--{unread} does not apply to {' or '.join(args.suites)}")
     return heats
 
 
 def _command(argv: Sequence[str]) -> str:
     """As it is published: without this machine's folders."""
-    words = [word for word in argv if word != "--resume"]
+    parted = (word.split("=", 1) if word.startswith("--") else [word] for word in argv)
+    words = [word for word in itertools.chain(*parted) if word != "--resume"]
     pairs = itertools.pairwise(["", *words])
     shown = (Path(word).name if flag in ("--csv", "--peers") else word for flag, word in pairs)
     return f"{PROGRAM} {shlex.join(shown)}"

@@ -139,6 +139,21 @@ class Subset:
     dtype: str = ""
     formats: Sequence[str] = ()
 
+    def unread_by(self, cases: Sequence[Case]) -> str | None:
+        """A choice that none of `cases` shows. It would be published beside their times."""
+        shown = {
+            "models": {case.model.partition("/")[0] for case in cases},
+            "projections": {case.projection for case in cases},
+            "formats": {case.format for case in cases},
+            "routing": {case.routing for case in cases},
+            "dtype": {case.dtype for case in cases},
+        }
+        for name, values in shown.items():
+            chosen = getattr(self, name)
+            if chosen and not values.issuperset([chosen] if isinstance(chosen, str) else chosen):
+                return name
+        return None
+
     def gemms(self, default_models: Sequence[str]) -> list[tuple[Model, str]]:
         models = [MODELS[name] for name in self.models or default_models]
         return [(model, name) for model in models for name in self.projections or model.projections]

@@ -15,10 +15,11 @@ import gemm_dispatch
 from benchmarks.cases import Case
 from benchmarks.entry import Bound, Entry, counts_of
 from benchmarks.records import EAGER
+from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.contract import Candidate
-from gemm_dispatch.dispatch.candidates import automatic_candidates
 from gemm_dispatch.layer_problem import AnyProblem
 from gemm_dispatch.quant.tensor import QuantizedTensor
+from gemm_dispatch.tune.search import plausible_candidates
 from gemm_dispatch.tune.workloads.arrays import plain
 from gemm_dispatch.tune.workloads.base import Operands
 from gemm_dispatch.tune.workloads.gemm import GemmOperands
@@ -149,7 +150,8 @@ def chosen(
 ) -> list[Entry]:
     """The entry of a public op, named for the kernel that these arguments get."""
     choice = gemm_dispatch.explain(op, *args, **kwargs)
-    return [Entry(choice.kernel, bind, eager=choice.backend == "torch", source=choice.source)]
+    eager = not BACKENDS[choice.backend].is_capturable
+    return [Entry(choice.kernel, bind, eager=eager, source=choice.source)]
 
 
 def candidates(case: Case, first: Operands, within: float) -> list[Entry]:
@@ -166,19 +168,16 @@ def candidates(case: Case, first: Operands, within: float) -> list[Entry]:
 def candidates_for(
     problem: AnyProblem, bind: Callable[[Callable[..., None], Any], Bound], within: float
 ) -> list[Entry]:
-    """Each kernel whose estimate is at most `within` times the lowest, the lowest first."""
-
     def entry(candidate: Candidate) -> Entry:
         prepare = functools.cache(lambda: candidate.prepare(problem))
         return Entry(
             candidate.kernel,
             lambda call: bind(prepare(), call),
-            eager=candidate.backend.name == "torch",
+            eager=not candidate.backend.is_capturable,
             estimate_us=candidate.estimate_us,
         )
 
-    found = automatic_candidates(problem)
-    return [entry(c) for c in found if c.estimate_us <= within * found[0].estimate_us]
+    return list(map(entry, plausible_candidates(problem, within)))
 
 
 def plain_mm(case: Case, first: GemmOperands) -> list[Entry]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import concurrent.futures
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -105,6 +106,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if not isinstance(args.engine, dict):
         parser.error("--engine takes a JSON object")
+    if not importlib.util.find_spec("vllm"):
+        parser.error("vLLM is not installed")
     options = {
         "model": args.model,
         "max_model_len": PREFILL + 256,

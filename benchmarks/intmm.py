@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 import gemm_dispatch
+from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.cli import FAILED, complain
+from gemm_dispatch.tune.commands import FAILED, complain
 from gemm_dispatch.tune.jobs.shape_file import read_shapes
 from gemm_dispatch.tune.jobs.shapes import FLOATS, INT8_OPS, Shape, dtype_named
 from gemm_dispatch.tune.timer import measure
@@ -83,9 +84,9 @@ def _times_ms(op: str, shape: Shape, dtype: str, device: torch.device) -> tuple[
         "fp": [functools.partial(theirs, *_matrices(call), *scales) for call in floats],
         "int": [functools.partial(ours, *_matrices(call), *scales) for call in integers],
     }
-    # No graph is made of the torch backend, and both sides must count the host's time or neither.
-    is_eager = gemm_dispatch.explain(op, *_matrices(integers[0]), *scales).backend == "torch"
-    us = measure(contestants, device, eager=contestants if is_eager else ())
+    # Both sides must count the host's time, or neither.
+    backend = BACKENDS[gemm_dispatch.explain(op, *_matrices(integers[0]), *scales).backend]
+    us = measure(contestants, device, eager=() if backend.is_capturable else contestants)
     return us["fp"] / 1000, us["int"] / 1000
 
 

@@ -18,6 +18,7 @@ from benchmarks.entry import Entry, quantized
 from benchmarks.peers.checkpoint import share_global_scale
 from benchmarks.records import CANDIDATE, CONTESTANTS, INVARIANT, OURS, PEERS
 from gemm_dispatch.dispatch.table_key import AnyKey
+from gemm_dispatch.tune.search import PLAUSIBLE
 from gemm_dispatch.tune.workloads import workload_for
 from gemm_dispatch.tune.workloads.base import CACHES_PER_LAP, Operands, Workload, calls_to_flush
 from gemm_dispatch.tune.workloads.gemm import GemmOperands
@@ -29,8 +30,6 @@ _GPU_CACHES = 40
 """Enough that no call repeats in a lap: what a streaming kernel prefetched would still be in L2."""
 _SHARED_TOKENS = 16
 """The least that the routings of a heat of layers have together."""
-PLAUSIBLE = 3.0
-"""A candidate is plausible when its estimate is within this factor of the lowest."""
 
 Contestant = Callable[[Case, Any], list[Entry]]
 """Takes the operands of the case's first call."""

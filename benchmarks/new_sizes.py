@@ -15,6 +15,7 @@ import gemm_dispatch
 from benchmarks.cases import Case
 from benchmarks.records import MEAN, OURS, WARM, Record
 from gemm_dispatch.dispatch.plans import forget_plans
+from gemm_dispatch.dispatch.table_key import schemes
 from gemm_dispatch.ops.checks import AnyTensor
 
 SIZES = 1000
@@ -80,8 +81,10 @@ class _Arguments:
         return self._weights(self._case.groups, self._case.k, self._case.n)
 
     def _weights(self, *shape: int) -> AnyTensor:
-        plain, format = self._zeros(*shape), self._case.format
-        return gemm_dispatch.quantize(plain, format) if format else plain
+        if not self._case.format:
+            return self._zeros(*shape)
+        format, group_size = schemes()[self._case.format]
+        return gemm_dispatch.quantize(self._zeros(*shape), format.name, group_size=group_size)
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=getattr(torch, self._case.dtype), device=self._device)

@@ -9,23 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-from benchmarks.record_routing import MODEL
+from benchmarks.record_routing import MODEL, read_passages
 from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.integrations.transformers import quantize_experts
+from gemm_dispatch.tune.jobs.shapes import FLOATS, dtype_named
 
 # By label: the format and the group size.
 CHOICES: dict[str, tuple[str, int | None]] = {name: (name, None) for name in FORMATS}
-CHOICES["int4/32"] = ("int4", 32)
-
-
-def read_passages(path: Path, model: str, count: int, length: int) -> Tensor:
-    text = " ".join(path.read_text(encoding="utf-8").split())
-    book = torch.tensor(AutoTokenizer.from_pretrained(model)(text).input_ids)
-    if len(book) < (count + 1) * length:
-        raise ValueError(f"the text needs {(count + 1) * length} tokens, and has {len(book)}")
-    return book.unfold(0, length, len(book) // (count + 1))[1 : count + 1]  # past the preface
+CHOICES["int4-g32"] = ("int4", 32)
 
 
 def log_probabilities(model: Any, passages: Tensor) -> Tensor:
@@ -56,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--formats", nargs="+", choices=CHOICES, default=list(CHOICES))
     parser.add_argument("--passages", type=int, default=4, help="spread evenly over the text")
     parser.add_argument("--length", type=int, default=1024, help="tokens in each passage")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--dtype", type=dtype_named, choices=FLOATS, default="float32")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args(argv)
     count, length = options.passages, options.length

@@ -17,6 +17,7 @@ from benchmarks.floor import Peak, floor_us
 from benchmarks.lineup import Lineup, calls_of, workload_of
 from benchmarks.records import CANDIDATE, OURS, UNQUANTIZED, Record
 from gemm_dispatch.dispatch.table_key import AnyKey
+from gemm_dispatch.tune.host_memory import host_memory_limit, is_out_of_memory
 from gemm_dispatch.tune.timer import Call, measure
 from gemm_dispatch.tune.workloads.base import Operands, Workload
 from gemm_dispatch.tune.workloads.reference import Reference, poison
@@ -54,10 +55,14 @@ class Track:
     def run(self, heat: Heat) -> list[Record]:
         torch.cuda.empty_cache()  # a capture cannot reclaim the pools of earlier graphs
         try:
-            if heat[0].suite == "new-size":
-                return new_sizes.measure(heat[0], self.device)
-            return _with_yardstick(self._run(heat))
-        except torch.cuda.OutOfMemoryError as error:
+            with host_memory_limit(self.device):
+                if heat[0].suite != "new-size":
+                    return _with_yardstick(self._run(heat))
+                is_entered = OURS in self.lineup.contestants
+                return new_sizes.measure(heat[0], self.device) if is_entered else []
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             failure = f"the row does not fit in memory: {reason(error)}"
             return [Record(c, name, error=failure) for c in heat for name in self.lineup.of(c)]
 

@@ -18,12 +18,12 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from benchmarks.lineup import PLAUSIBLE
 from gemm_dispatch.dispatch.candidates import automatic_candidates
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
-from gemm_dispatch.tune.search import tune
+from gemm_dispatch.tune.jobs.shapes import FLOATS, dtype_named
+from gemm_dispatch.tune.search import plausible_candidates, tune
 from gemm_dispatch.tune.timer import measure
 from gemm_dispatch.tune.workloads.gemm import GemmWorkload
 
@@ -40,18 +40,14 @@ def compare(
     assert entry is not None  # a wrong kernel has stopped the run
     picks = [entry.timings[0].kernel, resolve(problem).candidate.kernel]
 
-    candidates = automatic_candidates(problem)
-    kernels = {
-        candidate.kernel: candidate.prepare(problem)
-        for candidate in candidates
-        if candidate.kernel in picks
-        or candidate.estimate_us <= PLAUSIBLE * candidates[0].estimate_us
-    }
+    plausible = plausible_candidates(problem)
+    timed = [c for c in automatic_candidates(problem) if c in plausible or c.kernel in picks]
+    kernels = {candidate.kernel: candidate.prepare(problem) for candidate in timed}
     contestants = {
         name: [functools.partial(kernel, *call) for call in calls]
         for name, kernel in kernels.items()
     }
-    eager = [name for name in kernels if name.startswith("torch/")]
+    eager = [candidate.kernel for candidate in timed if not candidate.backend.is_capturable]
     return measure(contestants, workload.device, eager=eager), picks
 
 
@@ -62,10 +58,13 @@ def _stop(kernel: str, fault: str) -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--record", type=Path, default=RECORD, help="from record_routing")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--dtype", type=dtype_named, choices=FLOATS, default="bfloat16")
     options = parser.parse_args(argv)
-    record, device = json.loads(options.record.read_text()), Device.current()
-    hidden, intermediate = record["hidden"], record["intermediate"]
+    try:
+        record = json.loads(options.record.read_bytes())
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read {options.record}: {error}")
+    hidden, intermediate, device = record["hidden"], record["intermediate"], Device.current()
 
     print(f"{record['model']}, {options.dtype}, on {device.name}\n")
     print("| GEMM | Tokens | Timed | Fastest | µs | Tuner's pick | Tuned | Installed |")

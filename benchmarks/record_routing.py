@@ -18,6 +18,14 @@ LAYER_STEP = 3
 MAX_DECODE_BATCH = 64
 
 
+def read_passages(path: Path, model: str, count: int, length: int) -> Tensor:
+    text = " ".join(path.read_text(encoding="utf-8").split())
+    book = torch.tensor(AutoTokenizer.from_pretrained(model)(text).input_ids)
+    if len(book) < (count + 1) * length:
+        raise ValueError(f"the text needs {(count + 1) * length} tokens, and has {len(book)}")
+    return book.unfold(0, length, len(book) // (count + 1))[1 : count + 1]  # past the preface
+
+
 def chosen_experts(model: Any, passages: Tensor) -> Tensor:
     """`[samples, tokens, top_k]`, with a sample for each passage and each recorded layer."""
     chosen: list[Tensor] = []
@@ -43,12 +51,10 @@ def main() -> None:
     parser.add_argument("--credit", required=True, help="the text's author, title and source")
     options = parser.parse_args()
 
-    text = " ".join(options.text.read_text(encoding="utf-8").split())
-    book = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text).input_ids)
-    length = max(BATCHES)
-    if len(book) < (PASSAGES + 1) * length:
-        parser.error(f"the text needs {(PASSAGES + 1) * length} tokens, and has {len(book)}")
-    passages = book.unfold(0, length, len(book) // (PASSAGES + 1))[1 : PASSAGES + 1]
+    try:
+        passages = read_passages(options.text, MODEL, PASSAGES, max(BATCHES))
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
     model = AutoModel.from_pretrained(MODEL, dtype=torch.float32, experts_implementation="eager")
     samples, config = chosen_experts(model, passages), model.config

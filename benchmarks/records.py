@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import dataclasses
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,22 +61,22 @@ _PARSERS: dict[object, Callable[[str], Any]] = {
 
 
 def append(path: Path, records: Iterable[Record]) -> None:
-    with path.open("a+", newline="", encoding="utf-8") as file:
+    with path.open("a", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        file.seek(0)
-        heading = next(csv.reader([file.readline()]))
-        file.seek(0, os.SEEK_END)
-        if not heading:
+        earlier = path.read_text(encoding="utf-8-sig")
+        if not earlier:
             writer.writerow(_COLUMNS)
-        elif heading != _COLUMNS:
+        elif next(csv.reader(earlier.splitlines())) != _COLUMNS:
             raise ValueError(f"{path} has other columns than this version's; name another file")
+        elif not earlier.endswith("\n"):
+            file.write("\n")
         for record in records:
             case, *own = dataclasses.astuple(record)
             writer.writerow([*case, *(round(v, 3) if isinstance(v, float) else v for v in own)])
 
 
 def read(path: Path) -> list[Record]:
-    with path.open(newline="", encoding="utf-8") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         lines = csv.reader(file)
         if next(lines, []) != _COLUMNS:
             raise ValueError(f"{path} is not a benchmark's CSV: expected {', '.join(_COLUMNS)}")

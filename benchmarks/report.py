@@ -31,6 +31,8 @@ def sections(records: Iterable[Record]) -> dict[str, list[Row]]:
     found = collections.defaultdict(list)
     for record in records:
         case = record.case
+        if case.suite not in _TITLES:
+            raise ValueError(f"a row's suite is {case.suite!r:.40}, and there is no such suite")
         routing = f", {case.routing} routing" if case.routing else ""
         found[f"{_TITLES[case.suite]}: {record.card}, {case.dtype}{routing}"].append(record)
     return {title: rows_of(section) for title, section in found.items()}

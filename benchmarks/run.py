@@ -36,16 +36,18 @@ def run(heats: Sequence[Heat], track: Track, path: Path, command: str) -> list[R
 
     path.parent.mkdir(parents=True, exist_ok=True)
     save([])
-    for heat in heats:
-        if not done.issuperset(heat):
-            try:
-                found = track.run(heat)
-            except Fault as fault:
-                save([fault.record])
-                raise
-            save(found)
-            for row in rows_of(found):
-                print(progress(row), flush=True)
+    pending = [heat for heat in heats if not done.issuperset(heat)]
+    if kept := len(heats) - len(pending):
+        print(f"{kept} rows stay as {path} has them, whoever ran in them.", flush=True)
+    for heat in pending:
+        try:
+            found = track.run(heat)
+        except Fault as fault:
+            save([fault.record])
+            raise
+        save(found)
+        for row in rows_of(found):
+            print(progress(row), flush=True)
     return records.read(path)
 
 
@@ -56,6 +58,6 @@ def _versions(peers: Path | None, is_layer: bool) -> str:
         if installed := next(iter(importlib.metadata.distributions(name=name)), None):
             found.append(f"{name} {installed.version}")
     if peers and not is_layer:
-        wheels = (" ".join(name.split("-")[:2]) for name in (peers / "WHEEL").read_text().split())
-        found.append(f"peers from {' and '.join(wheels)}")
+        package, version, *_ = (peers / "WHEEL").read_text().split("-")
+        found.append(f"peers from {package} {version}")
     return ", ".join(found)

@@ -314,3 +314,51 @@ def test_fetch_unpacks_only_what_is_needed(tmp_path, capsys):
     assert {json.loads(file.read_text()) for file in unpacked} == needed
     assert fetch(spare, "other") == 2
     assert "has no vllm/third_party/deep_gemm/" in capsys.readouterr().err
+
+
+def test_a_csv_that_an_editor_saved_is_added_to(tmp_path, results):
+    path = tmp_path / "times.csv"
+    records.append(path, results[:2])
+    path.write_text(path.read_text().rstrip(), encoding="utf-8-sig")
+    records.append(path, results[2:])
+    assert [(r.case, r.name) for r in records.read(path)] == [(r.case, r.name) for r in results]
+
+
+def test_a_row_of_no_suite_is_named(tmp_path, results, capsys):
+    stray = replace(results[0], case=replace(results[0].case, suite="Total"))
+    records.append(tmp_path / "times.csv", [stray])
+    assert main(["report", str(tmp_path / "times.csv")]) == 2
+    assert "suite is 'Total'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "prenorm --dtype fp16",
+        "dense --models tiny",
+        "grid --formats int4",
+        "layer --projections w2",
+    ],
+)
+def test_an_option_that_no_suite_takes_is_refused(tmp_path, capsys, words):
+    suite, option, _ = words.split()
+    assert main(["run", *words.split(), "--csv", str(tmp_path / "times.csv")]) == 2
+    assert f"{option} does not apply to {suite}" in capsys.readouterr().err
+
+
+def test_the_published_command_has_no_folders(tmp_path):
+    path = tmp_path / "times.csv"
+    main(["run", "grid", *TINY, "--tokens", "1", "--contestants", OURS, f"--csv={path}"])
+    assert records.read(path)[0].command.endswith("--csv times.csv")
+
+
+def test_a_row_that_the_host_cannot_hold_gets_a_reason(monkeypatch):
+    monkeypatch.setattr(race, "workload_of", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    (record,) = Track(CPU, Lineup([OURS])).run(tiny(1)[0])
+    assert record.error.startswith("the row does not fit in memory")
+
+
+def test_new_sizes_are_timed_in_any_group_size():
+    case = SUITES["host"](Subset(["tiny"], tokens=[3], formats=["int4-g32"]))[-1]
+    assert all(record.us for record in Track(CPU, Lineup([OURS])).run(case))
+    assert Track(CPU, Lineup(["torch"])).run(case) == []
