@@ -54,6 +54,12 @@ def test_a_named_architecture_is_built_without_a_card(project):
     assert installs(project) == ["no kernels", "kernels"]
 
 
+def test_another_host_compiler_installs_again(project):
+    for compiler in ("g++", "g++", "clang++"):
+        run(*COMMAND, cwd=project, TORCH_CUDA_ARCH_LIST="9.0", CXX=compiler)
+    assert installs(project) == ["kernels", "kernels"]
+
+
 def test_each_file_is_shown_while_the_rest_still_compile(project):
     (project / "pip.sh").write_text("""
         echo "  gemm_dispatch: compiling for 9.0a"
