@@ -2,6 +2,7 @@
 // Stage, `seek` a tile, `load` each step of it, and are then `read`.
 #pragma once
 
+#include "common/mma_sync.cuh"
 #include "mma/call.cuh"
 #include "mma/chunks.cuh"
 #include "quant/widen.cuh"
@@ -17,7 +18,8 @@ class Rows {
 
  public:
   struct Stage {
-    Panel planes[kPlanes];
+    // kPlanes differs between cards, and the host sizes a launch for all of them.
+    Panel planes[std::is_same_v<X, E4m3> ? 2 : 1];
   };
 
   __device__ __forceinline__ void seek(const Call& call, const Tile& tile, Seat<Tiling> seat) {
@@ -36,7 +38,7 @@ class Rows {
     const int bytes = bytes_within<sizeof(X)>(call.shape.k - k);
     const int rows_left = copy.is_due ? opaque(rows_left_) : 0;
     const auto* from = opaque(reinterpret_cast<const uint8_t*>(start_ + k));
-    const uint32_t stride = opaque(uint32_t(call.shape.x.row * sizeof(X)));
+    const uint32_t stride = opaque(uint32_t(call.shape.x.row * sizeof(X)));  // it is under 4 GB
     GD_UNROLL
     for (int pass = 0; pass < Own::kPasses; ++pass) {
       copy(own_.in(stage.planes[0], pass),
@@ -72,7 +74,7 @@ class Rows {
   Own own_;
   int place_, rows_left_;
   const X* start_;
-  uint32_t rows_[Own::kPasses];  // under 4 GB apart, so that each takes one register
+  uint32_t rows_[Own::kPasses];  // half the registers that addresses would take
 };
 
 }  // namespace gemm_dispatch::mma

@@ -10,8 +10,9 @@
 namespace gemm_dispatch::mma {
 
 // Only these cards have an FP8 mma.sync: for 9.0 and 10.0, ptxas widens both operands at every
-// instruction. So the rest widen each value once, to fp16, which is exact.
-#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+// instruction. So the rest widen each value once, to fp16, which is exact. So do these unless a
+// build asks, since no card has run the other way.
+#if defined(GEMM_DISPATCH_FP8_MMA) && (__CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200)
 using Fp8Operand = E4m3;
 #else
 using Fp8Operand = __half;

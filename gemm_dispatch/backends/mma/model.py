@@ -50,7 +50,7 @@ def _cycles_per_k(problem: Problem, tile: Tile, each: Multiprocessor, rows: floa
     if tile.mainloop == "kFp8":
         instructions += each.widening_fp8 * (tile.cols + rows) / 2
         instructions += 2 * sums / (PACK if has_nibbles else _BLOCK)  # scaling each run of K
-        speed = each.fp8_speed
+        speed = 1
     return (
         sums / (_TENSOR_SHARE * each.products_per_cycle * speed)
         + instructions / _LANES_PER_CYCLE
