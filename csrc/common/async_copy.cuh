@@ -26,8 +26,22 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, int by
 #undef GD_COPY
 }
 
-// The same for 16 bytes that all exist. A size that is not a constant costs six instructions.
-// On a miss, L2 fetches kFetched bytes.
+// The same with no condition, and no hint to L2.
+template <int kBytes>
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes) {
+#define GD_COPY(cache)                                                                      \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), \
+               "n"(kBytes), "r"(bytes))
+  if constexpr (kBytes == 16) {
+    GD_COPY("cg");
+  } else {
+    GD_COPY("ca");
+  }
+#undef GD_COPY
+}
+
+// If they are wanted, 16 bytes that all exist. A size that is not a constant costs six
+// instructions. On a miss, L2 fetches kFetched bytes.
 template <int kFetched>
 __device__ __forceinline__ void copy_vector_async(uint32_t to, const void* from, bool is_wanted) {
   asm volatile(
@@ -45,5 +59,8 @@ template <int kPending>
 __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+// A thread must outlive its copies.
+__device__ __forceinline__ void drain_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace gemm_dispatch

@@ -31,7 +31,8 @@ GD_HOST_DEVICE constexpr int size_of(DType dtype) {
   return dtype == DType::kE8m0 ? 1 : dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
 }
 
-// How x or w is stored: see quant/formats.h.
+// How x or w is stored: see quant/formats.h, which counts on the 4-bit formats coming last, and
+// names the last of all.
 enum class Format {
   kPlain,
   kFp8Block,

@@ -26,6 +26,8 @@ __device__ __forceinline__ void mma_sync(Sum (&sum)[4], const uint32_t (&w)[4], 
     GD_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
   } else if constexpr (std::is_same_v<T, E4m3>) {
     GD_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+  } else if constexpr (std::is_same_v<T, float>) {
+    GD_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
   } else if constexpr (std::is_same_v<T, __half>) {
     GD_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   } else {

@@ -24,4 +24,6 @@ struct Cluster {
   GD_HOST_DEVICE int size() const { return multicast * k_split; }
 };
 
+constexpr Cluster kAlone{1, 1};
+
 }  // namespace gemm_dispatch

@@ -16,7 +16,7 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2, kIsGuarded> {
  protected:
   static constexpr bool kIsInt4 = quant::is_int4(kFormat), kIsNvfp4 = kFormat == Format::kNvfp4;
   static constexpr bool kHasZeros = kFormat == Format::kInt4Zp;
-  using Part = std::conditional_t<kIsInt4, uint16_t, uint8_t>;
+  using Part = quant::ScaleBits<kFormat>;
 
   // As it was loaded: converting it there would wait for it. The second is the rest of an fp32, or
   // nvfp4's next scale.
@@ -114,7 +114,7 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2, kIsGuarded> {
   }
 
   __device__ __forceinline__ unsigned group_of(unsigned k) const {
-    constexpr int kFixed = kIsNvfp4 ? quant::kPack / 2 : quant::kPack;
+    constexpr int kFixed = quant::scale_span(kFormat);
     return k >> (31 - __clz(kIsInt4 ? this->shape_->w_quantization.group_size : kFixed));
   }
 

@@ -1,4 +1,4 @@
-// The skeleton: scheduler x loader x mainloop x epilogue. One block stays on each multiprocessor
+// The skeleton: scheduler x loader x mainloop x epilogue. A block stays on its multiprocessor
 // until no tile is left. Its warps have one role each, and meet only at rings in shared memory:
 //
 //   scheduler --tiles--+--> loader, and gatherers if x needs them
@@ -13,6 +13,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "common/async_copy.cuh"
 #include "common/launch.cuh"
 #include "common/shuffle_scan.cuh"
 #include "common/warp.cuh"
@@ -24,9 +25,6 @@
 #define GD_INLINE __attribute__((always_inline))
 
 namespace gemm_dispatch::hopper {
-
-// A thread must outlive its cp.async copies.
-__device__ __forceinline__ void drain_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A wgmma's width is part of the instruction, so a consumer has a copy of its mainloop for every
 // width, and bisects its way to the one that a tile needs.

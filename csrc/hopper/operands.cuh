@@ -44,8 +44,7 @@ using NativeOf = std::conditional_t<std::is_same_v<T, cutlass::half_t>, __half, 
 
 // The element of x in a stage. T is the result's, and a plain operand's.
 template <class T, Format kWeights>
-using InputOf = std::conditional_t<quant::is_fp8(kWeights) || quant::has_nibbles_for_fp8(kWeights),
-                                   cutlass::float_e4m3_t,
+using InputOf = std::conditional_t<quant::takes_fp8(kWeights), cutlass::float_e4m3_t,
                                    std::conditional_t<kWeights == Format::kInt8, int8_t, T>>;
 
 template <class T, Format kStored, Major kWeights, class Tiling_>

@@ -41,8 +41,6 @@ class PairPlan final : public Plan {
   }
 
  private:
-  static constexpr Cluster kAlone{1, 1};
-
   GemmShape shape_;
   moe::ChoicesShape choices_;
   Columns columns_;

@@ -2,6 +2,7 @@
 // only x, and a warpgroup of its own copies the weights with cp.async.
 #pragma once
 
+#include "common/async_copy.cuh"
 #include "hopper/loader.cuh"
 
 namespace gemm_dispatch::hopper {
@@ -54,8 +55,7 @@ class CopiedWeights {
 #pragma unroll 4
     for (int line = 0; line < Tiling::kDepth; line += kPassLines) {
       const int at = (top + line) * kSlab + (col % kSlab ^ (top + line) % 8 * 8);
-      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(slab + 2 * at), "l"(from),
-                   "n"(kBytes), "r"(line < lines ? bytes : 0));
+      copy_async<kBytes>(slab + 2 * at, from, line < lines ? bytes : 0);
       from += kPassLines * strides_.col;
     }
   }

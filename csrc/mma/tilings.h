@@ -3,9 +3,9 @@
 // A warp's share of a tile is a few bands of rows by one or two strips of columns. Bands are dealt
 // in turn, so that the warps of a short tile still have equal work:
 //
-//              strip 0  strip 1  strip 2  strip 3 ...
+//              strip 0  strip 1  strip 2  strip 3
 //   band 0    |     warp 0      |     warp 1      |
-//   band 1    |     warp 4      |     warp 5      |
+//   band 1    |     warp 2      |     warp 3      |
 //   band 2    |     warp 0      |     warp 1      |
 #pragma once
 

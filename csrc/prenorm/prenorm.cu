@@ -44,9 +44,7 @@ class ThreadLoader {
       const T* from = array + strides.at(0, rows.first + row, wanted ? k : 0);
       uint4& to = panel.at(row, vector);
       if (is_aligned_) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                         uint32_t(__cvta_generic_to_shared(&to))),
-                     "l"(from), "r"(wanted * int(sizeof(T))));
+        copy_async<sizeof to>(shared_address(&to), from, wanted * int(sizeof(T)));
       } else {
         alignas(uint4) T values[kVector];
         GD_UNROLL

@@ -4,9 +4,8 @@
 // 8 consecutive k of each, which are one vector of a and two of b.
 #pragma once
 
-#include <cute/arch/mma_sm80.hpp>
-
 #include "common/gemm.h"
+#include "common/mma_sync.cuh"
 
 namespace gemm_dispatch::prenorm {
 
@@ -86,10 +85,8 @@ class WarpSums {
   }
 
  private:
-  __device__ __forceinline__ static int quad() { return threadIdx.x % 32 / 4; }
   // Two quads read at once, and rows four apart have their vectors in different banks.
   __device__ __forceinline__ static int own_row() { return quad() % 2 * 4 + quad() / 2; }
-  __device__ __forceinline__ static int lane_in_quad() { return threadIdx.x % 4; }
   __device__ __forceinline__ static int slice() { return threadIdx.x / 32 % kSlices; }
   __device__ __forceinline__ static int top_of(int strip) {
     return 16 * (strip * kStripStride + threadIdx.x / 32 / kSlices);
@@ -110,11 +107,8 @@ class WarpSums {
       squares_[strip][i % 2] += __uint_as_float(a[i]) * __uint_as_float(a[i]);
     }
     GD_UNROLL
-    for (int tile = 0; tile < kColTiles; ++tile) {
-      float* d = products_[strip][tile];
-      cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3],
-                                               b[tile][k], b[tile][k + 1], d[0], d[1], d[2], d[3]);
-    }
+    for (int tile = 0; tile < kColTiles; ++tile)
+      mma_sync<float>(products_[strip][tile], a, b[tile] + k);
   }
 
   float products_[kStrips][kColTiles][4] = {}, squares_[kStrips][2] = {};

@@ -36,6 +36,10 @@ GD_HOST_DEVICE constexpr bool has_nibbles_for_fp8(Format format) {
   return format == Format::kInt4Fp8 || format == Format::kMxfp4Fp8;
 }
 
+GD_HOST_DEVICE constexpr bool takes_fp8(Format format) {
+  return is_fp8(format) || has_nibbles_for_fp8(format);
+}
+
 // Whether the scales are floats of a run-time type, for groups of a run-time size.
 GD_HOST_DEVICE constexpr bool is_int4(Format format) {
   return format == Format::kInt4 || format == Format::kInt4Zp || format == Format::kInt4Fp8;
@@ -62,13 +66,21 @@ GD_HOST_DEVICE constexpr int block_rows(Format format) {
 // k = 8 * j + 2 * t and the one after it.
 constexpr int kPack = 32, kPackBytes = 16;
 
+// What a kernel loads of a 4-bit format's scales at a time.
+template <Format kFormat>
+using ScaleBits = std::conditional_t<is_int4(kFormat), uint16_t, uint8_t>;
+
+// How many weights are sure to share a scale.
+GD_HOST_DEVICE constexpr int scale_span(Format format) {
+  return format == Format::kNvfp4 ? kPack / 2 : kPack;
+}
+
 // How many nibbles into its row k lies, a byte's low one first.
 GD_HOST_DEVICE constexpr int nibble_of(int k) {
   return k / kPack * kPack + k % 8 / 2 * 8 + k % 2 * 4 + k % kPack / 8;
 }
 
-// 8-bit tensor cores deal k in fours, so for those half h of `word[t]` runs from k = 16 * h + 4 *
-// t.
+// 8-bit tensor cores deal k in fours, so there half h of `word[t]` runs from k = 16 * h + 4 * t.
 GD_HOST_DEVICE constexpr int nibble_for_fp8_of(int k) {
   return k / kPack * kPack + k % 16 / 4 * 8 + k % kPack / 16 * 4 + k % 4;
 }

@@ -3,6 +3,7 @@
 // Narrower scales go through its registers, and the arrival of its leader then publishes them.
 #pragma once
 
+#include "common/async_copy.cuh"
 #include "hopper/operands.cuh"
 #include "quant/scales.cuh"
 #include "quant/widen.cuh"
@@ -44,9 +45,7 @@ struct RowScales {
 
 // Past the end of K it writes a zero: stale bits could be a NaN.
 __device__ __forceinline__ void copy_scale(float& to, const void* from, bool exists = true) {
-  asm volatile(
-      "cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(cute::cast_smem_ptr_to_uint(&to)),
-      "l"(from), "r"(exists ? 4 : 0));
+  copy_async<sizeof to>(shared_address(&to), from, exists ? sizeof to : 0);
 }
 
 static __device__ const float kMissingScale = 1;

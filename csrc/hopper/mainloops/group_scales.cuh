@@ -16,13 +16,13 @@ class GroupScales {
   static constexpr Format kFormat = Stages::kFormat;
   static constexpr bool kIsInt4 = quant::is_int4(kFormat), kIsNvfp4 = kFormat == Format::kNvfp4;
   static constexpr bool kHasZeros = kFormat == Format::kInt4Zp;
-  using Bits = std::conditional_t<kIsInt4, uint16_t, uint8_t>;
+  using Bits = quant::ScaleBits<kFormat>;
 
  public:
   using Widener = quant::Widener<T, kFormat>;
   static constexpr int kLanes = 0, kQuad = 4, kBoxCols = Tiling::kCols / 2;
   static constexpr int kPacks = Tiling::kDepth / quant::kPack;
-  static constexpr int kBoxSize = (kIsNvfp4 ? 2 : 1) * kPacks * kBoxCols;
+  static constexpr int kBoxSize = Tiling::kDepth / quant::scale_span(kFormat) * kBoxCols;
   static constexpr int kBytesPerGroup = sizeof(Bits) + kHasZeros;
 
   // The scales' two boxes, and then any zero points'.

@@ -7,7 +7,8 @@
 //   consumer 1  | 64 x 128  | 64 x 128  |
 #pragma once
 
-#include "hopper/mainloops/fp8_mainloop.cuh"
+#include "hopper/mainloops/block_scales.cuh"
+#include "hopper/mainloops/stage_reader.cuh"
 
 namespace gemm_dispatch::hopper {
 
@@ -20,7 +21,7 @@ class WideFp8Mainloop {
                 Tiling::kDepth == kBlock);
 
  public:
-  using Scales = typename Fp8Mainloop<Stages, Columns>::Scales;
+  using Scales = Fp8Scales<Stages, Columns>;
   static constexpr bool kHasPartialSums = false, kScalesLast = false;
 
   __device__ __forceinline__ WideFp8Mainloop(StageReader<Stages> reader, const Scales&,

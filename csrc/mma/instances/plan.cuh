@@ -19,7 +19,6 @@ inline int alignment_of(const void* address, Strides strides, int element_bytes)
 template <class Mainloop>
 class MmaPlan final : public Plan {
   using Tiling = typename Mainloop::Tiling;
-  static constexpr Cluster kAlone{1, 1};
 
  public:
   explicit MmaPlan(const Request& request)
@@ -88,7 +87,7 @@ template <Format kWeights>
 std::unique_ptr<Plan> plan_format(const Request& request) {
   if constexpr (kWeights == Format::kInt8) {
     return plan_listed<int8_t, kWeights>(request);
-  } else if constexpr (quant::is_fp8(kWeights) || quant::has_nibbles_for_fp8(kWeights)) {
+  } else if constexpr (quant::takes_fp8(kWeights)) {
     return plan_listed<E4m3, kWeights>(request);
   } else if (request.shape.dtype == DType::kFloat16) {
     return plan_listed<__half, kWeights>(request);

@@ -74,9 +74,7 @@ class GroupPart {
 };
 
 template <class Tiling, Format kFormat>
-using GroupScales =
-    GroupPart<Tiling, std::conditional_t<quant::is_int4(kFormat), uint16_t, uint8_t>,
-              kFormat == Format::kNvfp4 ? quant::kPack / 2 : quant::kPack>;
+using GroupScales = GroupPart<Tiling, quant::ScaleBits<kFormat>, quant::scale_span(kFormat)>;
 
 template <class Tiling>
 using ZeroPoints = GroupPart<Tiling, uint8_t, quant::kPack, true>;
