@@ -23,7 +23,7 @@ from gemm_dispatch.quant.tensor import QuantizedTensor
 from gemm_dispatch.quant.weights import quantize
 from gemm_dispatch.torch_versions import hide_from_old_compilers as _hide_from_old_compilers
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Activation",

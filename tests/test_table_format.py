@@ -57,17 +57,29 @@ FP16, FP32, INT8 = ({"dtype": dtype} for dtype in (torch.float16, torch.float32,
 W13, W2 = ones(4, 64, 128), ones(4, 128, 32)
 LAYER = "fused_moe bfloat16 E=4 top=2 H=128 I=32"
 PRENORM = "tf32_hc_prenorm_gemm"
-SCHEMES_1 = {"fp8_block", "int8", "int4", "int4-g64", "int4-g32", "mxfp4"}
+SCHEMES_1 = {
+    *("fp8_block", "fp8", "int8", "mxfp4", "mxfp4_fp8", "nvfp4"),
+    *(name + group for name in ("int4", "int4_zp", "int4_fp8") for group in ("", "-g64", "-g32")),
+}
+GROUPED = "group_gemm bfloat16 E=4 N=64 K=128"
 CALLS = {
     USUAL: grouped(ones(4, 64, 64)),
     "group_gemm bfloat16 E=4 N=63 K=64 align=2 aligned=x,w": grouped(ones(4, 63, 64)),
     "group_gemm bfloat16 E=4 N=62 K=64 w=col align=4 aligned=x": grouped(ones(4, 64, 62).mT),
-    "group_gemm bfloat16 E=4 N=64 K=128 x:fp8_block w:fp8_block": quantized("fp8_block", 64),
-    "group_gemm bfloat16 E=4 N=64 K=128 x:int8 w:int8": quantized("int8"),
-    "group_gemm bfloat16 E=4 N=64 K=128 w:int4": quantized("int4"),
-    "group_gemm bfloat16 E=4 N=64 K=128 w:int4-g64": quantized("int4", group_size=64),
-    "group_gemm bfloat16 E=4 N=64 K=128 w:int4-g32": quantized("int4", group_size=32),
-    "group_gemm bfloat16 E=4 N=64 K=128 w:mxfp4": quantized("mxfp4"),
+    f"{GROUPED} x:fp8_block w:fp8_block": quantized("fp8_block", 64),
+    f"{GROUPED} x:int8 w:int8": quantized("int8"),
+    f"{GROUPED} w:int4": quantized("int4"),
+    f"{GROUPED} w:int4-g64": quantized("int4", group_size=64),
+    f"{GROUPED} w:int4-g32": quantized("int4", group_size=32),
+    f"{GROUPED} w:mxfp4": quantized("mxfp4"),
+    f"{GROUPED} x:fp8 w:fp8": quantized("fp8"),
+    f"{GROUPED} w:nvfp4": quantized("nvfp4"),
+    f"{GROUPED} x:fp8 w:mxfp4_fp8": quantized("mxfp4_fp8"),
+    **{
+        f"{GROUPED} {x}w:{name}{group}": quantized(name, group_size=size)
+        for x, name in (("", "int4_zp"), ("x:fp8 ", "int4_fp8"))
+        for group, size in (("", 128), ("-g64", 64), ("-g32", 32))
+    },
     "batched_gemm float16 E=1 N=63 K=64 w=col align=2 bias": call(
         "gemm", ones(96, 65, **FP16)[:, 1:], ones(64, 63, **FP16), bias=ones(63, **FP16)
     ),
@@ -97,6 +109,9 @@ CALLS = {
     f"{LAYER} w13:mxfp4 w2:int8": layer(
         gemm_dispatch.quantize(W13, "mxfp4"), gemm_dispatch.quantize(W2, "int8")
     ),
+    f"{LAYER} w13:int4_fp8 w2:nvfp4": layer(
+        gemm_dispatch.quantize(W13, "int4_fp8"), gemm_dispatch.quantize(W2, "nvfp4")
+    ),
     f"{LAYER} x=col out=col align=8": layer(W13, W2, ones(128, 4).T, out=ones(128, 4).T),
 }
 
@@ -121,7 +136,7 @@ def test_format_1_is_read_and_written_unchanged():
 
 def test_format_1_has_every_kind_of_key():
     keys = [key_of(problem) for problem in (*map(problem_of, CALLS), host_counts_on_a_card())]
-    made_by_no_call = "group_gemm bfloat16 E=4 N=64 K=128 w:fp8_block"
+    made_by_no_call = f"{GROUPED} w:fp8_block"
     assert {*map(str, keys), made_by_no_call} == set(read_table(FORMAT_1))
     assert {scheme for key in keys for scheme in key.schemes.values()} == {"", *SCHEMES_1}
     assert set(schemes()) >= SCHEMES_1

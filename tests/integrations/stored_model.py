@@ -1,4 +1,4 @@
-"""The model in data/model_0.1.0.pt, whose pickle names these classes and none of transformers'."""
+"""The model in data/model_*.pt, whose pickles name these classes and none of transformers'."""
 
 import types
 
@@ -15,6 +15,13 @@ CASES = {
     "int4_32": ("int4", 32),
     "mxfp4": ("mxfp4", None),
 }
+NEW_IN_0_2 = {
+    **{name: (name, None) for name in ("fp8", "fp8_block_ue8m0", "nvfp4", "mxfp4_fp8")},
+    "int4_0": ("int4", 0),
+    "int4_zp_64": ("int4_zp", 64),
+    "int4_fp8_128": ("int4_fp8", 128),
+}
+BY_RELEASE = {"0.1.0": CASES, "0.2.0": CASES | NEW_IN_0_2}
 
 
 @use_experts_implementation(has_bias=True)

@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote, in data/. They must always open, so never make them again."""
+"""Files that each release wrote, in data/. They must always open, so never make them again."""
 
 import copy
 from pathlib import Path
@@ -11,6 +11,8 @@ from gemm_dispatch.torch_versions import is_at_least
 
 DATA = Path(__file__).parents[1] / "data"
 
+each_release = pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+
 
 @pytest.fixture
 def stored():
@@ -21,14 +23,15 @@ def stored():
         yield stored_model
 
 
-def read(name, weights_only=True):
-    return torch.load(DATA / f"{name}_0.1.0.pt", weights_only=weights_only and is_at_least("2.4"))
+def read(name, release="0.1.0", weights_only=True):
+    path = DATA / f"{name}_{release}.pt"
+    return torch.load(path, weights_only=weights_only and is_at_least("2.4"))
 
 
 def quantized(stored, case):
     from gemm_dispatch.integrations.transformers import quantize_experts
 
-    model, (format, group_size) = stored.Model(), stored.CASES[case]
+    model, (format, group_size) = stored.Model(), stored.BY_RELEASE["0.2.0"][case]
     quantize_experts(model, format, group_size=group_size)
     return model
 
@@ -49,10 +52,23 @@ def test_tensors_open(device):
         torch.testing.assert_close(linear(torch.eye(136, device=device), q[1]).cpu(), expected[1].T)
 
 
+def test_tensors_of_0_2_open_in_every_format_and_group_size(device):
+    cases = read("tensors", "0.2.0")
+    assert len(cases) == 19
+    for name, case in cases.items():
+        q, expected = case["tensor"].to(device), case["dequantized"]
+        assert (f"{q.format}_{q.group_size}", q.shape) == (name, (2, 5, 136))
+        assert torch.equal(q.dequantize(torch.float32).cpu(), expected)
+        product = linear(torch.eye(136, device=device), q[1]).cpu()
+        # Quantising the identity, to multiply it, moves its ones by a rounding.
+        torch.testing.assert_close(product, expected[1].T, rtol=1e-3, atol=1e-6)
+
+
+@each_release
 @pytest.mark.parametrize("assign", [False, True])
-def test_state_dicts_load_strictly(device, stored, assign):
-    cases = read("state_dicts")
-    assert cases.keys() == stored.CASES.keys()
+def test_state_dicts_load_strictly(device, stored, release, assign):
+    cases = read("state_dicts", release)
+    assert cases.keys() == stored.BY_RELEASE[release].keys()
     for name, case in cases.items():
         model = quantized(stored, name)
         model.load_state_dict(case["state"], strict=True, assign=assign)
@@ -71,8 +87,9 @@ def test_a_state_dict_of_another_format_is_named(stored):
                 quantized(stored, own).load_state_dict(case["state"], strict=False)
 
 
-def test_a_whole_model_opens_moves_and_runs(device, stored):
-    saved = read("model", weights_only=False)
+@each_release
+def test_a_whole_model_opens_moves_and_runs(device, stored, release):
+    saved = read("model", release, weights_only=False)
     assert_logits(stored, copy.deepcopy(saved["model"]).float().to(device), saved["logits"])
 
 
@@ -91,3 +108,16 @@ def test_a_whole_model_takes_a_state_dict_of_its_own_time(stored):
     del model.layers[:-1]
     model.load_state_dict(case["state"], strict=True)
     assert_logits(stored, model, case["logits"])
+
+
+def test_a_saved_folder_opens_with_its_experts_and_linears_packed(stored):
+    from transformers import AutoModelForCausalLM
+
+    from gemm_dispatch.integrations.transformers import load_model, packed
+
+    folder = DATA / "pretrained_0.2.0"
+    expected = torch.load(folder / "logits.pt")
+    for load in (load_model, AutoModelForCausalLM.from_pretrained):
+        model = load(folder)
+        assert sum(map(packed.is_packed, model.modules())) == 5
+        torch.testing.assert_close(model(stored.TOKENS[None]).logits, expected, rtol=0, atol=1e-4)
