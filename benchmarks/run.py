@@ -58,6 +58,6 @@ def _versions(peers: Path | None, is_layer: bool) -> str:
         if installed := next(iter(importlib.metadata.distributions(name=name)), None):
             found.append(f"{name} {installed.version}")
     if peers and not is_layer:
-        package, version, *_ = (peers / "WHEEL").read_text().split("-")
-        found.append(f"peers from {package} {version}")
+        wheel = (peers / "WHEEL").read_text().strip()
+        found.append(f"peers from {' '.join(wheel.split('-')[:2])}")
     return ", ".join(found)

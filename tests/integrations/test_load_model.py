@@ -369,6 +369,7 @@ def test_from_pretrained_says_where_it_will_not_run_packed_experts():
         (transformers.Mxfp4Config(), r"cannot run mxfp4 experts packed .*load_model can"),
         (LAYOUTS["compressed W4A16"].stated, "cannot run compressed-tensors experts packed"),
         (transformers.FineGrainedFP8Config(weight_block_size=(64, 64)), r"not run .*\[64, 64\]"),
+        (transformers.FbgemmFp8Config(), "not run this model: .* quant_method='fbgemm_fp8'"),
         (transformers.FineGrainedFP8Config("static"), "get dynamic scales"),
     ):
         config.quantization_config = stated

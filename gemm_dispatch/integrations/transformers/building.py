@@ -43,7 +43,7 @@ def _problem(model: Any) -> str | None:
         method = "FP4"
     elif not stated and Path(str(model.config.name_or_path), MODELOPT_FILE).is_file():
         method = "ModelOpt"
-    elif method == "fp8":
+    elif method in ("fp8", "fbgemm_fp8"):
         return _fp8_problem(stated | {"quant_method": method})
     elif method not in _EXPANDED_OR_REPLACED:
         return None
