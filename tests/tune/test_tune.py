@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,11 +16,13 @@ from gemm_dispatch.backends.torch_ops import gemm as torch_gemm
 from gemm_dispatch.dispatch.candidates import automatic_candidates
 from gemm_dispatch.dispatch.resolver import resolve
 from gemm_dispatch.dispatch.table import table_paths
-from gemm_dispatch.dispatch.table_file import Entry, read_table
+from gemm_dispatch.dispatch.table_file import Entry, Timing, read_table
 from gemm_dispatch.dispatch.table_key import Key
 from gemm_dispatch.problem import Device
 from gemm_dispatch.tune import cli, host_memory, search, session
 from gemm_dispatch.tune.cli import main
+from gemm_dispatch.tune.jobs import Job
+from gemm_dispatch.tune.store import Store
 from gemm_dispatch.tune.timer import measure
 from gemm_dispatch.tune.workloads.gemm import GemmWorkload
 from gemm_dispatch.tune.workloads.routing import lopsided_counts
@@ -202,6 +205,14 @@ def test_a_forced_run_has_no_deadline_since_it_cannot_resume(on_cpu, monkeypatch
     main([])
     main(["--force"])
     assert limits == [120, float("inf")]
+
+
+@pytest.mark.parametrize(("dtype", "is_done"), [("float64", True), ("float32", False)])
+def test_beside_kernels_torch_finishes_only_what_none_of_them_takes(monkeypatch, dtype, is_done):
+    monkeypatch.setattr(session.BACKENDS["hgemm"], "missing", lambda device: None)
+    job, store = Job(Key("group_gemm", dtype, 4, 8, 8), 8), Store(CPU)
+    store.add(job.key, job.rows, Entry((Timing("torch/direct", 1, 1),), "torch/direct", 1))
+    assert session.Session(SimpleNamespace(device=CPU), store).is_done(job) is is_done
 
 
 def test_from_misses(on_cpu, monkeypatch, capsys):
