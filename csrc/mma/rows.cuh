@@ -9,16 +9,16 @@
 
 namespace gemm_dispatch::mma {
 
-// With two planes, FP8 is widened to fp16 once for all the warps. Each word's first pair then takes
-// the word's place, and its second pair the same place in the other plane.
-template <class Tiling, class X, int kPlanes = 1>
+// FP8 is widened to any other Operand once for all the warps. Each word's first pair then takes the
+// word's place, and its second pair the same place in the other plane.
+template <class Tiling, class X, class Operand = X>
 class Rows {
   using Panel = RowsPanel<Tiling>;
   using Own = Share<Panel, Tiling::kThreads>;
 
  public:
   struct Stage {
-    // kPlanes differs between cards, and the host sizes a launch for all of them.
+    // Operand differs between cards, and the host sizes a launch for all of them.
     Panel planes[std::is_same_v<X, E4m3> ? 2 : 1];
   };
 
@@ -47,18 +47,18 @@ class Rows {
   }
 
   __device__ __forceinline__ void settle(Stage& stage, int rows) const {
-    if constexpr (kPlanes == 2) {
+    if constexpr (!std::is_same_v<Operand, X>) {
       GD_UNROLL
       for (int pass = 0; pass < Own::kPasses; ++pass) {
         if (pass * Own::kStride >= rows) break;
         const auto in_plane = [&](int plane) -> uint4& {
           return shared_at<uint4>(own_.in(stage.planes[plane], pass));
         };
-        const uint4 words = in_plane(0);
+        const uint4 words = paired(in_plane(0));
         GD_UNROLL
         for (int j = 0; j < 2; ++j) {
-          in_plane(j) = {quant::widen_fp8(words.x, j), quant::widen_fp8(words.y, j),
-                         quant::widen_fp8(words.z, j), quant::widen_fp8(words.w, j)};
+          in_plane(j) = {widened(words.x, j), widened(words.y, j), widened(words.z, j),
+                         widened(words.w, j)};
         }
       }
     }
@@ -71,6 +71,29 @@ class Rows {
   }
 
  private:
+  // bf16 meets a quant::Widener's pairs, which in nibbles for FP8 are k and k + 16. So two
+  // neighbouring chunks trade bytes: the first gets the even k, and the second the odd.
+  __device__ __forceinline__ uint4 paired(uint4 words) const {
+    if constexpr (std::is_same_v<Operand, __half>) {
+      return words;
+    } else {
+      const auto zipped = [&](uint32_t own) {
+        return __byte_perm(own, __shfl_xor_sync(~0u, own, 1), own_.thread % 2 ? 0x3715 : 0x6240);
+      };
+      return {zipped(words.x), zipped(words.y), zipped(words.z), zipped(words.w)};
+    }
+  }
+
+  __device__ __forceinline__ static uint32_t widened(uint32_t word, int j) {
+    const uint32_t halves = quant::widen_fp8(word, j);
+    if constexpr (std::is_same_v<Operand, __half>) {
+      return halves;
+    } else {  // an e4m3 fits the upper half of a float
+      const float2 both = __half22float2(quant::bit_cast<__half2>(halves));
+      return __byte_perm(__float_as_uint(both.x), __float_as_uint(both.y), 0x7632);
+    }
+  }
+
   Own own_;
   int place_, rows_left_;
   const X* start_;

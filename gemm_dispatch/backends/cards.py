@@ -14,17 +14,17 @@ class Multiprocessor(NamedTuple):
     products_per_cycle: int
     """Of `mma.sync` in 16 bits, with fp32 sums."""
     widening_fp8: int = 1
-    """The instructions for a pair."""
+    """The instructions for a pair; 0 where the tensor cores take FP8, at twice that rate."""
 
 
 _BY_CAPABILITY = {
     (8, 0): Multiprocessor(163, 1410, 1024, widening_fp8=7),
     (8, 6): Multiprocessor(99, 1700, 512, widening_fp8=7),
     (8, 7): Multiprocessor(163, 1300, 1024, widening_fp8=7),
-    (8, 9): Multiprocessor(99, 2500, 512),
+    (8, 9): Multiprocessor(99, 2500, 512, widening_fp8=0),
     (9, 0): Multiprocessor(227, 1750, 1280),  # the rest of its rate takes wgmma
     (10, 0): Multiprocessor(227, 1900, 1024),
-    (12, 0): Multiprocessor(99, 2400, 512),
+    (12, 0): Multiprocessor(99, 2400, 512, widening_fp8=0),
 }
 
 

@@ -7,7 +7,7 @@ from build_support.toolkit import find_toolkit
 
 pytestmark = pytest.mark.install
 
-FLAGS = "-std=c++17", "--expt-relaxed-constexpr", f"-I{ROOT / 'csrc'}", "-DGEMM_DISPATCH_FP8_MMA"
+FLAGS = "-std=c++17", "--expt-relaxed-constexpr", f"-I{ROOT / 'csrc'}"
 
 
 def test_every_card_has_the_shared_memory_that_the_host_launches(tmp_path):

@@ -10,12 +10,14 @@
 namespace gemm_dispatch::mma {
 
 // Only these cards have an FP8 mma.sync: for 9.0 and 10.0, ptxas widens both operands at every
-// instruction. So the rest widen each value once, to fp16, which is exact. So do these unless a
-// build asks, since no card has run the other way.
-#if defined(GEMM_DISPATCH_FP8_MMA) && (__CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200)
+// instruction. So the rest widen each value once, which is exact. In bf16 so is an e2m1 times its
+// scale, and then no run needs a sum of its own.
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+template <Format>
 using Fp8Operand = E4m3;
 #else
-using Fp8Operand = __half;
+template <Format kFormat>
+using Fp8Operand = std::conditional_t<kFormat == Format::kMxfp4Fp8, BFloat16, __half>;
 #endif
 
 template <class Tiling, Format kFormat>
@@ -24,7 +26,7 @@ using Fp8Scales = std::conditional_t<
     std::conditional_t<kFormat == Format::kFp8Block, BlockScales<Tiling>, Absent>>;
 
 template <class Tiling_, Format kFormat_>
-class Fp8Mainloop : public Inputs<Rows<Tiling_, E4m3, sizeof(Fp8Operand)>,
+class Fp8Mainloop : public Inputs<Rows<Tiling_, E4m3, Fp8Operand<kFormat_>>,
                                   RowMajorWeights<Tiling_, quant::has_nibbles(kFormat_) ? 4 : 8>,
                                   Fp8Scales<Tiling_, kFormat_>> {
  public:
@@ -42,20 +44,53 @@ class Fp8Mainloop : public Inputs<Rows<Tiling_, E4m3, sizeof(Fp8Operand)>,
   __device__ __forceinline__ void multiply(const Call& call, const Stage& stage, int step,
                                            Sums* sums, Meanwhile meanwhile) const {
     meanwhile(0), meanwhile(1);
-    // Unrolled, ptxas would put off the scaling, and spill what waits for it.
-    GD_KEEP_LOOP
-    for (int first = 0; first < Tiling::kSlices; first += kRun)
-      add_run<kBands>(call, stage, step, first, sums);
+    if constexpr (std::is_same_v<Operand, BFloat16>) {
+      GD_UNROLL
+      for (int slice = 0; slice < Tiling::kSlices; ++slice) add_scaled<kBands>(stage, slice, sums);
+    } else if (is_one_run(call)) {
+      add_run<kBands, Tiling::kSlices>(call, stage, step, 0, sums);
+    } else {
+      // Unrolled, ptxas would put off the scaling, and spill what waits for it.
+      GD_KEEP_LOOP
+      for (int slice = 0; slice < Tiling::kSlices; ++slice)
+        add_run<kBands, 1>(call, stage, step, slice, sums);
+    }
   }
 
  private:
   static constexpr bool kHasNibbles = quant::has_nibbles(kFormat);
-  static constexpr int kPlanes = sizeof(Fp8Operand);
-  static constexpr int kRun = kHasNibbles ? 1 : Tiling::kSlices;  // slices: a pack, or a block
+  using Operand = Fp8Operand<kFormat>;
+  static constexpr int kPlanes = sizeof(Operand);
   using Words = uint32_t[Tiling::kSlabs][4];
   static_assert(Tiling::kStrips == 1 && Tiling::kDepth == quant::kFp8Block);
 
+  // Whether a whole step shares its scales. Otherwise a slice, which is a pack, does.
+  __device__ __forceinline__ static bool is_one_run(const Call& call) {
+    if (kFormat == Format::kInt4Fp8) return call.shape.w_quantization.group_size >= Tiling::kDepth;
+    return !kHasNibbles;
+  }
+
   template <int kBands>
+  __device__ __forceinline__ void add_scaled(const Stage& stage, int slice, Sums* sums) const {
+    Words read, w[kPlanes];
+    this->w_.read(stage.w, slice / 2, read);
+    GD_UNROLL
+    for (int i = 0; i < 4 * kOwnCols; ++i) {
+      const int col = i / 4, pair = i % 4;
+      const quant::Widener<Operand, Format::kMxfp4> widener{
+          quant::e8m0_as<Operand>(this->scales_.read(stage.scales, slice, col))};
+      w[pair / 2][col / 2][pair % 2 * 2 + col % 2] =
+          quant::bit_cast<uint32_t>(widener(read[col / 2][slice % 2 * 2 + col % 2], pair));
+    }
+    GD_UNROLL
+    for (int i = 0; i < kBands * kPlanes; ++i) {
+      uint32_t x[4];
+      this->x_.read(stage.x, i % kBands, slice, x, i / kBands);
+      sums[i % kBands].template add<Operand>(w[i / kBands], x);
+    }
+  }
+
+  template <int kBands, int kRun>
   __device__ __forceinline__ void add_run(const Call& call, const Stage& stage, int step, int first,
                                           Sums* sums) const {
     float scales[kOwnCols];
@@ -71,7 +106,7 @@ class Fp8Mainloop : public Inputs<Rows<Tiling_, E4m3, sizeof(Fp8Operand)>,
       for (int i = 0; i < kRun * kPlanes; ++i) {
         uint32_t x[4];
         this->x_.read(stage.x, band, first + i / kPlanes, x, i % kPlanes);
-        run.template add<Fp8Operand>(w[i / kPlanes][i % kPlanes], x);
+        run.template add<Operand>(w[i / kPlanes][i % kPlanes], x);
       }
       GD_UNROLL
       for (int i = 0; i < 4 * kOwnCols; ++i) {

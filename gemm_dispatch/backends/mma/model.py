@@ -49,10 +49,18 @@ def _cycles_per_k(problem: Problem, tile: Tile, each: Multiprocessor, rows: floa
     instructions = has_nibbles * _WIDENING_NIBBLES * tile.cols / 2
     if tile.mainloop == "kFp8":
         instructions += each.widening_fp8 * (tile.cols + rows) / 2
-        instructions += 2 * sums / (PACK if has_nibbles else _BLOCK)  # scaling each run of K
-        speed = 1
+        instructions += 2 * sums / _scaled_run(problem, each)
+        speed = 1 if each.widening_fp8 else 2
     return (
         sums / (_TENSOR_SHARE * each.products_per_cycle * speed)
         + instructions / _LANES_PER_CYCLE
         + (rows * x_bytes + tile.cols * w_bytes) / _LOADED_BYTES_PER_CYCLE
     )
+
+
+def _scaled_run(problem: Problem, each: Multiprocessor) -> float:
+    """How much of K is summed apart, and then scaled."""
+    assert problem.w.quantization
+    if problem.w.format == "mxfp4_fp8" and each.widening_fp8:
+        return math.inf
+    return PACK if 0 < problem.w.quantization.group_size < _BLOCK else _BLOCK
