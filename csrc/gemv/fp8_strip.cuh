@@ -12,9 +12,9 @@ namespace gemm_dispatch::gemv {
 using quant::widen_fp8;
 
 // What the two strips share. A step is one block of K.
-template <class X>
-class Fp8Weights : public RowMajorStrip<X, 8, 2> {
-  using Base = RowMajorStrip<X, 8, 2>;
+template <class X, bool kIsHalved>
+class Fp8Weights : public RowMajorStrip<X, 8, 2, true, kIsHalved> {
+  using Base = RowMajorStrip<X, 8, 2, true, kIsHalved>;
   static_assert(Base::kStep == quant::kFp8Block);
 
  public:
@@ -76,26 +76,31 @@ class Fp8Weights : public RowMajorStrip<X, 8, 2> {
   const uint8_t* scales_;
 };
 
-class Fp8Strip : public QuantizedRows<Fp8Weights<E4m3>> {
+template <bool kIsHalved>
+class Fp8Strip : public QuantizedRows<Fp8Weights<E4m3, kIsHalved>> {
+  using Base = QuantizedRows<Fp8Weights<E4m3, kIsHalved>>;
+
  public:
-  using QuantizedRows::QuantizedRows;
+  using Base::Base;
+  using typename Base::Weights;
 #if __CUDA_ARCH__ >= 900
-  static constexpr int kResidentWarps = 32;
+  static constexpr int kResidentWarps = kIsHalved ? 24 : 32;
 #else  // older cards need more registers for the same code
   static constexpr int kResidentWarps = 24;
 #endif
 
   __device__ __forceinline__ void accumulate(const Weights& weights, int first_k) {
-    const uint32_t scale = fetch_x_scale(first_k);
-    const auto x = fetch_inputs(first_k);
-    add(weights, [&](int word, int j) { return widen_fp8(x.at[word / 4][0].word[word % 4], j); },
-        {of_sum(scale, 0), of_sum(scale, 1)});
+    const uint32_t scale = this->fetch_x_scale(first_k);
+    const auto x = this->fetch_inputs(first_k);
+    this->add(weights,
+              [&](int word, int j) { return widen_fp8(x.at[word / 4][0].word[word % 4], j); },
+              {Base::of_sum(scale, 0), Base::of_sum(scale, 1)});
   }
 };
 
-template <class T, Format kFormat>
-class QuantizingStrip : public QuarteredRows<Fp8Weights<T>> {
-  using Base = QuarteredRows<Fp8Weights<T>>;
+template <class T, Format kFormat, bool kIsHalved>
+class QuantizingStrip : public QuarteredRows<Fp8Weights<T, kIsHalved>> {
+  using Base = QuarteredRows<Fp8Weights<T, kIsHalved>>;
 
  public:
   using typename Base::Weights;
@@ -138,8 +143,9 @@ class QuantizingStrip : public QuarteredRows<Fp8Weights<T>> {
 };
 
 // Loads come back in order, so x goes first, and is quantised while the weights are on their way.
-template <class T, Format kFormat>
-__device__ __forceinline__ void take_step(QuantizingStrip<T, kFormat>& strip, int k, int next_k) {
+template <class T, Format kFormat, bool kIsHalved>
+__device__ __forceinline__ void take_step(QuantizingStrip<T, kFormat, kIsHalved>& strip, int k,
+                                          int next_k) {
   const Vector plain = strip.fetch_plain(k);
   strip.accumulate(strip.fetch(k, next_k), plain);
 }

@@ -33,6 +33,22 @@ __device__ __forceinline__ Vector load(const void* address, bool in_bounds) {
   return v;
 }
 
+// For an address that only 8 divides. The halves share their sectors with other lanes', so even
+// weights go through L1.
+__device__ __forceinline__ Vector load_halves(const void* address, bool has_first,
+                                              bool has_second) {
+  Vector v{};
+  GD_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    if (half ? has_second : has_first) {
+      asm volatile("ld.global.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(v.word[2 * half]), "=r"(v.word[2 * half + 1])
+                   : "l"(static_cast<const uint2*>(address) + half));
+    }
+  }
+  return v;
+}
+
 // For what nobody will look at if it is out of bounds, and so is not worth zeroing.
 __device__ __forceinline__ Vector load_or_garbage(const void* address, bool in_bounds) {
   Vector v;

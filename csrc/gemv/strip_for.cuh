@@ -21,6 +21,13 @@ std::unique_ptr<Plan> with_16_bit_type(DType dtype, Use use) {
   throw std::invalid_argument("gemv takes a plain x only in float16 or bfloat16");
 }
 
+// Of the strips for FP8 weights.
+template <class Whole, class Halved, class Use>
+std::unique_ptr<Plan> with_widest(const GemmShape& shape, Use use) {
+  const bool is_whole = shape.alignment == sizeof(Vector) && shape.k % sizeof(Vector) == 0;
+  return is_whole ? use(Kind<Whole>{}) : use(Kind<Halved>{});
+}
+
 // For 4-bit weights that multiply a plain x.
 template <bool kIsGuarded, class Use>
 std::unique_ptr<Plan> with_nibble_strip(const GemmShape& shape, Use use) {
@@ -58,9 +65,11 @@ std::unique_ptr<Plan> with_decode_strip(const GemmShape& shape, Use use) {
     using T = typename decltype(element)::Type;
     switch (format) {
       case Format::kFp8:
-        return use(Kind<QuantizingStrip<T, Format::kFp8>>{});
+        return with_widest<QuantizingStrip<T, Format::kFp8, false>,
+                           QuantizingStrip<T, Format::kFp8, true>>(shape, use);
       case Format::kFp8Block:
-        return use(Kind<QuantizingStrip<T, Format::kFp8Block>>{});
+        return with_widest<QuantizingStrip<T, Format::kFp8Block, false>,
+                           QuantizingStrip<T, Format::kFp8Block, true>>(shape, use);
       case Format::kInt4Fp8:
         return use(Kind<QuantizingNibbleStrip<T, Format::kInt4Fp8>>{});
       case Format::kMxfp4Fp8:
@@ -78,7 +87,7 @@ std::unique_ptr<Plan> with_strip(const GemmShape& shape, Use use) {
   if (x == Format::kInt8) return use(Kind<PlainStrip<int8_t>>{});
   if (w == Format::kInt4Fp8) return use(Kind<NibbleFp8Strip<Format::kInt4Fp8>>{});
   if (w == Format::kMxfp4Fp8) return use(Kind<NibbleFp8Strip<Format::kMxfp4Fp8>>{});
-  if (quant::is_fp8(x)) return use(Kind<Fp8Strip>{});
+  if (quant::is_fp8(x)) return with_widest<Fp8Strip<false>, Fp8Strip<true>>(shape, use);
   if (shape.w.col == 1) return with_row_major_strip(shape, use);
   return with_16_bit_type(shape.dtype, [&](auto element) {
     return use(Kind<ColumnMajorStrip<typename decltype(element)::Type>>{});

@@ -29,7 +29,9 @@ struct Column {
 //
 // Guarding the loads is a seventh of a 4-bit step. An unguarded strip must be given columns
 // that all exist, and a K of whole loads. Past K it repeats a load, which must count for nothing.
-template <class XElement, int kWeightBits, int kLoadsPerStep, bool kIsGuarded = true>
+// One that `kIsHalved` takes 8-bit rows that are whole and aligned only in halves of a load.
+template <class XElement, int kWeightBits, int kLoadsPerStep, bool kIsGuarded = true,
+          bool kIsHalved = false>
 class RowMajorStrip {
  protected:
   static constexpr int kLoads = kLoadsPerStep;
@@ -100,9 +102,11 @@ class RowMajorStrip {
     for (int i = 0; i < kLoads; ++i) {
       GD_UNROLL
       for (int side = 0; side < 2; ++side) {
+        const Vector* at = w_[side] + start_of(first_k, i, kLaneDepth);
         values.at[i][side] =
-            stream_in(w_[side] + start_of(first_k, i, kLaneDepth),
-                      !kIsGuarded || (exists_[side] && in_k(first_k, i * kLoadDepth)));
+            kIsHalved
+                ? halves(at, exists_[side], first_k, i)
+                : stream_in(at, !kIsGuarded || (exists_[side] && in_k(first_k, i * kLoadDepth)));
       }
     }
     if constexpr (kLoads == 2) prefetch(next_k);  // so short a step keeps too few bytes in flight
@@ -117,8 +121,9 @@ class RowMajorStrip {
       for (int j = 0; j < kXLoads; ++j) {
         const X* at = x_ + start_of(first_k, i, 1) + j * kXDepth;
         const bool is_in_k = in_k(first_k, i * kLoadDepth + j * kXDepth);
-        inputs.at[i][j] =
-            kIsGuarded ? load(at, has_row() && is_in_k) : load_or_garbage(at, has_row());
+        inputs.at[i][j] = kIsHalved    ? halves(at, has_row(), first_k, i)
+                          : kIsGuarded ? load(at, has_row() && is_in_k)
+                                       : load_or_garbage(at, has_row());
       }
     }
     return inputs;
@@ -129,6 +134,12 @@ class RowMajorStrip {
   Sum sum_[4] = {};
 
  private:
+  __device__ __forceinline__ Vector halves(const void* at, bool exists, int first_k,
+                                           int load) const {
+    return load_halves(at, exists && in_k(first_k, load * kLoadDepth),
+                       exists && in_k(first_k, load * kLoadDepth + kLaneDepth / 2));
+  }
+
   // From the lane's first load of all to one of a step's, in units of so many k.
   __device__ __forceinline__ int64_t start_of(unsigned first_k, int load, int unit) const {
     if constexpr (kIsGuarded) return int64_t(first_k / unit) + load * kLoadDepth / unit;

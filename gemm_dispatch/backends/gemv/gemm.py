@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gemm_dispatch.backends.contract import FP8
 from gemm_dispatch.backends.gemv import model
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.backends.native.gemm import NativeGemm
@@ -14,6 +15,7 @@ from gemm_dispatch.backends.native.limits import (
     needs_layout,
     needs_whole_vectors,
 )
+from gemm_dispatch.backends.native.shapes import native_shape
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
 
 _INVARIANT_SPLIT = 4
@@ -23,13 +25,15 @@ class Gemv(NativeGemm[int]):
     formats, names = model.ROW_MAJOR, model.K_SPLITS
 
     def limits(self, problem: Problem) -> list[str]:
+        is_fp8 = (problem.w.format, problem.x.format) in FP8
+        load = VECTOR_BYTES // 2 if is_fp8 else VECTOR_BYTES
         return [
             *([] if problem.x.format else needs_dtype(problem, HALF_DTYPES)),
             *needs_layout("x", problem.x),
             *needs_layout("weights", problem.w, transposable=not problem.w.format),
-            *needs_alignment("x", problem.x),
-            *needs_alignment("weights", problem.w),
-            *_needs_whole_loads(problem),
+            *needs_alignment("x", problem.x, load),
+            *needs_alignment("weights", problem.w, load),
+            *_needs_whole_loads(problem, load),
             *_needs_large_groups(problem),
             *(needs_whole_vectors("N", problem.n) if problem.w.layout == "col" else []),
             *needs_countable_tiles(problem, model.ROWS, model.COLS),
@@ -46,16 +50,18 @@ class Gemv(NativeGemm[int]):
         return model.estimate_us(problem, variant)
 
     def plan(self, problem: Problem, shape: Any, name: str) -> Any:
+        if problem.out.alignment < VECTOR_BYTES:  # only the inputs' is to narrow its loads
+            shape = native_shape(problem.but(out=problem.out._replace(alignment=VECTOR_BYTES)))
         return kernels().plan_gemv(shape, model.K_SPLITS[name])
 
 
-def _needs_whole_loads(problem: Problem) -> list[str]:
+def _needs_whole_loads(problem: Problem, load: int) -> list[str]:
     """Nibbles are padded to whole loads, so x sets the rule."""
     if not problem.x.format:
         return needs_whole_vectors("K", problem.k)
-    if problem.k % VECTOR_BYTES == 0:
+    if problem.k % load == 0:
         return []
-    return [f"K needs to be a multiple of {VECTOR_BYTES} in 8 bits, not {problem.k}"]
+    return [f"K needs to be a multiple of {load} in 8 bits, not {problem.k}"]
 
 
 def _needs_large_groups(problem: Problem) -> list[str]:
