@@ -1,4 +1,4 @@
-"""A script: starts SGLang with the arguments in argv[1]; writes log-probabilities to argv[2]."""
+"""A script: starts SGLang with the arguments in argv[1]; writes its results to argv[2]."""
 
 import json
 import sys
@@ -22,11 +22,18 @@ def log_probabilities(engine, batches, forced, steps):
     return found
 
 
+def next_tokens(engine, prompts):
+    options = {"max_new_tokens": 1, "temperature": 0, "ignore_eos": True}
+    results = (engine.generate(input_ids=prompt, sampling_params=options) for prompt in prompts)
+    return [result["output_ids"][0] for result in results]
+
+
 if __name__ == "__main__":
     arguments = json.loads(sys.argv[1])
     asked, update = arguments.pop("asked"), arguments.pop("update", None)
+    prompts = arguments.pop("prompts", None)
     with sglang.Engine(**arguments) as engine:
-        runs = [log_probabilities(engine, *asked)]
+        runs = [next_tokens(engine, prompts) if prompts else log_probabilities(engine, *asked)]
         if update:
             while not engine.flush_cache().success:  # finished requests linger for one more step
                 pass

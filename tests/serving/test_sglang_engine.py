@@ -1,18 +1,21 @@
 """Small models in the real engine, against the same engine without the plug-in."""
 
+import re
 from pathlib import Path
 
 import pytest
+import torch
 from harness import engine_runs, sglang_engine
 from harness.engine_runs import (
     BATCHES,
     FORCED,
+    PROMPTS,
     STEPS,
     assert_alike,
     assert_like_the_dequantized_model,
 )
 from harness.published import SGLANGS
-from harness.published_models import save_model
+from harness.published_models import dequantized_model, save_model
 from harness.sglang_engine import WITNESS
 
 pytestmark = pytest.mark.gpu
@@ -69,8 +72,15 @@ def test_they_match_the_dequantized_models_before_and_after_a_reload(kind, tmp_p
 
 
 def test_compiled_with_piecewise_graphs(tmp_path):
-    (runs,) = runs_of("bf16", tmp_path, (True, {"cuda_graph_backend_prefill": "tc_piecewise"}))
-    assert_like_the_dequantized_model(runs[0], "bf16", witness=WITNESS)
+    """SGLang replays them only for a request that asks for no log-probabilities."""
+    prompts = [prompt[:length] for prompt in PROMPTS for length in range(40, 101, 10)]
+    arguments = {"cuda_graph_backend_prefill": "tc_piecewise", "prompts": prompts}
+    ((tokens,),) = runs_of("bf16", tmp_path, (True, arguments))
+    assert re.search("Prefill batch.*cuda graph: True", (tmp_path / "log0").read_text())
+    model = dequantized_model("bf16")
+    logits = torch.stack([model(torch.tensor([prompt])).logits[0, -1] for prompt in prompts])
+    shortfalls = logits.amax(1) - logits.gather(1, tokens[:, None])[:, 0]
+    assert shortfalls.mean() < 0.025 * logits.std()
 
 
 def test_a_completion_through_its_server(tmp_path):
