@@ -58,7 +58,7 @@ GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k
                      Triple w, Triple out, std::optional<Triple> bias, int alignment,
                      Grouping grouping, bool counts_are_int64, int64_t counts_stride,
                      Quantization x_quantization, Quantization w_quantization, bool streams_weights,
-                     bool has_settled_counts, bool zeroes_tail) {
+                     bool has_settled_counts, bool zeroes_tail, int spared_percent) {
   return {device,
           dtype,
           groups,
@@ -78,7 +78,8 @@ GemmShape make_shape(int device, DType dtype, int groups, int rows, int n, int k
           w_quantization,
           streams_weights,
           has_settled_counts,
-          zeroes_tail};
+          zeroes_tail,
+          spared_percent};
 }
 
 moe::ChoicesShape make_choices(int tokens, int top_k, int experts, Pair ids, Pair weights,
@@ -100,6 +101,7 @@ size_t offset_of_operand(const std::string& name) {
       {"w_extra", offsetof(GemmOperands, w_extra)},
       {"out_scales", offsetof(GemmOperands, out_scales)},
       {"squares", offsetof(GemmOperands, squares)},
+      {"progress", offsetof(GemmOperands, progress)},
       {"row_tokens", offsetof(GemmOperands, routing.row_tokens)},
       {"row_weights", offsetof(GemmOperands, routing.row_weights)},
       {"topk_ids", offsetof(GemmOperands, routing.ids)},
@@ -343,6 +345,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("plan_hopper_prenorm", on_shape_device(&hopper::plan_prenorm));
   module.def("plan_hopper_pairs", on_shape_device(&hopper::plan_pairs));
   module.def("plan_hopper_weighted_sum", on_shape_device(&hopper::plan_weighted_sum));
+  bind_step(module, "plan_hopper_trailing_combine", &hopper::plan_trailing_combine);
 #endif
 }
 

@@ -87,6 +87,13 @@ def cuda():
 
 
 @pytest.fixture
+def green_context(cuda):
+    module = pytest.importorskip("torch.cuda.green_contexts")
+    torch.zeros(1, device=cuda)
+    return module.GreenContext.create(16, torch.cuda.current_device())
+
+
+@pytest.fixture
 def card_to_itself(request):
     """For a test that fills the card, or measures its memory or its time."""
     if request.node.get_closest_marker("gpu") and os.environ.get("PYTEST_XDIST_WORKER"):

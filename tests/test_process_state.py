@@ -100,13 +100,6 @@ def test_a_backend_is_offered_only_if_its_own_kernels_load(probes):
     assert "--no-cache-dir" in BACKENDS["gemv"].missing(A100)
 
 
-@pytest.fixture
-def green_context(cuda):
-    module = pytest.importorskip("torch.cuda.green_contexts")
-    torch.zeros(1, device=cuda)
-    return module.GreenContext.create(16, torch.cuda.current_device())
-
-
 def grids_of(function, folder):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         function()

@@ -94,6 +94,9 @@ struct GemmShape {
   bool streams_weights = false;     // each is read about once, and L2 is better left to x and out
   bool has_settled_counts = false;  // they were complete before the previous kernel admitted this
   bool zeroes_tail = true;          // the rows of out that no group has
+  int spared_percent = 0;  // of the multiprocessors, for a combine that trails: see hopper/panels.h
+
+  bool is_trailed() const { return spared_percent > 0; }
 
   // How many matrices x and out each are.
   int batches() const { return is_ragged() ? 1 : groups; }
@@ -125,6 +128,7 @@ struct GemmOperands {
   const void* w_extra = nullptr;  // zero points or global scales
   float* out_scales = nullptr;    // of a first GEMM's fp8 activations
   float* squares = nullptr;       // the pre-norm GEMM's
+  unsigned* progress = nullptr;   // of one that is trailed
   RoutingOperands routing = {};
 };
 

@@ -3,11 +3,11 @@
 
 #include <tuple>
 
-#include "common/group_scheduler.h"
 #include "hopper/epilogue.cuh"
 #include "hopper/hopper.h"
 #include "hopper/kernel.cuh"
 #include "hopper/mainloops/halves_mainloop.cuh"
+#include "hopper/panels.h"
 
 namespace gemm_dispatch::hopper {
 
@@ -21,7 +21,8 @@ template <class Stages, template <class...> class LoaderOf, class Columns,
           class Epilogue = StoreEpilogue<typename Stages::Result, typename Stages::Tiling, Columns>>
 class GroupedPlan final : public Plan {
   using Tiling = typename Stages::Tiling;
-  using Scheduler = GroupScheduler<Tiling>;
+  using Scheduler =
+      std::conditional_t<Columns::kActivates, GroupScheduler<Tiling>, PanelScheduler<Tiling>>;
   using Loader = LoaderOf<Stages, Columns>;
   using Gemm = Kernel<Stages, Scheduler, Loader, Mainloop, Epilogue>;
 
@@ -31,22 +32,31 @@ class GroupedPlan final : public Plan {
         variant_(variant),
         columns_(columns),
         launch_(launch_of<Gemm>(variant.cluster), shape.device),
-        tiles_(Scheduler(shape, {}, variant.cluster, 1).max_size()) {}
+        tiles_(Scheduler(shape, {}, variant.cluster, 1).max_size()) {
+    const bool can_be_trailed = Epilogue::kHasStorer && !Columns::kActivates &&
+                                kPanelCols % (Tiling::kCols * variant.cluster.multicast) == 0;
+    if (shape.is_trailed() && !can_be_trailed)
+      throw std::invalid_argument("this kernel cannot go by panels");
+  }
 
   size_t scratch_bytes() const override { return variant_.on_demand ? sizeof(TileCounter) : 0; }
 
   void launch(const GemmOperands& operands, cudaStream_t stream) const override {
-    const int clusters = launch_.clusters(stream, tiles_);
+    const int fitting = launch_.clusters(stream, tiles_);
+    const int clusters = fitting - fitting * shape_.spared_percent / 100;
     const Scheduler scheduler(shape_, operands, variant_.cluster, clusters);
     const Epilogue epilogue(shape_, operands, columns_);
-    auto* counter = static_cast<TileCounter*>(variant_.on_demand ? operands.scratch : nullptr);
+    // A block must meet the panels in order, so their counter cannot start out as garbage.
+    TileCounter* counter = shape_.is_trailed() ? operands.progress + ceil_div(shape_.n, kPanelCols)
+                                               : static_cast<TileCounter*>(operands.scratch);
     launch_(clusters, stream,
             Gemm{loader(operands, scheduler),
                  {shape_, operands, columns_},
                  epilogue,
                  scheduler,
                  variant_.cluster,
-                 counter});
+                 variant_.on_demand ? counter : nullptr,
+                 operands.progress});
   }
 
  private:

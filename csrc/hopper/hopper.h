@@ -1,7 +1,7 @@
 // The persistent TMA + wgmma kernel. kernel.cuh is the place to start reading.
 #pragma once
 
-#include "common/plan.h"
+#include "common/step.h"
 #include "common/tile.h"
 #include "hopper/tilings.h"
 #include "moe/activation.h"
@@ -38,5 +38,12 @@ std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShap
 // As prenorm::plan, for aligned operands that are not empty.
 std::unique_ptr<Plan> plan_prenorm(const GemmShape& shape, int64_t squares_part,
                                    int64_t squares_row, int tile_rows, int ways);
+
+// A moe::Combine for a GEMM that `is_trailed`: see panels.h. It destroys the rows, which lie in
+// whole lines of 128 bytes. Those of `out` are aligned to 16.
+using TrailingCombine = Step<void* /*rows*/, const void* /*weights*/, const int* /*pair_rows*/,
+                             const unsigned* /*progress*/, void* /*out*/>;
+TrailingCombine plan_trailing_combine(DType dtype, moe::ChoicesShape shape, int cols,
+                                      int64_t out_stride);
 
 }  // namespace gemm_dispatch::hopper

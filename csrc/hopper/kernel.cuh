@@ -20,6 +20,7 @@
 #include "hopper/dealer.cuh"
 #include "hopper/k_split.cuh"
 #include "hopper/mainloops/stage_reader.cuh"
+#include "hopper/progress.cuh"
 
 // For lambdas: a real call would make ptxas serialise the wgmmas inside it.
 #define GD_INLINE __attribute__((always_inline))
@@ -63,7 +64,8 @@ struct Kernel {
   Epilogue epilogue;
   Scheduler scheduler;
   Cluster cluster;
-  TileCounter* counter;  // null to deal tiles in turn
+  TileCounter* counter;          // null to deal tiles in turn
+  unsigned* progress = nullptr;  // with this, the counter is zero already
 
   static constexpr int kQueuedTiles = 8, kConsumerWarps = 4 * Tiling::kConsumers;
 
@@ -107,7 +109,7 @@ struct Kernel {
     };
     const auto await_operands = [&] {
       await_previous_kernel();
-      if (warp == kConsumerWarps) Dealer::open(counter, lane);
+      if (warp == kConsumerWarps && !progress) Dealer::open(counter, lane);
     };
     // A layer's second GEMM finds its tiles, and has L2 start on them, while the first drains.
     if (!scheduler.is_settled()) await_operands();
@@ -232,7 +234,9 @@ struct Kernel {
     if constexpr (kStorers > 0) {
       // With four consumers it has two. They fill the same number of buffers for each tile.
       RingCursor buffer(shared.store_rings[storer]);
+      Progress<Scheduler> own(scheduler, progress, storer, kStorers);
       for_each_tile(shared, [&](const Tile tile, auto& queue) {
+        own.reach(tile);
         if (cluster.k_split == 1 || rank == 0) {
           if constexpr (Tiling::kConsumers > kStorers) {
             auto other = buffer.in(shared.store_rings[storer + kStorers]);
@@ -242,6 +246,7 @@ struct Kernel {
         }
         queue.emptied().arrive();
       });
+      own.reach({});
     }
   }
 

@@ -34,7 +34,8 @@ class Weights {
       : map_(describe(shape, array, columns)),
         array_(static_cast<const T*>(array)),
         group_stride_(shape.w.group),
-        policy_(shape.streams_weights ? kEvictFirst : kEvictNormal),
+        policy_(shape.is_trailed() || (kIsShort && shape.streams_weights) ? kEvictFirst
+                                                                          : kEvictNormal),
         n_(shape.n),
         packed_depth_((kStoredNK ? shape.w.row == depth_of(shape) : shape.w.col == shape.n)
                           ? depth_of(shape)
@@ -56,7 +57,6 @@ class Weights {
 
   __device__ __forceinline__ void load(const Tile& tile, int step, typename Stages::Stage& stage,
                                        uint64_t* filled) const {
-    const uint64_t policy = kIsShort ? policy_ : kEvictNormal;
     constexpr int kSlices = Stages::kWeightDepth / kBoxDepth;
     GD_UNROLL
     for (int box = 0; box < Tiling::kCols / kBoxCols * kSlices; ++box) {
@@ -66,9 +66,9 @@ class Weights {
       const int k = step * Stages::kWeightDepth + slice * kBoxDepth;
       T* to = stage.w[0][0] + box * kBoxCols * kBoxDepth;
       if constexpr (Columns::kRegrouped && kStoredNK) {
-        cute::SM90_TMA_LOAD_5D::copy(&map_, filled, policy, to, k, 0, 0, n / 16, tile.group);
+        cute::SM90_TMA_LOAD_5D::copy(&map_, filled, policy_, to, k, 0, 0, n / 16, tile.group);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(&map_, filled, policy, to, kStoredNK ? k : n,
+        cute::SM90_TMA_LOAD_3D::copy(&map_, filled, policy_, to, kStoredNK ? k : n,
                                      kStoredNK ? n : k, tile.group);
       }
     }
@@ -79,7 +79,8 @@ class Weights {
   static constexpr int kPrefetchLines = 39'000, kFewestSharers = 64;
 
   // A tall tile's stage has one line of each row, and memory does better if the next comes with it.
-  // That line must then outlast a step, so only short tiles have their weights evicted first.
+  // That line must then outlast a step, so a tall tile's weights are evicted first only where
+  // the combine trails, and keeps freeing lines.
   static constexpr bool kIsShort = Tiling::kRows <= 64;
   static constexpr Fetch kFetch = kIsShort ? Fetch::kLine : Fetch::kTwoLines;
 

@@ -5,6 +5,7 @@
 #include "common/pack.cuh"
 #include "moe/gate.h"
 #include "moe/steps.h"
+#include "moe/terms.cuh"
 
 namespace gemm_dispatch::moe {
 namespace {
@@ -112,35 +113,18 @@ struct CombineParams {
 // kBatch of a token's rows are in flight at once. The launch bounds grant the registers for that.
 template <class P, int kBatch>
 __global__ void __launch_bounds__(kThreads, kBatch > 4 ? 5 : 8) combine_kernel(CombineParams p) {
-  __shared__ int rows[kBatch];
-  __shared__ float weights[kBatch];
-  const int token = p.grid.row(), col = p.grid.col(), top_k = p.choices.shape.top_k;
+  __shared__ Terms<kBatch> terms;
+  const int token = p.grid.row(), col = p.grid.col();
 
   float sums[P::kSize] = {};
   GD_KEEP_LOOP
-  for (int first = 0; first < greater(top_k, 1); first += kBatch) {
+  for (int first = 0; first < greater(p.choices.shape.top_k, 1); first += kBatch) {
     if (first > 0) __syncthreads();
-    if (const int slot = first + threadIdx.x; threadIdx.x < kBatch) {
-      const int row = slot < top_k ? p.pair_rows[token * top_k + slot] : -1;
-      const float weight = slot < top_k ? p.choices.weight(token, slot) : 1;
-      rows[threadIdx.x] = row;
-      weights[threadIdx.x] = row < 0 ? 0 : weight;  // an invalid pair's may be NaN
-    }
+    if (threadIdx.x < kBatch)
+      terms.set(threadIdx.x, p.choices, p.pair_rows, token, first + threadIdx.x);
     __syncthreads();
     if (first == 0) await_previous_kernel();  // a GEMM, which writes only the rows
-
-    P loaded[kBatch] = {};
-    GD_UNROLL
-    for (int j = 0; j < kBatch; ++j) {
-      if (rows[j] >= 0 && col < p.grid.cols) {
-        loaded[j] = P::load(p.rows, int64_t(rows[j]) * p.grid.cols + col);
-      }
-    }
-    GD_UNROLL
-    for (int j = 0; j < kBatch; ++j) {
-      GD_UNROLL
-      for (int i = 0; i < P::kSize; ++i) sums[i] += weights[j] * loaded[j][i];
-    }
+    terms.template add_to<P>(sums, p.rows, col, p.grid.cols);
   }
 
   const P result = P::of([&](int i) { return sums[i]; });

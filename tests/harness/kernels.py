@@ -51,6 +51,8 @@ def candidates_to_try(backend, problem):
         first, second = candidate.family.pairs[candidate.name]
         # The second GEMM of a sorted layer is a plain one, which the GEMM tests cover.
         halves = {(kind, 1, first), (kind, 2, second if kind == "direct" else None)}
+        if kind == "trailed":  # its first is a sorted layer's
+            halves = {(kind, 2, second)}
         if not halves <= seen:
             tried.append(candidate)
             seen |= halves
@@ -63,7 +65,7 @@ def preferring(candidate):
     served = []
 
     def resolve_to_candidate(problem, forced):
-        for offered in candidates_to_try(candidate.backend, problem):
+        for offered in every_candidate(candidate.backend, problem):
             if offered.name == candidate.name:
                 served.append(problem)
                 return Choice(offered, None)

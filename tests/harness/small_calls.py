@@ -16,6 +16,7 @@ CASES = {
     "n100": lambda: make_case("batched_gemm", CPU, [131, 131], 100, 72, FP16, w="col", bias="row"),
     "n134": lambda: make_case("group_gemm", CPU, [5, 0, 33], 134, 72, BF16, w="col", tail=1),
     "n101": lambda: make_case("group_gemm", CPU, [5, 0, 33], 101, 72, BF16, tail=1),
+    "half-loads": lambda: quantized(make_case("group_gemm", CPU, [3, 0, 9], 72, 360), "fp8_block"),
     "lying": lambda: make_case("group_gemm", CPU, [0, 4, 12], 64, 64, BF16).but(
         routing={"expert_counts": torch.tensor([-5, 4, 2**31 - 1])}
     ),
@@ -38,6 +39,11 @@ LAYERS = {
     "ungated": lambda: quantized_layer(
         make_layer(CPU, choose(9, 2, 3), 3, 160, 96, activation="relu2"), ("fp8", "nvfp4")
     ),
+    "panels": lambda: make_layer(CPU, choose(40, 9, 11) - 1, 10, 576, 32, bias="row"),
+    "fp8-panels": lambda: quantized_layer(
+        make_layer(CPU, choose(70, 2, 4) - 1, 3, 576, 128, FP16), "fp8_block"
+    ),
+    "half-loads": lambda: quantized_layer(make_layer(CPU, choose(3, 2, 4) - 1, 3, 136, 72), "fp8"),
     "odd": lambda: make_layer(CPU, choose(9, 9, 9), 9, 63, 37, FP16, activation="relu2"),
 }
 

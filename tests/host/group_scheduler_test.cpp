@@ -2,7 +2,7 @@
 #include <map>
 #include <set>
 
-#include "common/group_scheduler.h"
+#include "hopper/panels.h"
 #include "hopper/tilings.h"
 #include "mma/tilings.h"
 #include "routings.h"
@@ -12,13 +12,18 @@ namespace {
 
 constexpr int kClusters = 33;
 
+GemmShape sparing(int percent, GemmShape shape) {
+  shape.spared_percent = percent;
+  return shape;
+}
+
 template <class Tiling>
 class Schedule {
  public:
-  Schedule(const Routing& routing, int n, int k, Cluster cluster)
+  Schedule(const Routing& routing, int n, int k, Cluster cluster, int spared_percent = 0)
       : memory_(routing.memory()),
-        scheduler_(routing.shape(n, k), {nullptr, nullptr, nullptr, memory_.data()}, cluster,
-                   kClusters) {
+        scheduler_(sparing(spared_percent, routing.shape(n, k)),
+                   {nullptr, nullptr, nullptr, memory_.data()}, cluster, kClusters) {
     std::memset(&table_, 0x7f, sizeof table_);  // shared memory starts out as garbage
     scheduler_.prepare(table_, HostScan{}, 0, 0, [](int, int) {});
   }
@@ -34,20 +39,27 @@ class Schedule {
 
  private:
   std::vector<int32_t> memory_;
-  GroupScheduler<Tiling> scheduler_;
+  hopper::PanelScheduler<Tiling> scheduler_;
   typename GroupScheduler<Tiling>::Storage table_;
 };
 
 template <class Tiling>
-void check_every_tile(const Routing& routing, int n, int k, Cluster cluster) {
-  const Schedule<Tiling> schedule(routing, n, k, cluster);
+void check_every_tile(const Routing& routing, int n, int k, Cluster cluster,
+                      int spared_percent = 0) {
+  const Schedule<Tiling> schedule(routing, n, k, cluster, spared_percent);
   const std::vector<Span> spans = routing.spans();
   EXPECT(routing, schedule.size() <= schedule.max_size());
 
   std::map<std::pair<int, int>, std::vector<Span>> rows_by_group_and_col;
   for (int index = 0; index < schedule.size(); ++index) {
     const Tile first = schedule.tile(index, 0);
-    EXPECT(routing, 0 < first.rows && first.rows <= Tiling::kRows && first.first_col < n);
+    EXPECT(routing, 0 < first.rows && first.rows <= Tiling::kRows);
+    if (spared_percent > 0) {  // the panels come in order, and the last is a whole one too
+      const int panel = index / (schedule.size() / ceil_div(n, hopper::kPanelCols));
+      EXPECT(routing, first.first_col / hopper::kPanelCols == panel);
+    } else {
+      EXPECT(routing, first.first_col < n);
+    }
     EXPECT(routing, first.is_tail == (first.group == routing.groups()));
     EXPECT(routing, first.batch == (routing.shape().is_ragged() ? 0 : first.group));
 
@@ -117,6 +129,8 @@ void check_all(Tiling) {
     check_every_tile<Tiling>(routing, 8, 0, {1, 1});
     check_every_tile<Tiling>(routing, 2 * kCols + 8, 3 * kDepth + 8, {2, 1});
     check_every_tile<Tiling>(routing, 2 * kCols, 2 * kDepth + 8, {1, 4});
+    if (kCols >= 128)
+      check_every_tile<Tiling>(routing, hopper::kPanelCols + 64, 8, {256 / kCols, 1}, 10);
     guesses<Tiling>(routing, 3 * kCols);
   }
   for (const Routing& routing : huge_routings()) check_samples<Tiling>(routing);

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gemm_dispatch.backends.contract import Backend
 from gemm_dispatch.backends.hopper.gemm import HopperGemm
 from gemm_dispatch.backends.hopper.layer import Direct, Sorted
+from gemm_dispatch.backends.hopper.trailed import Trailed
 from gemm_dispatch.backends.layer.composed import Composed
 from gemm_dispatch.backends.native.extension import needs_capability, wrong_capability
 from gemm_dispatch.backends.native.limits import needs_alignment, needs_layout
@@ -34,5 +35,7 @@ def _prenorm_limits(problem: PrenormProblem) -> list[str]:
 _GEMM = HopperGemm()
 _PRENORM = Prenorm("plan_hopper_prenorm", slowdown=1.03, tall_from=12 << 20, limits=_prenorm_limits)
 BACKEND = Backend(
-    "hopper", _missing, (_GEMM, Sorted(_GEMM), Direct(_GEMM), Composed(_GEMM), _PRENORM)
+    "hopper",
+    _missing,
+    (_GEMM, Sorted(_GEMM), Trailed(_GEMM), Direct(_GEMM), Composed(_GEMM), _PRENORM),
 )

@@ -57,7 +57,10 @@ _STREAMING = {
 """By a tile's rows and columns, how long it takes to stream its weights against the roofline."""
 
 
-def estimate_us(problem: Problem, variant: Variant, *, gathers: bool = False) -> float:
+def estimate_us(
+    problem: Problem, variant: Variant, *, gathers: bool = False, is_fed: bool = False
+) -> float:
+    """With `is_fed`, memory is taken to keep up."""
     mix = cost.tile_mix(problem, variant.rows)
     row_tiles = sum(tiles for tiles, _ in mix)
     tile_us = sum(tiles * _tile_us(problem, variant, rows) for tiles, rows in mix) / row_tiles
@@ -86,7 +89,7 @@ def estimate_us(problem: Problem, variant: Variant, *, gathers: bool = False) ->
         slowdown += 0.2
     if variant.on_demand and waves > 2:
         tile_us = max(tile_us, _DRAW_US)
-    busy_us = cost.waves_us(problem, waves, tile_us, slowdown * memory_us)
+    busy_us = cost.waves_us(problem, waves, tile_us, 0 if is_fed else slowdown * memory_us)
     if not variant.on_demand:  # blocks drift apart
         busy_us *= 1 + _DRIFT * min(max(waves - 2, 0) / 10, 1)
     busy_us += narrowing_us(problem)

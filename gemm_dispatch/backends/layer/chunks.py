@@ -84,8 +84,12 @@ def gathering_us(problem: LayerProblem) -> float:
     return quantizing_us(problem, layer_gemms(problem)[0]) or copying_us
 
 
-def sort_and_combine_us(problem: LayerProblem) -> float:
+def combine_us(problem: LayerProblem) -> float:
     """For all the chunks."""
-    launches = 2 if problem.rows <= ONE_LAUNCH_PAIRS else 3
     rows = problem.own_share * problem.rows + problem.tokens
-    return streaming_us(problem, launches, rows * problem.hidden)
+    return streaming_us(problem, 1, rows * problem.hidden)
+
+
+def sort_and_combine_us(problem: LayerProblem) -> float:
+    launches = 1 if problem.rows <= ONE_LAUNCH_PAIRS else 2
+    return streaming_us(problem, launches, 0) + combine_us(problem)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gemm_dispatch.backends.contract import Kernel
@@ -15,6 +17,14 @@ from gemm_dispatch.problem import Array, Problem, Scaled
 
 FirstHalf = Callable[[LayerTensors, Order], Array]
 """Returns a chunk's `[rows, I]` activations, as the second GEMM takes them."""
+
+
+class SecondHalf(NamedTuple):
+    """From those to the chunk's `out`."""
+
+    run: Callable[[LayerTensors, Order, Array, Tensor | None], None]
+    zeros: int = 0
+    """How many int32 it is given last. Filled after the sort, they would part the GEMMs."""
 
 
 def rows_in_order(
@@ -41,19 +51,29 @@ class SortingFamily(PairedFamily):
         chunks = chunk_count(problem)
         return {name: chunks * us for name, us in self.gemm.estimates(gemm).items()}
 
-    def around(self, problem: LayerProblem, steps: Steps, first: FirstHalf, second: str) -> Kernel:
-        """Sorts, runs `first` and `second`, and combines, a chunk at a time."""
-        chunk, multiply = chunk_of(problem), self.gemm.prepare(layer_gemms(problem)[1], second)
-        sort, combine, products_size = steps.sort, steps.combine, (chunk.rows, chunk.hidden)
-        weighs_products = problem.weighs_products
+    def second_half(self, problem: LayerProblem, steps: Steps, name: str) -> SecondHalf:
+        gemm = layer_gemms(problem)[1]
+        multiply, combine = self.gemm.prepare(gemm, name), steps.combine
+        products_size, weighs_products = (gemm.rows, gemm.n), problem.weighs_products
 
-        def run_chunk(call: LayerTensors) -> None:
-            order = sort(call.topk_ids, call.topk_weights, call.expert_map)
-            activated, products = first(call, order), call.out.new_empty(size=products_size)
+        def run(call: LayerTensors, order: Order, activated: Array, _: Tensor | None) -> None:
+            products = call.out.new_empty(size=products_size)
             row_weights = order.row_weights if weighs_products else None
             multiply(activated, call.w2, call.w2_bias, order.counts, products, row_weights)
             weights = call.topk_weights if order.row_weights is None else None
             combine(products, weights, order.pair_rows, call.out)
+
+        return SecondHalf(run)
+
+    def around(self, problem: LayerProblem, steps: Steps, first: FirstHalf, second: str) -> Kernel:
+        """Sorts, and runs both halves, a chunk at a time."""
+        chunk, sort = chunk_of(problem), steps.sort
+        finish, words = self.second_half(problem, steps, second)
+
+        def run_chunk(call: LayerTensors) -> None:
+            zeros = call.out.new_zeros(words, dtype=torch.int32) if words else None
+            order = sort(call.topk_ids, call.topk_weights, call.expert_map)
+            finish(call, order, first(call, order), zeros)
 
         def run_chunks(call: LayerTensors) -> None:
             last = problem.tokens - chunk.tokens

@@ -22,7 +22,9 @@ def native_dtype(dtype: torch.dtype) -> Any:
     return getattr(kernels().DType, dtype_name(dtype))
 
 
-def native_shape(problem: Problem, *, streams_weights: bool | None = None) -> Any:
+def native_shape(
+    problem: Problem, *, streams_weights: bool | None = None, spared_percent: int = 0
+) -> Any:
     counts = problem.counts or _NO_COUNTS
     return kernels().GemmShape(
         problem.device.handle.index,
@@ -44,6 +46,7 @@ def native_shape(problem: Problem, *, streams_weights: bool | None = None) -> An
         cost.streams_weights(problem) if streams_weights is None else streams_weights,
         counts.are_settled,
         counts.zeroes_tail,
+        spared_percent,
     )
 
 

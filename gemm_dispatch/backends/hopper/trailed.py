@@ -1,0 +1,132 @@
+"""The sorted layer whose combine trails its second GEMM, as `csrc/hopper/panels.h` explains."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.hopper.layer import Sorted
+from gemm_dispatch.backends.hopper.model import estimate_us
+from gemm_dispatch.backends.hopper.tiles import MAINLOOPS, Variant, native_variant
+from gemm_dispatch.backends.layer import chunks
+from gemm_dispatch.backends.layer.paired import Estimates
+from gemm_dispatch.backends.layer.sorting import SecondHalf
+from gemm_dispatch.backends.native.extension import kernels
+from gemm_dispatch.backends.native.group_scales import has_fp32_scales, narrowed, with_narrow_scales
+from gemm_dispatch.backends.native.launch import address, addresses, launcher, weights_addresses
+from gemm_dispatch.backends.native.limits import needs_alignment, needs_layout
+from gemm_dispatch.backends.native.shapes import native_choices, native_dtype, native_shape
+from gemm_dispatch.backends.steps.protocol import Order, Steps
+from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
+from gemm_dispatch.problem import Array, Problem
+
+_PANEL_COLS, _LINE_COLS, _MOST_CHOICES, _FEWEST_ROWS = 256, 64, 16, 64
+_OPERANDS = "x x_scales w w_scales w_extra row_weights bias counts out progress"
+
+# Fitted to an H200. A pair is for a mainloop that widens no weights, and for one that does.
+_COMBINED_BYTES_PER_US = 45e3
+"""On one multiprocessor."""
+_SLOWDOWNS = 1.3, 1.1
+"""Of a GEMM that goes by panels."""
+_MARGINS, _MOST_PERCENT = (1.65, 0.9), 40
+"""Of the combine's share. One that falls behind loses its rows to memory, and never catches up."""
+_TAIL_US, _DOUBT = 8.0, 1.02
+"""The second leaves a tie to the sorted layer."""
+_ALL_CACHED, _NONE_CACHED = 8 << 20, 48 << 20
+
+
+class Trailed(Sorted):
+    kind = "trailed"
+
+    def limits(self, problem: LayerProblem) -> list[str]:
+        is_whole = problem.hidden % _LINE_COLS == 0 and problem.top_k <= _MOST_CHOICES
+        return [
+            *super().limits(problem),
+            *needs_layout("w2", problem.w2, transposable=not problem.w2.format),
+            *needs_layout("out", problem.out),
+            *needs_alignment("out", problem.out),
+            *([] if is_whole else ["cannot combine by panels at these sizes"]),
+        ]
+
+    def halves(self, problem: LayerProblem) -> tuple[Collection[str], Collection[str]]:
+        return self.first_variants(problem), self._seconds(chunks.layer_gemms(problem)[1])
+
+    def gemm_us(self, problem: LayerProblem, gemm: Problem) -> Estimates:
+        """Less the time of the combine that it replaces."""
+        count, combine_us = chunks.chunk_count(problem), chunks.combine_us(problem)
+        return {
+            name: count * _both_us(problem, gemm, variant) - combine_us
+            for name, variant in self._seconds(gemm).items()
+        }
+
+    def second_half(self, problem: LayerProblem, steps: Steps, name: str) -> SecondHalf:
+        chunk, gemm = chunks.chunk_of(problem), chunks.layer_gemms(problem)[1]
+        card, variant = problem.device.handle.index, self._seconds(gemm)[name]
+        shape = native_shape(
+            with_narrow_scales(gemm), spared_percent=_spared_percent(gemm, variant)
+        )
+        plan = kernels().plan_hopper(shape, native_variant(variant))
+        multiply, narrows = launcher(plan, problem.device, _OPERANDS), has_fp32_scales(gemm)
+        combine = kernels().plan_hopper_trailing_combine(
+            card, native_dtype(problem.dtype), native_choices(chunk), chunk.hidden, chunk.out.row
+        )
+
+        def run(call: LayerTensors, order: Order, x: Array, progress: Tensor | None) -> None:
+            products = call.out.new_empty(size=(chunk.rows, chunk.hidden))
+            w2 = narrowed(gemm, call.w2) if narrows else call.w2
+            row_weights = order.row_weights if problem.weighs_products else None
+            weights = call.topk_weights if order.row_weights is None else None
+            rest = row_weights, call.w2_bias, order.counts, products, progress
+            multiply(*addresses(x), *weights_addresses(w2), *map(address, rest))
+            combined = products, weights, order.pair_rows, progress, call.out
+            combine(torch._C._cuda_getCurrentRawStream(card), *map(address, combined))
+
+        return SecondHalf(run, zeros=math.ceil(problem.hidden / _PANEL_COLS) + 1)
+
+    def _seconds(self, gemm: Problem) -> dict[str, Variant]:
+        """Dealt in turn, blocks would drift panels apart."""
+        return {
+            name: variant
+            for name, variant in self.gemm.variants(gemm).items()
+            if variant.on_demand and variant.rows >= _FEWEST_ROWS
+            if variant.cols * variant.multicast <= _PANEL_COLS
+        }
+
+
+def _combining_us(gemm: Problem) -> float:
+    """If it had the whole card."""
+    products = cost.grouped_rows(gemm) * gemm.n * gemm.dtype.itemsize
+    return products / (_COMBINED_BYTES_PER_US * gemm.device.multiprocessors)
+
+
+def _widens(variant: Variant) -> bool:
+    return MAINLOOPS[variant.mainloop].widening_cost > 0
+
+
+def _busy_us(gemm: Problem, variant: Variant) -> float:
+    """Of both kernels, if memory kept up."""
+    multiplying_us = _SLOWDOWNS[_widens(variant)] * estimate_us(gemm, variant, is_fed=True)
+    return multiplying_us + _combining_us(gemm)
+
+
+def _memory_us(problem: LayerProblem, gemm: Problem) -> float:
+    """What L2 has no room for goes to memory, and `x` then comes back for every panel."""
+    rows, itemsize = cost.grouped_rows(gemm), gemm.dtype.itemsize
+    x = rows * gemm.k * cost.bytes_per_value(gemm, gemm.x)
+    panel, out = rows * _PANEL_COLS * itemsize, chunks.chunk_of(problem).tokens * gemm.n * itemsize
+    missed = min(max((x + panel - _ALL_CACHED) / (_NONE_CACHED - _ALL_CACHED), 0), 1)
+    moved = x + out + missed * (x + 2 * panel) * gemm.n / _PANEL_COLS
+    return cost.weights_us(gemm) + moved / cost.dram_bytes_per_us(gemm.device)
+
+
+def _both_us(problem: LayerProblem, gemm: Problem, variant: Variant) -> float:
+    return _DOUBT * cost.overlapped(_busy_us(gemm, variant), _memory_us(problem, gemm)) + _TAIL_US
+
+
+def _spared_percent(gemm: Problem, variant: Variant) -> int:
+    share = _MARGINS[_widens(variant)] * _combining_us(gemm) / _busy_us(gemm, variant)
+    return min(1 + int(100 * share), _MOST_PERCENT)
