@@ -108,16 +108,23 @@ def test_it_refuses_too_many_choices_and_rows_of_half_a_line(key):
     assert TRAILED.refusals(problem) and not SORTED.refusals(problem)
 
 
+FP8, INT4 = "w13:fp8_block w2:fp8_block", "w13:int4 w2:int4"
+
+
 @pytest.mark.parametrize("card", [H100, H200], ids=lambda card: card.name)
 @pytest.mark.parametrize(
-    ("key", "rows"),
+    ("key", "rows", "wins"),
     [
-        ("E=256 top=8 H=7168 I=256", 64),
-        ("E=256 top=8 H=7168 I=256", 65536),
-        ("E=8 top=2 H=4096 I=14336", 128),
-        ("E=8 top=2 H=4096 I=14336", 4096),
+        (f"E=128 top=8 H=4096 I=192 {INT4}", 16384, True),
+        (f"E=160 top=8 H=5120 I=384 {FP8}", 24576, False),
+        ("E=128 top=8 H=4096 I=192", 32768, False),
+        ("E=128 top=8 H=2048 I=768", 16384, False),
+        ("E=256 top=8 H=7168 I=256", 64, False),
+        ("E=256 top=8 H=7168 I=256", 65536, False),
+        ("E=8 top=2 H=4096 I=14336", 128, False),
     ],
 )
-def test_it_is_not_expected_to_win_with_few_rows_or_more_than_l2_holds(card, key, rows):
+def test_it_is_expected_to_win_only_while_l2_holds_a_panel_worth_keeping(card, key, rows, wins):
     problem = problem_for(f"fused_moe bfloat16 {key}", rows, card)
-    assert min(SORTED.estimates(problem).values()) < min(TRAILED.estimates(problem).values())
+    trailed_us, sorted_us = (min(each.estimates(problem).values()) for each in (TRAILED, SORTED))
+    assert (trailed_us < sorted_us) == wins

@@ -27,16 +27,16 @@ from gemm_dispatch.problem import Array, Problem
 _PANEL_COLS, _LINE_COLS, _MOST_CHOICES, _FEWEST_ROWS = 256, 64, 16, 64
 _OPERANDS = "x x_scales w w_scales w_extra row_weights bias counts out progress"
 
-# Fitted to an H200. A pair is for a mainloop that widens no weights, and for one that does.
+# Fitted to an H100 and an H200.
 _COMBINED_BYTES_PER_US = 45e3
 """On one multiprocessor."""
-_SLOWDOWNS = 1.3, 1.1
-"""Of a GEMM that goes by panels."""
-_MARGINS, _MOST_PERCENT = (1.65, 0.9), 40
+_NARROW_SLOWDOWN, _WIDE_SLOWDOWN, _WIDENING_SLOWDOWN = 1.3, 1.56, 1.05
+"""Of a GEMM that goes by panels, by its tile."""
+_MARGIN, _WIDENING_MARGIN, _MOST_PERCENT = 1.8, 0.95, 40
 """Of the combine's share. One that falls behind loses its rows to memory, and never catches up."""
-_TAIL_US, _DOUBT = 8.0, 1.02
+_TAIL_US, _DOUBT = 6.0, 1.04
 """The second leaves a tie to the sorted layer."""
-_ALL_CACHED, _NONE_CACHED = 8 << 20, 48 << 20
+_ALL_CACHED, _NONE_CACHED = 16 << 20, 32 << 20
 
 
 class Trailed(Sorted):
@@ -109,8 +109,10 @@ def _widens(variant: Variant) -> bool:
 
 def _busy_us(gemm: Problem, variant: Variant) -> float:
     """Of both kernels, if memory kept up."""
-    multiplying_us = _SLOWDOWNS[_widens(variant)] * estimate_us(gemm, variant, is_fed=True)
-    return multiplying_us + _combining_us(gemm)
+    slowdown = _WIDE_SLOWDOWN if variant.cols == _PANEL_COLS else _NARROW_SLOWDOWN
+    if _widens(variant):
+        slowdown = _WIDENING_SLOWDOWN
+    return slowdown * estimate_us(gemm, variant, is_fed=True) + _combining_us(gemm)
 
 
 def _memory_us(problem: LayerProblem, gemm: Problem) -> float:
@@ -128,5 +130,6 @@ def _both_us(problem: LayerProblem, gemm: Problem, variant: Variant) -> float:
 
 
 def _spared_percent(gemm: Problem, variant: Variant) -> int:
-    share = _MARGINS[_widens(variant)] * _combining_us(gemm) / _busy_us(gemm, variant)
+    margin = _WIDENING_MARGIN if _widens(variant) else _MARGIN
+    share = margin * _combining_us(gemm) / _busy_us(gemm, variant)
     return min(1 + int(100 * share), _MOST_PERCENT)
