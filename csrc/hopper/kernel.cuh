@@ -94,7 +94,8 @@ struct Kernel {
       for (auto& ring : shared.store_rings) ring.init(4, 1);
       shared.loader_nearly_done.init(1);
       shared.dealer.ring.init(1, greater(cluster.size() - 1, 1));
-      shared.stage_ring.init(1 + kGatherers + Scales::kLanes, kConsumerWarps * cluster.multicast);
+      shared.stage_ring.init(1 + kGatherers + Scales::kLanes,
+                             kConsumerWarps * kFreeingLanes * cluster.multicast);
       for (auto& ring : shared.split_rings) KSplit<Tiling>::init(ring, cluster.k_split);
       cutlass::arch::fence_barrier_init();
     } else if (threadIdx.x == 32) {

@@ -18,6 +18,14 @@ struct RingBarriers {
   }
 };
 
+// racecheck does not see that __syncwarp puts a warp's reads before one lane's arrival, and would
+// report every stage of scales that is filled again. So in a build for it, all lanes free a stage.
+#ifdef GEMM_DISPATCH_RACECHECK
+constexpr int kFreeingLanes = 32;
+#else
+constexpr int kFreeingLanes = 1;
+#endif
+
 // One arrival for all of a warp's lanes.
 __device__ __forceinline__ void arrive_as_warp(const cutlass::arch::ClusterBarrier& barrier,
                                                int lane) {

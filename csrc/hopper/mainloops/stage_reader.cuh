@@ -54,15 +54,13 @@ class StageReader {
   }
 
   __device__ __forceinline__ void release() {
-    cursor_.emptied().arrive(listener_, tells_);
+    tell(cursor_.emptied());
     cursor_.advance();
   }
 
   // For a mainloop whose wgmmas still read one stage while it begins the next.
   __device__ __forceinline__ void advance() { cursor_.advance(); }
-  __device__ __forceinline__ void release_previous() const {
-    cursor_.previous_emptied().arrive(listener_, tells_);
-  }
+  __device__ __forceinline__ void release_previous() const { tell(cursor_.previous_emptied()); }
 
   // For a tile's last stage, once its scales have been applied.
   template <class Sums>
@@ -104,6 +102,15 @@ class StageReader {
   using WeightLayout = typename Stages::WeightLayout;
   static constexpr int kLine = Stages::kLine;
   static constexpr bool kIsWide = Tiling::kIsWide;
+
+  __device__ __forceinline__ void tell(const cutlass::arch::ClusterBarrier& emptied) const {
+    if constexpr (kFreeingLanes == 1) {
+      emptied.arrive(listener_, tells_);
+    } else {
+      for (int lane = 0; lane < 2; ++lane)
+        emptied.arrive(__shfl_sync(~0u, listener_, lane), __shfl_sync(~0u, tells_, lane));
+    }
+  }
 
   template <int kSums>
   using MmaOf = Wgmma<X, kSums / kSumsPerUnit * kRowUnit, Stages::kMmaMajor>;
