@@ -20,7 +20,7 @@ def test_every_card_has_the_shared_memory_that_the_host_launches(tmp_path):
         run(*compile, f"-arch=sm_{card}", "-ptx", cwd=tmp_path)
 
 
-def test_the_fp8_instructions_compile_when_asked_for(tmp_path):
+def test_the_fp8_instructions_are_in_the_code_for_ada(tmp_path):
     source = ROOT / "csrc/mma/instances/fp8.cu"
     run(find_toolkit().nvcc, *FLAGS, "-arch=sm_89", "-ptx", source, cwd=tmp_path)
     assert "f32.e4m3.e4m3.f32" in (tmp_path / "fp8.ptx").read_text()
