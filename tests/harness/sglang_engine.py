@@ -1,6 +1,7 @@
 """A script: starts SGLang with the arguments in argv[1]; writes its results to argv[2]."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -32,7 +33,8 @@ if __name__ == "__main__":
     arguments = json.loads(sys.argv[1])
     asked, update = arguments.pop("asked"), arguments.pop("update", None)
     prompts = arguments.pop("prompts", None)
-    with sglang.Engine(**arguments) as engine:
+    # The port that it would find is an ephemeral one, which a neighbour may take meanwhile.
+    with sglang.Engine(**arguments, nccl_port=20_000 + os.getpid() % 10_000) as engine:
         runs = [next_tokens(engine, prompts) if prompts else log_probabilities(engine, *asked)]
         if update:
             while not engine.flush_cache().success:  # finished requests linger for one more step
