@@ -214,8 +214,8 @@ def _masked(subset: Subset) -> list[Heat]:
 
 
 def layer_formats() -> list[str]:
-    """Every one but those that run on another's kernels, and so have no scheme of their own."""
-    return [name for name in FORMATS if name in schemes()]
+    """Those that have kernels of their own, but for `bf12`, which no peer reads."""
+    return [name for name in FORMATS if name in schemes() and name != "bf12"]
 
 
 def _quantized_layer(subset: Subset) -> list[Heat]:
@@ -314,6 +314,7 @@ SUITES: dict[str, Callable[[Subset], list[Heat]]] = {
     "fp8": _fp8,
     "masked": _masked,
     "quantized-layer": _quantized_layer,
+    "bf12": lambda subset: _quantized_layer(replace(subset, formats=["bf12"])),
     "uneven": _uneven,
     "int8": _int8,
     "dense": _dense,

@@ -216,6 +216,7 @@ void bind_common(py::module_& module) {
       .value("fp8_block", Format::kFp8Block)
       .value("fp8", Format::kFp8)
       .value("int8", Format::kInt8)
+      .value("bf12", Format::kBf12)
       .value("int4", Format::kInt4)
       .value("int4_zp", Format::kInt4Zp)
       .value("mxfp4", Format::kMxfp4)
@@ -333,7 +334,8 @@ PYBIND11_MODULE(_kernels, module) {
       .value("kZeroPoint", hopper::MainloopKind::kZeroPoint)
       .value("kWideFp8", hopper::MainloopKind::kWideFp8)
       .value("kRowFp8", hopper::MainloopKind::kRowFp8)
-      .value("kNibbleFp8", hopper::MainloopKind::kNibbleFp8);
+      .value("kNibbleFp8", hopper::MainloopKind::kNibbleFp8)
+      .value("kBf12", hopper::MainloopKind::kBf12);
   py::class_<hopper::Variant>(module, "HopperVariant")
       .def(py::init([](hopper::MainloopKind mainloop, int rows, int cols, int multicast,
                        int k_split, bool on_demand, bool is_copied) {

@@ -42,7 +42,7 @@ def main(argv=None):
     )
     parser.add_argument(
         "--format",
-        choices=["fp8_block", "fp8", "int8", "int4", "int4_zp", "mxfp4", "nvfp4"],
+        choices=["bf12", "fp8_block", "fp8", "int8", "int4", "int4_zp", "mxfp4", "nvfp4"],
         help="quantise the experts before gemm_dispatch's turn",
     )
     options = parser.parse_args(argv)

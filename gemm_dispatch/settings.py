@@ -21,6 +21,7 @@ def _switch(name: str) -> Callable[[], bool]:
 process_backend = _reader("GEMM_DISPATCH_BACKEND")
 checks_device_counts = _switch("GEMM_DISPATCH_CHECK")
 records_misses = _switch("GEMM_DISPATCH_RECORD_MISSES")
+engine_format = _reader("GEMM_DISPATCH_FORMAT")
 engine_input_format = _reader("GEMM_DISPATCH_INPUT_FORMAT")
 serves_untuned = _switch("GEMM_DISPATCH_UNTUNED")
 cache_dir_override = _reader("GEMM_DISPATCH_CACHE_DIR")

@@ -22,7 +22,7 @@ from gemm_dispatch.tune.store import Store
 SHARED_KB = {A100: 163, A10: 99, L40S: 99, RTX_4090: 99, H100: 227, B200: 227, RTX_5090: 99}
 GEMM = "group_gemm bfloat16 E=128 N=1536 K=2048"
 LAYER = "fused_moe bfloat16 E=128 top=8 H=2048 I=768"
-GEMMS = [GEMM, f"{GEMM} w:mxfp4", f"{GEMM} x:fp8_block w:fp8_block"]
+GEMMS = [GEMM, f"{GEMM} w:mxfp4", f"{GEMM} w:bf12", f"{GEMM} x:fp8_block w:fp8_block"]
 LAYERS = [LAYER, f"{LAYER} w13:mxfp4 w2:mxfp4", f"{LAYER} w13:fp8_block w2:fp8_block"]
 
 on_each_card = pytest.mark.parametrize("card", SHARED_KB, ids=lambda card: card.name)

@@ -40,6 +40,7 @@ PAIRS = {
     "plain*int4_zp": ("int4_zp", MANY, None),
     "plain*nvfp4": ("nvfp4", MANY, None),
     "plain*mxfp4": ("mxfp4", MANY, None),
+    "plain*bf12": ("bf12", MANY, None),
 }
 BYTE_PAIRS = list(PAIRS)[:4]
 

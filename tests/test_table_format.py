@@ -58,7 +58,7 @@ W13, W2 = ones(4, 64, 128), ones(4, 128, 32)
 LAYER = "fused_moe bfloat16 E=4 top=2 H=128 I=32"
 PRENORM = "tf32_hc_prenorm_gemm"
 SCHEMES_1 = {
-    *("fp8_block", "fp8", "int8", "mxfp4", "mxfp4_fp8", "nvfp4"),
+    *("bf12", "fp8_block", "fp8", "int8", "mxfp4", "mxfp4_fp8", "nvfp4"),
     *(name + group for name in ("int4", "int4_zp", "int4_fp8") for group in ("", "-g64", "-g32")),
 }
 GROUPED = "group_gemm bfloat16 E=4 N=64 K=128"
@@ -71,6 +71,7 @@ CALLS = {
     f"{GROUPED} w:int4": quantized("int4"),
     f"{GROUPED} w:int4-g64": quantized("int4", group_size=64),
     f"{GROUPED} w:int4-g32": quantized("int4", group_size=32),
+    f"{GROUPED} w:bf12": quantized("bf12"),
     f"{GROUPED} w:mxfp4": quantized("mxfp4"),
     f"{GROUPED} x:fp8 w:fp8": quantized("fp8"),
     f"{GROUPED} w:nvfp4": quantized("nvfp4"),

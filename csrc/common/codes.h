@@ -30,6 +30,11 @@ GD_HOST_DEVICE float decode_e2m1(uint32_t code) {
   return float_with_bits(code >> 3 << 31 | (code & 7) << 22) * 0x1p126f;
 }
 
+// From a bf16's bits, with the exponent at the foot of its own. The largest is just under 4.
+constexpr float kE4m7Bias = 0x1p113f;
+
+GD_HOST_DEVICE float decode_e4m7(uint32_t bits) { return float_with_bits(bits << 16) * kE4m7Bias; }
+
 GD_HOST_DEVICE float decode_int4(uint32_t code, int zero = 8) { return float(int(code) - zero); }
 
 // The least, 2^-127, comes out as 0, and NaN as infinity.

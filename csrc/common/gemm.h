@@ -31,13 +31,14 @@ GD_HOST_DEVICE constexpr int size_of(DType dtype) {
   return dtype == DType::kE8m0 ? 1 : dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
 }
 
-// How x or w is stored: see quant/formats.h, which counts on the 4-bit formats coming last, and
-// names the last of all.
+// How x or w is stored: see quant/formats.h, which counts on the packed formats coming last, the
+// 4-bit ones after the rest, and names the last of all.
 enum class Format {
   kPlain,
   kFp8Block,
   kFp8,
   kInt8,
+  kBf12,
   kInt4,
   kInt4Zp,
   kMxfp4,

@@ -33,8 +33,9 @@ __device__ __forceinline__ Vector load(const void* address, bool in_bounds) {
   return v;
 }
 
-// For an address that only 8 divides. The halves share their sectors with other lanes', so even
-// weights go through L1.
+// For an address that only 8 divides, or halves that lie further apart. They share their sectors
+// with other lanes', so even weights go through L1.
+template <int kApart = sizeof(uint2)>
 __device__ __forceinline__ Vector load_halves(const void* address, bool has_first,
                                               bool has_second) {
   Vector v{};
@@ -43,7 +44,7 @@ __device__ __forceinline__ Vector load_halves(const void* address, bool has_firs
     if (half ? has_second : has_first) {
       asm volatile("ld.global.v2.u32 {%0, %1}, [%2];"
                    : "=r"(v.word[2 * half]), "=r"(v.word[2 * half + 1])
-                   : "l"(static_cast<const uint2*>(address) + half));
+                   : "l"(static_cast<const uint8_t*>(address) + half * kApart));
     }
   }
   return v;

@@ -3,13 +3,13 @@
 #pragma once
 
 #include "gemv/fp8_rows.cuh"
-#include "gemv/nibble_strip.cuh"
+#include "gemv/packed_strip.cuh"
 
 namespace gemm_dispatch::gemv {
 
 template <class X, Format kFormat>
-class NibbleFp8Weights : public NibbleWeights<X, kFormat> {
-  using Base = NibbleWeights<X, kFormat>;
+class NibbleFp8Weights : public PackedWeights<X, kFormat> {
+  using Base = PackedWeights<X, kFormat>;
   using Wide = __nv_bfloat16;
   using Widener = quant::Widener<Wide, Base::kIsInt4 ? Format::kInt4 : Format::kMxfp4>;
 

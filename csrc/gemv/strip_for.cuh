@@ -4,7 +4,7 @@
 #include "common/plan.h"
 #include "gemv/fp8_strip.cuh"
 #include "gemv/nibble_fp8_strip.cuh"
-#include "gemv/nibble_strip.cuh"
+#include "gemv/packed_strip.cuh"
 #include "gemv/strips.cuh"
 
 namespace gemm_dispatch::gemv {
@@ -28,20 +28,24 @@ std::unique_ptr<Plan> with_widest(const GemmShape& shape, Use use) {
   return is_whole ? use(Kind<Whole>{}) : use(Kind<Halved>{});
 }
 
-// For 4-bit weights that multiply a plain x.
+// For packed weights that multiply a plain x.
 template <bool kIsGuarded, class Use>
-std::unique_ptr<Plan> with_nibble_strip(const GemmShape& shape, Use use) {
+std::unique_ptr<Plan> with_packed_strip(const GemmShape& shape, Use use) {
   return with_16_bit_type(shape.dtype, [&](auto element) -> std::unique_ptr<Plan> {
     using T = typename decltype(element)::Type;
     switch (shape.w_quantization.format) {
       case Format::kInt4:
-        return use(Kind<NibbleStrip<T, Format::kInt4, kIsGuarded>>{});
+        return use(Kind<PackedStrip<T, Format::kInt4, kIsGuarded>>{});
       case Format::kInt4Zp:
-        return use(Kind<NibbleStrip<T, Format::kInt4Zp, kIsGuarded>>{});
+        return use(Kind<PackedStrip<T, Format::kInt4Zp, kIsGuarded>>{});
       case Format::kNvfp4:
-        return use(Kind<NibbleStrip<T, Format::kNvfp4, kIsGuarded>>{});
+        return use(Kind<PackedStrip<T, Format::kNvfp4, kIsGuarded>>{});
       case Format::kMxfp4:
-        return use(Kind<NibbleStrip<T, Format::kMxfp4, kIsGuarded>>{});
+        return use(Kind<PackedStrip<T, Format::kMxfp4, kIsGuarded>>{});
+      case Format::kBf12:
+        if constexpr (kIsGuarded && !std::is_same_v<T, __half>)
+          return use(Kind<PackedStrip<T, Format::kBf12>>{});
+        [[fallthrough]];
       default:
         throw std::invalid_argument("this gemv kernel does not take these weights with a plain x");
     }
@@ -51,7 +55,7 @@ std::unique_ptr<Plan> with_nibble_strip(const GemmShape& shape, Use use) {
 // For any weights stored [N, K] that do.
 template <class Use>
 std::unique_ptr<Plan> with_row_major_strip(const GemmShape& shape, Use use) {
-  if (shape.w_quantization.format != Format::kPlain) return with_nibble_strip<true>(shape, use);
+  if (shape.w_quantization.format != Format::kPlain) return with_packed_strip<true>(shape, use);
   return with_16_bit_type(shape.dtype, [&](auto element) {
     return use(Kind<PlainStrip<typename decltype(element)::Type>>{});
   });

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "gemv/instructions.cuh"
+#include "quant/formats.h"
 
 namespace gemm_dispatch::gemv {
 
@@ -30,12 +31,19 @@ struct Column {
 // Guarding the loads is a seventh of a 4-bit step. An unguarded strip must be given columns
 // that all exist, and a K of whole loads. Past K it repeats a load, which must count for nothing.
 // One that `kIsHalved` takes 8-bit rows that are whole and aligned only in halves of a load.
+//
+// In bf12 a load is three vectors, and two lanes share a bale. Each multiplies the first or the
+// last four of every eight k.
 template <class XElement, int kWeightBits, int kLoadsPerStep, bool kIsGuarded = true,
           bool kIsHalved = false>
 class RowMajorStrip {
  protected:
   static constexpr int kLoads = kLoadsPerStep;
-  static constexpr int kLaneDepth = 8 * sizeof(Vector) / kWeightBits, kLoadDepth = 4 * kLaneDepth;
+  static constexpr bool kHasBales = kWeightBits == quant::value_bits(Format::kBf12);
+  static constexpr int kVectors = kHasBales ? quant::kPlanes : 1;  // of a load
+  static constexpr int kLaneDepth = 8 * kVectors * sizeof(Vector) / kWeightBits;
+  static constexpr int kLoadDepth = 4 * kLaneDepth;
+  static_assert(!kHasBales || (kIsGuarded && kLoads == 1));
   static constexpr int kXDepth = sizeof(Vector) / sizeof(XElement), kXLoads = kLaneDepth / kXDepth;
 
  public:
@@ -49,7 +57,7 @@ class RowMajorStrip {
       : shape_(&shape), row_count_(rows.count) {
     using W = std::conditional_t<kWeightBits == 16, uint16_t, uint8_t>;
     x_ = opaque(static_cast<const X*>(operands.x) + shape.x.at(rows.group, rows.first + quad(), 0) +
-                lane_in_quad() * kLaneDepth);
+                lane_k());
     GD_UNROLL
     for (int side = 0; side < 2; ++side) {
       const Column column = side == 0 ? low : high;
@@ -83,7 +91,7 @@ class RowMajorStrip {
 
  protected:
   struct Values {
-    Vector at[kLoads][2];  // low, high
+    Vector at[kLoads * kVectors][2];  // low, high
   };
   struct Inputs {
     Vector at[kLoads][kXLoads];
@@ -91,7 +99,7 @@ class RowMajorStrip {
 
   // Whether the k this far into the lane's share of a step exists.
   __device__ __forceinline__ bool in_k(int first_k, int ahead) const {
-    return ahead < shape_->k - first_k - lane_in_quad() * kLaneDepth;
+    return ahead < shape_->k - first_k - lane_k();
   }
 
   __device__ __forceinline__ bool has_row() const { return quad() < row_count_; }
@@ -99,14 +107,16 @@ class RowMajorStrip {
   __device__ __forceinline__ Values fetch_values(int first_k, int next_k) const {
     Values values;
     GD_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
+    for (int v = 0; v < kLoads * kVectors; ++v) {
+      const int i = v / kVectors, bale = (4 * v + lane_in_quad()) / (2 * kVectors);
+      const bool is_in_k =
+          kHasBales ? bale * quant::kBale < shape_->k - first_k : in_k(first_k, i * kLoadDepth);
       GD_UNROLL
       for (int side = 0; side < 2; ++side) {
-        const Vector* at = w_[side] + start_of(first_k, i, kLaneDepth);
-        values.at[i][side] =
-            kIsHalved
-                ? halves(at, exists_[side], first_k, i)
-                : stream_in(at, !kIsGuarded || (exists_[side] && in_k(first_k, i * kLoadDepth)));
+        const Vector* at =
+            w_[side] + start_of(first_k, i, kLaneDepth) * kVectors + v % kVectors * 4;
+        values.at[v][side] = kIsHalved ? halves(at, exists_[side], first_k, i)
+                                       : stream_in(at, !kIsGuarded || (exists_[side] && is_in_k));
       }
     }
     if constexpr (kLoads == 2) prefetch(next_k);  // so short a step keeps too few bytes in flight
@@ -121,9 +131,14 @@ class RowMajorStrip {
       for (int j = 0; j < kXLoads; ++j) {
         const X* at = x_ + start_of(first_k, i, 1) + j * kXDepth;
         const bool is_in_k = in_k(first_k, i * kLoadDepth + j * kXDepth);
-        inputs.at[i][j] = kIsHalved    ? halves(at, has_row(), first_k, i)
-                          : kIsGuarded ? load(at, has_row() && is_in_k)
-                                       : load_or_garbage(at, has_row());
+        if constexpr (kHasBales) {
+          inputs.at[i][j] = load_halves<quant::kPack * sizeof(X)>(
+              at, has_row() && is_in_k, has_row() && in_k(first_k, j * kXDepth + quant::kPack));
+        } else {
+          inputs.at[i][j] = kIsHalved    ? halves(at, has_row(), first_k, i)
+                            : kIsGuarded ? load(at, has_row() && is_in_k)
+                                         : load_or_garbage(at, has_row());
+        }
       }
     }
     return inputs;
@@ -134,6 +149,12 @@ class RowMajorStrip {
   Sum sum_[4] = {};
 
  private:
+  // Where a lane's share of a load starts.
+  __device__ __forceinline__ static int lane_k() {
+    const int lane = lane_in_quad();
+    return kHasBales ? lane / 2 * quant::kBale + lane % 2 * 4 : lane * kLaneDepth;
+  }
+
   __device__ __forceinline__ Vector halves(const void* at, bool exists, int first_k,
                                            int load) const {
     return load_halves(at, exists && in_k(first_k, load * kLoadDepth),

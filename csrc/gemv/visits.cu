@@ -242,7 +242,7 @@ Params params_of(const GemmShape& shape, moe::ChoicesShape choices) {
 
 std::unique_ptr<Plan> plan_visits(const GemmShape& shape, moe::Activation activation,
                                   moe::ChoicesShape choices) {
-  return with_nibble_strip<false>(shape, [&](auto kind) -> std::unique_ptr<Plan> {
+  return with_packed_strip<false>(shape, [&](auto kind) -> std::unique_ptr<Plan> {
     using Strip = typename decltype(kind)::Type;
     const ActivationParams params{params_of<Strip>(shape, choices), {activation, shape.n}};
     const int most_strips = choices.tokens * choices.top_k * params.col_tiles;
@@ -252,7 +252,7 @@ std::unique_ptr<Plan> plan_visits(const GemmShape& shape, moe::Activation activa
 }
 
 std::unique_ptr<Plan> plan_visited_sum(const GemmShape& shape, moe::ChoicesShape choices) {
-  return with_nibble_strip<false>(shape, [&](auto kind) -> std::unique_ptr<Plan> {
+  return with_packed_strip<false>(shape, [&](auto kind) -> std::unique_ptr<Plan> {
     using Strip = typename decltype(kind)::Type;
     const Params params = params_of<Strip>(shape, choices);
     return std::make_unique<VisitPlan<Params>>(visit_sum_kernel<Strip>, params.col_tiles, params);

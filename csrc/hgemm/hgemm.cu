@@ -54,7 +54,7 @@ std::unique_ptr<Plan> plan_tiled(const GemmShape& shape) {
   if (quant::has_nibbles_for_fp8(w) ? x == Format::kFp8 : quant::is_fp8(x) && w == x) {
     return plan_loading<Tile, kDecoded, kDecoded>(shape);
   }
-  if (x == Format::kPlain && quant::has_nibbles(w) && !quant::has_nibbles_for_fp8(w)) {
+  if (x == Format::kPlain && quant::is_packed(w) && !quant::has_nibbles_for_fp8(w)) {
     return plan_loading<Tile, kPlain, kDecoded>(shape);
   }
   if (x == Format::kInt8 && w == x) return plan_loading<Tile, kInt8, kInt8>(shape);

@@ -136,7 +136,7 @@ class Int8Loader {
   uint32_t fetched_[Items::kSize];
 };
 
-// An item is four fp8 or 4-bit values of a row, with their scale and any third part, which become
+// An item is four fp8 or packed values of a row, with their scale and any third part, which become
 // four cells. They are decoded only when they are published, so that a fetch waits for nothing.
 template <class T, class Side, class Tile, bool kHasFp8Inputs>
 class DecodingLoader {
@@ -163,7 +163,7 @@ class DecodingLoader {
     const bool is_fp8 = quant::is_fp8(format());
     if (!is_fp8) depth = (depth + 3) & ~3;  // a pack's padding decodes to 0; a zero byte may not
     const int first_k = k_ + 4 * items_.first_item;
-    // Nibbles are stored along K, so a thread's items differ only by row.
+    // Packs are stored along K, so a thread's items differ only by row.
     const uint8_t* at = first_row_ + (is_fp8 ? first_k * strides.col : nibble_of(first_k) / 2);
     const int64_t step = strides.at(0, items_.row_step, 4 * items_.item_step);
     const Strides& extra = source_.quantization.extra;
@@ -172,9 +172,18 @@ class DecodingLoader {
     GD_UNROLL
     for (int i = 0; i < Items::kSize; ++i, at += step) {
       const int left = items_.row(i) < rows ? depth - 4 * items_.item(i) : 0;
-      GD_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        bytes_[i][j] = j < left ? at[is_fp8 ? j * strides.col : nibble_of(j) / 2] : 0;
+      if (is_bf12()) {  // its bits lie apart, so this one does wait
+        uint64_t four = 0;
+        GD_KEEP_LOOP
+        for (int j = 0; j < lesser(left, 4); ++j)
+          four |= uint64_t(quant::e4m7_at(first_row_ + i * step, first_k + j)) << 16 * j;
+        GD_UNROLL
+        for (int j = 0; j < 4; ++j) bytes_[i][j] = uint16_t(four >> 16 * j);
+      } else {
+        GD_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          bytes_[i][j] = j < left ? at[is_fp8 ? j * strides.col : nibble_of(j) / 2] : 0;
+        }
       }
       const int row = source_.block_rows == 1 ? i * items_.row_step : 0;
       const int block = (k_ + 4 * items_.item(i)) >> shift;
@@ -210,11 +219,14 @@ class DecodingLoader {
 
   __device__ Format format() const { return source_.quantization.format; }
 
+  __device__ bool is_bf12() const { return !kHasFp8Inputs && format() == Format::kBf12; }
+
   __device__ DType scales_dtype() const { return source_.quantization.scales_dtype; }
 
   __device__ float decode_scale(uint32_t bits, uint32_t extra) const {
     if (format() == Format::kNvfp4) return decode_e4m3(bits) * float_with_bits(extra);
-    if (format() == (kHasFp8Inputs ? Format::kMxfp4Fp8 : Format::kMxfp4)) return decode_e8m0(bits);
+    if (is_bf12() || format() == (kHasFp8Inputs ? Format::kMxfp4Fp8 : Format::kMxfp4))
+      return decode_e8m0(bits);
     return quant::scale_from(bits, scales_dtype());
   }
 
@@ -226,6 +238,7 @@ class DecodingLoader {
       return format() == Format::kMxfp4Fp8 ? decode_e2m1(nibble) * scale
                                            : decode_int4(nibble) * rounded(scale);
     }
+    if (is_bf12()) return rounded(decode_e4m7(byte) * scale);
     if (format() == Format::kNvfp4) return decode_e2m1(nibble) * scale;
     const float value = format() == Format::kMxfp4  ? decode_e2m1(nibble)
                         : format() == Format::kInt4 ? decode_int4(nibble)

@@ -35,7 +35,7 @@ std::unique_ptr<Plan> plan_pairs(const GemmShape& shape, moe::Activation activat
 std::unique_ptr<Plan> plan_weighted_sum(const GemmShape& shape, moe::ChoicesShape choices,
                                         const Variant& variant);
 
-// As prenorm::plan, for aligned operands that are not empty.
+// As prenorm::plan, for aligned operands that are not empty, and tiles of at most 64 rows.
 std::unique_ptr<Plan> plan_prenorm(const GemmShape& shape, int64_t squares_part,
                                    int64_t squares_row, int tile_rows, int ways);
 

@@ -207,7 +207,7 @@ struct Kernel {
 
     for_each_tile(shared, [&](const Tile& tile, auto& queue) GD_INLINE {
       // Before the mainloop, which hides the latency, unless that has no registers to spare.
-      constexpr bool kIsFull = Tiling::kMainloop == MainloopKind::kNibbleFp8 && Tiling::kRows > 32;
+      constexpr bool kIsFull = Tiling::kFillsRegisters;
       decltype(epilogue.prefetch(tile, seat)) prefetched;
       if constexpr (!kIsFull) prefetched = epilogue.prefetch(tile, seat);
       constexpr int kWidths = Tiling::kRows / Tiling::kRowStep;

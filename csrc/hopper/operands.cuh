@@ -52,17 +52,24 @@ struct Stages {
   using Tiling = Tiling_;
   using Result = T;
   using X = InputOf<T, kStored>;
-  using W = std::conditional_t<quant::has_nibbles(kStored), uint8_t, X>;
+  using W = std::conditional_t<quant::is_packed(kStored), uint8_t, X>;
   static constexpr Format kFormat = kStored;
   static constexpr Major kWeightsMajor = kWeights;
   // wgmma transposes only 16-bit operands.
   static constexpr Major kMmaMajor = sizeof(X) == 2 ? kWeights : Major::K;
-  static constexpr int kWeightsPerElement = std::is_same_v<X, W> ? 1 : 2;
+
+  // The elements that hold so many of a column's weights.
+  GD_HOST_DEVICE static constexpr int weight_elements(int k) {
+    return quant::is_packed(kStored) ? quant::packed_bytes(kStored, k) : k;
+  }
 
   // A swizzled copy is a stack of lines of at most 128 bytes, so a stage comes in slices of K.
   static constexpr int kLine = 128 / sizeof(X), kSlices = Tiling::kDepth / kLine;
-  static constexpr int kWeightDepth = Tiling::kDepth / kWeightsPerElement;
-  static constexpr int kWeightLine = lesser<int>(128 / sizeof(W), kWeightDepth);
+  static constexpr int kWeightDepth = weight_elements(Tiling::kDepth);
+  static constexpr int kWeightLine =
+      kWeightDepth * sizeof(W) % 128 == 0 ? 128 / sizeof(W) : kWeightDepth;
+  // A line of one or two of bf12's bales cannot be swizzled. One of 96 bytes does not need it.
+  static constexpr bool kSwizzlesWeights = kWeightLine % quant::kBaleBytes != 0;
   static constexpr int kWeightSlices = kWeightDepth / kWeightLine;
   static constexpr int kWeightSlabs = Tiling::kCols / Tiling::kSlabCols;
 

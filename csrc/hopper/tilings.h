@@ -9,7 +9,17 @@ constexpr int kWarpgroup = 128;  // threads
 constexpr int kSlab = 64;        // wgmma's fixed side, which takes weights
 constexpr int kRowUnit = 8;      // its free side comes in multiples of this many rows of x
 
-enum class MainloopKind { kWgmma, kFp8, kInt8, kNibble, kZeroPoint, kWideFp8, kRowFp8, kNibbleFp8 };
+enum class MainloopKind {
+  kWgmma,
+  kFp8,
+  kInt8,
+  kNibble,
+  kZeroPoint,
+  kWideFp8,
+  kRowFp8,
+  kNibbleFp8,
+  kBf12
+};
 
 // Whether a mainloop multiplies weights in a format.
 constexpr bool takes(MainloopKind mainloop, Format weights) {
@@ -30,6 +40,8 @@ constexpr bool takes(MainloopKind mainloop, Format weights) {
       return weights == Format::kInt4Zp;
     case MainloopKind::kNibbleFp8:
       return weights == Format::kInt4Fp8 || weights == Format::kMxfp4Fp8;
+    case MainloopKind::kBf12:
+      return weights == Format::kBf12;
   }
   return false;
 }
@@ -80,6 +92,11 @@ struct Tiling {
 
   // Whether rows of x take wgmma's fixed side, and the consumers lie one above the other.
   static constexpr bool kIsWide = Mainloop == MainloopKind::kWideFp8;
+
+  // Whether the sums and the weights that are being widened leave a consumer none to spare.
+  static constexpr bool kFillsRegisters = Mainloop == MainloopKind::kNibbleFp8 ? Rows > 32
+                                          : Crew > 2 ? Rows > 64
+                                                     : Mainloop == MainloopKind::kBf12&& kSlabs > 1;
 
   // For kernels that few models need. A tall tile then has half the widths, which halves its code.
   using Coarse =

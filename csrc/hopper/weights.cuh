@@ -37,9 +37,10 @@ class Weights {
         policy_(shape.is_trailed() || (kIsShort && shape.streams_weights) ? kEvictFirst
                                                                           : kEvictNormal),
         n_(shape.n),
-        packed_depth_((kStoredNK ? shape.w.row == depth_of(shape) : shape.w.col == shape.n)
-                          ? depth_of(shape)
-                          : 0),
+        packed_depth_(
+            (kStoredNK ? shape.w.row == Stages::weight_elements(shape.k) : shape.w.col == shape.n)
+                ? Stages::weight_elements(shape.k)
+                : 0),
         prefetch_bytes_(128 * int(kPrefetchLines / greater<int64_t>(early_tiles, kFewestSharers))) {
   }
 
@@ -88,27 +89,21 @@ class Weights {
   static constexpr int kBoxCols = kIsHalved                                 ? kHalvedBoxCols<Tiling>
                                   : kStoredNK && Stages::kWeightSlices == 1 ? Tiling::kCols
                                                                             : Tiling::kSlabCols;
+  static constexpr Box kBox = Stages::kSwizzlesWeights ? Box::kSwizzled : Box::kPacked;
   static constexpr int kBoxDepth = kIsHalved ? Stages::kWeightDepth : Stages::kWeightLine;
 
-  // The elements in a row of K.
-  static int depth_of(const GemmShape& shape) {
-    return Stages::kWeightsPerElement == 1 ? shape.k
-                                           : ceil_div(shape.k, quant::kPack) * quant::kPackBytes;
-  }
-
   static CUtensorMap describe(const GemmShape& shape, const void* array, const Columns& columns) {
-    const Dimension k{depth_of(shape), shape.w.col, kBoxDepth},
+    const Dimension k{Stages::weight_elements(shape.k), shape.w.col, kBoxDepth},
         group{shape.groups, shape.w.group, 1};
     if constexpr (Columns::kRegrouped && kStoredNK) {
       const int64_t step = columns.gate_step * shape.w.row;
       const Dimension eight{8, step, 8}, gate_or_up{2, columns.up_offset * shape.w.row, 2};
       const Dimension sixteens{shape.n / 16, 8 * step, kBoxCols / 16};
-      return tensor_map(array, sizeof(T), {k, eight, gate_or_up, sixteens, group}, Box::kSwizzled,
-                        kFetch);
+      return tensor_map(array, sizeof(T), {k, eight, gate_or_up, sixteens, group}, kBox, kFetch);
     } else {
       const Dimension n{shape.n, shape.w.row, kBoxCols};
-      return tensor_map(array, sizeof(T), {kStoredNK ? k : n, kStoredNK ? n : k, group},
-                        Box::kSwizzled, kFetch);
+      return tensor_map(array, sizeof(T), {kStoredNK ? k : n, kStoredNK ? n : k, group}, kBox,
+                        kFetch);
     }
   }
 

@@ -35,6 +35,10 @@ using RowsPanel = Panel<Tiling::kRows, Tiling::kLine, 1>;
 template <class Tiling, int kBits>
 using RowMajorPanel = Panel<Tiling::kCols, Tiling::kDepth * kBits / 8, kOwnCols>;
 
+// One of bf12's planes, of which a quad reads two chunks at once.
+template <class Tiling>
+using PlanePanel = Panel<Tiling::kCols, Tiling::kDepth / 2, kOwnCols, 2>;
+
 // A line is one k of every column.
 template <class Tiling, int kBytes>
 using ColumnMajorPanel = Panel<Tiling::kDepth, Tiling::kCols * kBytes, 4 / kBytes, 2>;

@@ -17,7 +17,7 @@ constexpr int kBand = 16, kStrip = 32;
 constexpr int kOwnCols = 4;  // of each strip, for a thread; they are neighbours
 constexpr int kSlice = 32;   // the bytes of a row of x that one instruction takes
 
-enum class MainloopKind { kPlain, kNibble, kFp8 };
+enum class MainloopKind { kPlain, kNibble, kBf12, kFp8 };
 
 template <int XBytes, int Rows, int Cols, int Line, int Down, int Across, int Resident, int KB>
 struct Tiling {

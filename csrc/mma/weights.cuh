@@ -5,37 +5,49 @@
 
 #include "mma/call.cuh"
 #include "mma/chunks.cuh"
-#include "quant/formats.h"
+#include "quant/widen.cuh"
 
 namespace gemm_dispatch::mma {
 
-// Stored [N, K].
+// Stored [N, K]. Each of bf12's planes has a panel, as if it were nibbles.
 template <class Tiling, int kBits>
 class RowMajorWeights {
+  static constexpr bool kHasBales = kBits == quant::value_bits(Format::kBf12);
+  static constexpr int kPlanes = kHasBales ? quant::kPlanes : 1;
+  using Plane = std::conditional_t<kHasBales, PlanePanel<Tiling>, RowMajorPanel<Tiling, kBits>>;
+
  public:
-  using Stage = RowMajorPanel<Tiling, kBits>;
+  struct Stage {
+    Plane planes[kPlanes];
+  };
 
   __device__ __forceinline__ void seek(const Call& call, const Tile& tile, Seat<Tiling> seat) {
     const unsigned lane = seat.thread % 32;
-    place_ = Stage::offset(seat.first_col() + lane % 8 * kOwnCols + lane / 8 % 2, lane / 16);
+    place_ = kHasBales
+                 ? Plane::offset(seat.col(0), lane % 4 / 2) + lane % 2 * sizeof(uint2)
+                 : Plane::offset(seat.first_col() + lane % 8 * kOwnCols + lane / 8 % 2, lane / 16);
     own_ = {seat.thread};
     const int col = tile.first_col + own_.first_line();
     cols_left_ = call.shape.n - col;
-    start_ = static_cast<const uint8_t*>(call.operands.w) + own_.chunk() * kChunk +
+    start_ = static_cast<const uint8_t*>(call.operands.w) +
+             (first_chunk() * kPlanes + own_.chunk() - first_chunk()) * kChunk +
              call.shape.w.at(tile.group, call.columns.source(col), 0) * kElementBytes;
   }
 
   template <class Copy>
   __device__ __forceinline__ void load(const Call& call, Stage& stage, int step, Copy copy) const {
-    const int left = call.shape.k - step * Tiling::kDepth - own_.chunk() * (8 * kChunk / kBits);
-    // Nibbles come in whole chunks.
-    const int bytes = kBits == 4 ? (left > 0) * kChunk : bytes_within<kElementBytes>(left);
-    const uint8_t* from = opaque(start_ + int64_t(step) * Stage::kChunks * kChunk);
+    const int left =
+        call.shape.k - step * Tiling::kDepth - first_chunk() * (8 * kPlanes * kChunk / kBits);
+    // Packs and bales come whole.
+    const int bytes = kBits % 8 ? (left > 0) * kChunk : bytes_within<kElementBytes>(left);
+    const uint8_t* from = opaque(start_ + int64_t(step) * kPlanes * Plane::kChunks * kChunk);
     const int64_t stride = call.columns.source(Own::kStride) * call.shape.w.row * kElementBytes;
     GD_UNROLL
     for (int pass = 0; pass < Own::kPasses; ++pass, from = opaque(from + stride)) {
       const bool is_wanted = Copy::kMeetsEdges ? pass * Own::kStride < cols_left_ : copy.is_due;
-      copy(own_.in(stage, pass), {from, bytes, is_wanted});
+      GD_UNROLL
+      for (int i = 0; i < kPlanes; ++i)
+        copy(own_.in(stage.planes[i], pass), {from + i * quant::kPlaneBytes, bytes, is_wanted});
     }
   }
 
@@ -43,14 +55,29 @@ class RowMajorWeights {
                                        uint32_t (&w)[Tiling::kSlabs][4]) const {
     GD_UNROLL
     for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
-      read_chunks(address_in(stage, place_, slab / 2 * kStrip + slab % 2 * 2, 2 * pair), w[slab]);
+      read_chunks(address_in(stage.planes[0], place_, slab / 2 * kStrip + slab % 2 * 2, 2 * pair),
+                  w[slab]);
+    }
+  }
+
+  __device__ __forceinline__ void read(const Stage& stage, int bale,
+                                       quant::PlaneWords (&w)[Tiling::kSlabs][4]) const {
+    static_assert(Tiling::kStrips == 1);
+    GD_UNROLL
+    for (int i = 0; i < kOwnCols * kPlanes; ++i) {
+      const int col = i / kPlanes, plane = i % kPlanes;
+      const uint2 both = shared_at<uint2>(address_in(stage.planes[plane], place_, col, 2 * bale));
+      w[col / 2][col % 2].at[plane] = both.x, w[col / 2][2 + col % 2].at[plane] = both.y;
     }
   }
 
  private:
-  using Own = Share<Stage, Tiling::kThreads>;
-  static constexpr int kElementBytes = ceil_div(kBits, 8);
+  using Own = Share<Plane, Tiling::kThreads>;
+  static constexpr int kElementBytes = kBits == 16 ? 2 : 1;
   static_assert(Own::kStride % kOwnCols == 0 && quant::kPackBytes == kChunk);
+
+  // The thread's own chunk of a plane, or the first of its bale.
+  __device__ __forceinline__ int first_chunk() const { return own_.chunk() & ~int(kHasBales); }
 
   Own own_;
   int place_, cols_left_;

@@ -28,6 +28,11 @@ struct Range {
   }
 };
 
+// What one block multiplies.
+struct Work {
+  Range rows, cols, ks;
+};
+
 template <class Loader>
 struct Params {
   Loader loader;
@@ -46,9 +51,9 @@ struct Shared {
 };
 
 template <class Tiling, class Loader>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(Loader::kThreads, 1)
     tf32_hc_prenorm_gemm_kernel(const __grid_constant__ Params<Loader> params) {
-  constexpr int kCols = Tiling::kCols, kDepth = Tiling::kDepth, kStages = Tiling::kStages;
+  constexpr int kCols = Tiling::kCols, kDepth = Tiling::kDepth;
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared<Tiling, Loader>*>(memory);
   const Loader& loader = params.loader;
@@ -68,29 +73,19 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Range rows = Range{0, params.m}.piece(block, params.tile_rows);
   const Range ks =
       Range{0, params.k}.share(part, params.parts, kPartBlock).share(way, params.ways, kDepth);
-  const int steps = ceil_div(ks.size(), kDepth);
 
   await_previous_kernel();
   WarpSums<Tiling> sums;
-  GD_KEEP_LOOP
-  for (int step = 1 - kStages; step < steps; ++step) {
-    const int ahead = step + kStages - 1;
-    loader.await(shared.loader, step);
-    __syncthreads();  // this step is here for all, and the last one's stage is free
-    if (ahead < steps) {
-      loader.request(shared.loader, ahead, shared.stages[ahead % kStages], rows, cols,
-                     ks.piece(ahead, kDepth));
-    }
-    loader.commit();
-    if (step >= 0) sums.add(shared.stages[step % kStages], rows.size(), ks.size() - step * kDepth);
-  }
+  loader.stream(shared.loader, shared.stages, {rows, cols, ks}, [&](auto& stage, int step) {
+    sums.add(stage, rows.size(), ks.size() - step * kDepth);
+  });
 
   __syncthreads();
-  sums.write(shared.totals);
+  if (threadIdx.x < kSummingThreads) sums.write(shared.totals);
   __syncthreads();
 
   // A thread keeps to one column, and only the first column tile has the squares.
-  constexpr int kPassRows = kThreads / (kCols + 1);
+  constexpr int kPassRows = Loader::kThreads / (kCols + 1);
   const int top = threadIdx.x / (kCols + 1), col = threadIdx.x % (kCols + 1);
   if (top >= kPassRows || (col < kCols ? col >= cols.size() : cols.first > 0)) return;
   const int share = part * params.ways + way, result_col = col < kCols ? cols.first + col : n;
@@ -117,7 +112,7 @@ class PrenormPlan final : public Plan {
         tile_rows_(tile_rows),
         ways_(ways),
         launch_(reinterpret_cast<const void*>(tf32_hc_prenorm_gemm_kernel<Tiling, Loader>),
-                kThreads, sizeof(Shared<Tiling, Loader>)),
+                Loader::kThreads, sizeof(Shared<Tiling, Loader>)),
         adder_(shape, ways) {
     if (tile_rows < 1 || tile_rows > Tiling::kRows || ways < 1) {
       throw std::invalid_argument("no pre-norm kernel has a tile of this size");

@@ -9,6 +9,7 @@ namespace {
 template <class Tiling>
 class ThreadLoader {
  public:
+  static constexpr int kThreads = kSummingThreads;
   struct Storage {};
 
   ThreadLoader(const GemmShape& shape, const GemmOperands& operands, int)
@@ -20,16 +21,23 @@ class ThreadLoader {
 
   __device__ __forceinline__ void init(Storage&) const {}
 
-  __device__ __forceinline__ void request(Storage&, int, typename Tiling::Stage& stage, Range rows,
-                                          Range cols, Range ks) const {
-    fill(stage.a, a_, a_strides_, rows, ks);
-    fill(stage.b, b_, b_strides_, cols, ks);
-  }
-
-  __device__ __forceinline__ void commit() const { commit_copies(); }
-
-  __device__ __forceinline__ void await(Storage&, int) const {
-    await_copies<Tiling::kStages - 2>();
+  template <class Add>
+  __device__ __forceinline__ void stream(Storage&, typename Tiling::Stage* stages, Work work,
+                                         Add add) const {
+    constexpr int kStages = Tiling::kStages;
+    const int steps = ceil_div(work.ks.size(), Tiling::kDepth);
+    GD_KEEP_LOOP
+    for (int step = 1 - kStages; step < steps; ++step) {
+      await_copies<kStages - 2>();
+      __syncthreads();  // this step is here for all, and the last one's stage is free
+      if (const int ahead = step + kStages - 1; ahead < steps) {
+        const Range ks = work.ks.piece(ahead, Tiling::kDepth);
+        fill(stages[ahead % kStages].a, a_, a_strides_, work.rows, ks);
+        fill(stages[ahead % kStages].b, b_, b_strides_, work.cols, ks);
+      }
+      commit_copies();
+      if (step >= 0) add(stages[step % kStages], step);
+    }
   }
 
  private:

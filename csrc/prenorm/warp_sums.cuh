@@ -9,7 +9,7 @@
 
 namespace gemm_dispatch::prenorm {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kWarps = 8, kSummingThreads = 32 * kWarps;
 
 // Rows of vectors, laid out as TMA swizzles them: in slices of 128 bytes, whose vectors change
 // places from row to row.

@@ -5,6 +5,7 @@
 //   fp8_block  e4m3                  fp32, bf16 or e8m0, for 128 x 128
 //   fp8        e4m3                  fp16, bf16 or fp32, for a row
 //   int8       int8                  the same
+//   bf12       e4m7                  e8m0, for 128 of a row
 //   int4       a nibble, less 8      the same, or for 32, 64 or 128 of a row
 //   int4_zp    less its zero point   as int4                                  a byte for each scale
 //   mxfp4      an e2m1 nibble        e8m0, for 32 of a row
@@ -13,8 +14,9 @@
 // clang-format on
 //
 // A 4-bit weight is its value times its scale, each of the three rounded to the activations' type.
-// Beside fp8 activations only int4's scale is. The 8-bit formats' scales, and nvfp4's global one,
-// multiply sums instead, in fp32. Activations have fp32 scales, and no two of their rows share one.
+// Beside fp8 activations only int4's scale is, and in bf12 only the product. The 8-bit formats'
+// scales, and nvfp4's global one, multiply sums instead, in fp32. Activations have fp32 scales, and
+// no two of their rows share one.
 #pragma once
 
 #include <stdexcept>
@@ -29,6 +31,8 @@ constexpr int kFp8Block = 128;
 GD_HOST_DEVICE constexpr bool is_fp8(Format format) {
   return format == Format::kFp8Block || format == Format::kFp8;
 }
+
+GD_HOST_DEVICE constexpr bool is_packed(Format format) { return format >= Format::kBf12; }
 
 GD_HOST_DEVICE constexpr bool has_nibbles(Format format) { return format >= Format::kInt4; }
 
@@ -66,13 +70,30 @@ GD_HOST_DEVICE constexpr int block_rows(Format format) {
 // k = 8 * j + 2 * t and the one after it.
 constexpr int kPack = 32, kPackBytes = 16;
 
-// What a kernel loads of a 4-bit format's scales at a time.
+// bf12 comes in bales of two packs, whole ones too. A bale is three planes of 32 bytes, and word
+// 2 * t + p of each is lane t's share of pack p:
+//
+//   plane 0   the low bytes of the pairs at j = 0 and 1, as a bf16 has them
+//   plane 1   those at j = 2 and 3
+//   plane 2   under kTops, plane 0's high bytes; and once rotated right by 4, plane 1's
+constexpr int kBale = 2 * kPack, kPlanes = 3, kPlaneBytes = 32, kBaleBytes = kPlanes * kPlaneBytes;
+constexpr uint32_t kTops = 0x87878787;
+
+// Of a packed format's value.
+GD_HOST_DEVICE constexpr int value_bits(Format format) { return has_nibbles(format) ? 4 : 12; }
+
+// Those that hold the first k of a row.
+GD_HOST_DEVICE constexpr int packed_bytes(Format format, int k) {
+  return has_nibbles(format) ? ceil_div(k, kPack) * kPackBytes : ceil_div(k, kBale) * kBaleBytes;
+}
+
+// What a kernel loads of a packed format's scales at a time.
 template <Format kFormat>
 using ScaleBits = std::conditional_t<is_int4(kFormat), uint16_t, uint8_t>;
 
 // How many weights are sure to share a scale.
 GD_HOST_DEVICE constexpr int scale_span(Format format) {
-  return format == Format::kNvfp4 ? kPack / 2 : kPack;
+  return format == Format::kBf12 ? 4 * kPack : format == Format::kNvfp4 ? kPack / 2 : kPack;
 }
 
 // How many nibbles into its row k lies, a byte's low one first.
@@ -83,6 +104,15 @@ GD_HOST_DEVICE constexpr int nibble_of(int k) {
 // 8-bit tensor cores deal k in fours, so there half h of `word[t]` runs from k = 16 * h + 4 * t.
 GD_HOST_DEVICE constexpr int nibble_for_fp8_of(int k) {
   return k / kPack * kPack + k % 16 / 4 * 8 + k % kPack / 16 * 4 + k % 4;
+}
+
+// One of a row's bf12 values, for decode_e4m7.
+GD_HOST_DEVICE uint32_t e4m7_at(const uint8_t* row, int k) {
+  const uint8_t* word = row + int64_t(k / kBale) * kBaleBytes + k % 8 / 2 * 8 + k / kPack % 2 * 4;
+  const uint8_t* tops = word + 2 * kPlaneBytes;
+  const int plane = k / 16 % 2, byte = k / 8 % 2 * 2 + k % 2;
+  const uint32_t top = plane ? tops[byte] >> 4 | tops[(byte + 1) % 4] << 4 : tops[byte];
+  return (top & uint8_t(kTops)) << 8 | word[plane * kPlaneBytes + byte];
 }
 
 // Activations become `x * (1 / scale)`, rounded to nearest even. A block of zeros gets a tiny scale

@@ -97,6 +97,19 @@ __device__ __forceinline__ uint32_t unbiased_e2m1(uint32_t word, int j) {
   }
 }
 
+// A lane's share of a bf12 pack: its word of each plane.
+struct PlaneWords {
+  uint32_t at[kPlanes];
+
+  __device__ __forceinline__ PlaneWords operator+(uint32_t addend) const {
+    return {at[0] + addend, at[1] + addend, at[2] + addend};
+  }
+};
+
+// A lane's share of a pack in any format.
+template <Format kFormat>
+using Word = std::conditional_t<has_nibbles(kFormat), uint32_t, PlaneWords>;
+
 // What one pack is widened with. `widener(word, j)` is pair j of one of its words.
 template <class T, Format kFormat>
 struct Widener;
@@ -181,6 +194,19 @@ struct Widener<T, Format::kNvfp4> {
   __device__ __forceinline__ Pair<T> operator()(uint32_t word, int j) const {
     const T scale = j < 2 ? scales.x : scales.y;
     return product<T>(unbiased_e2m1<T>(word, j), {scale, scale});
+  }
+};
+
+// Both products are exact. No bf16 could hold the bias and a large scale together.
+template <>
+struct Widener<__nv_bfloat16, Format::kBf12> {
+  using T = __nv_bfloat16;
+  T scale;
+
+  __device__ __forceinline__ Pair<T> operator()(PlaneWords word, int j) const {
+    const uint32_t tops = __funnelshift_r(word.at[2], word.at[2], j / 2 * 4) & kTops;
+    const uint32_t unbiased = __byte_perm(word.at[j / 2], tops, j % 2 ? 0x7362 : 0x5140);
+    return __hmul2_rn(product<T>(unbiased, pair_of<T>(kE4m7Bias)), {scale, scale});
   }
 };
 

@@ -28,6 +28,7 @@ FormatPair = tuple[str | None, str | None]
 PLAIN: FormatPair = None, None
 FP8 = [(name, name) for name in ("fp8_block", "fp8_block_ue8m0", "fp8")]
 NIBBLES = [(name, None) for name in ("int4", "int4_zp", "mxfp4", "nvfp4")]
+BF12: FormatPair = "bf12", None
 NIBBLES_FP8 = [("int4_fp8", "fp8"), ("mxfp4_fp8", "fp8")]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.contract import FP8, NIBBLES, NIBBLES_FP8, PLAIN, Backend
+from gemm_dispatch.backends.contract import BF12, FP8, NIBBLES, NIBBLES_FP8, PLAIN, Backend
 from gemm_dispatch.backends.layer.composed import Composed
 from gemm_dispatch.backends.native.extension import kernels, why_no_kernels
 from gemm_dispatch.backends.native.gemm import NativeGemm
@@ -22,7 +22,7 @@ _INT8_SPEEDUP = 2  # four products to an instruction, which issues at half the r
 
 
 class Hgemm(NativeGemm[_Tile]):
-    formats = PLAIN, *FP8, ("int8", "int8"), *NIBBLES, *NIBBLES_FP8
+    formats = PLAIN, BF12, *FP8, ("int8", "int8"), *NIBBLES, *NIBBLES_FP8
     names = _TILES
 
     def limits(self, problem: Problem) -> list[str]:

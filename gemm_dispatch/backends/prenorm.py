@@ -16,7 +16,7 @@ from gemm_dispatch.backends.native.limits import needs_countable_tiles
 from gemm_dispatch.backends.native.shapes import native_shape
 from gemm_dispatch.prenorm_problem import PART_BLOCK, PrenormProblem
 
-_STRIP_ROWS, _SHORT_ROWS, _TALL_ROWS = 16, 64, 128
+_STRIP_ROWS = 16
 _FEWEST_COLS, _MOST_COLS = 24, 32
 
 
@@ -28,8 +28,8 @@ class Prenorm(Family[PrenormProblem]):
     """In the extension."""
     slowdown: float
     """Against the memory's roofline."""
-    tall_from: int = 0
-    """The elements of `a` from which tiles are tall: they read `b` half as often, but end late."""
+    most_rows: int
+    """Of a tile."""
     limits: Callable[[PrenormProblem], list[str]] = lambda problem: []
 
     kind, solves = "prenorm", PrenormProblem
@@ -64,8 +64,7 @@ class Prenorm(Family[PrenormProblem]):
         """
         wave, rows = problem.device.multiprocessors, max(problem.rows, 1)
         per_row_tile = problem.groups * max(math.ceil(problem.n / _MOST_COLS), 1)
-        most_rows = _TALL_ROWS if rows * problem.k >= self.tall_from else _SHORT_ROWS
-        tiles = math.ceil(rows / most_rows) * per_row_tile
+        tiles = math.ceil(rows / self.most_rows) * per_row_tile
         ways = max(min(wave // tiles, math.ceil(problem.k / problem.groups / PART_BLOCK)), 1)
         row_tiles = math.ceil(tiles * ways / wave) * wave // (per_row_tile * ways)
         return max(math.ceil(rows / row_tiles), _STRIP_ROWS), ways

@@ -6,6 +6,7 @@ import functools
 
 import torch
 
+from gemm_dispatch.formats.bf12 import Bf12
 from gemm_dispatch.formats.format import MOST_PARTS, Format, Part
 from gemm_dispatch.formats.fp8 import Fp8
 from gemm_dispatch.formats.fp8_block import Fp8Block, Fp8BlockUe8m0
@@ -43,7 +44,7 @@ def register(format: Format) -> None:
 
 
 for _format in (
-    *(Fp8Block, Fp8BlockUe8m0, Fp8, Int8),
+    *(Fp8Block, Fp8BlockUe8m0, Fp8, Int8, Bf12),
     *(Int4, Int4WithZeroPoints, Mxfp4, Nvfp4, Int4Fp8, Mxfp4Fp8),
 ):
     register(_format())

@@ -15,6 +15,10 @@ def as_bytes(scales: Tensor) -> Tensor:
     return scales.view(torch.uint8) if scales.dtype in E8M0_DTYPES else scales
 
 
+def nearest(factors: Tensor) -> Tensor:
+    return (factors.log2().round() + BIAS).to(torch.uint8)
+
+
 def as_exponent(scales: Tensor) -> Tensor:
     """As 4-bit kernels read them: the least, 2^-127, comes out as 0, and NaN as infinity."""
     return (scales.to(torch.int32) << 23).view(torch.float32)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.formats.groups import blocks
-from gemm_dispatch.problem import VECTOR_BYTES
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES
 
 MOST_PARTS = 4
 FLOAT_SCALES = (torch.float32, torch.bfloat16, torch.float16)
@@ -71,6 +71,8 @@ class Format(ABC):
     """How many rows of the weights share a scale. Each row of activations has its own."""
     input_format: str | None = None
     """What activations are quantised to before they meet these weights; None if they stay."""
+    half_dtypes: tuple[torch.dtype, ...] = HALF_DTYPES
+    """Those that the tuned kernels take beside these weights."""
     is_packed = False
     """Whether a row of values has other than K elements."""
     zero_byte = 0

@@ -27,7 +27,7 @@ class Mxfp4(NibbleFormat):
         return e8m0.as_exponent(scales)
 
     def as_scales(self, factors: Tensor, weights: torch.dtype) -> Tensor:
-        return (factors.log2().round() + e8m0.BIAS).to(torch.uint8)
+        return e8m0.nearest(factors)
 
     def encode(self, weights: Tensor, group_size: int, block_rows: int) -> Parts:
         groups = grouped(weights.float(), group_size)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemm_dispatch.formats import FORMATS, Format, with_inputs
 from gemm_dispatch.formats.format import one_of
-from gemm_dispatch.problem import dtype_name
+from gemm_dispatch.problem import HALF_DTYPES, dtype_name
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -37,6 +37,14 @@ def group_size_for(format: Format, group_size: object) -> int:
         raise ValueError(f"group_size must be None, as {format.name} has none, got {group_size!r}")
     expected = one_of([str(size) for size in format.group_sizes])
     raise ValueError(f"group_size must be {expected} for {format.name}, got {group_size!r}")
+
+
+def require_model_dtype(format: str, dtype: torch.dtype) -> None:
+    """A model in the wrong 16 bits would lose both precision and the tuned kernels."""
+    if dtype in HALF_DTYPES and dtype not in (taken := FORMATS[format].half_dtypes):
+        raise ValueError(
+            f"{format} is for a model in {_one_of_dtypes(taken)}, not {dtype_name(dtype)}"
+        )
 
 
 def require_float_dtype(dtype: object) -> None:

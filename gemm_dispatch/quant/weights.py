@@ -14,10 +14,10 @@ def quantize(
 ) -> QuantizedTensor:
     """`weights[..., N, K]` in a format, on their device.
 
-    The formats are `fp8_block`, `fp8_block_ue8m0`, `fp8`, `int8`, `int4`, `int4_zp`, `mxfp4` and
-    `nvfp4`. `group_size` is how many of a row share a scale in `int4` and `int4_zp`: 32, 64, by
-    default 128, or 0 for all. A NaN or an infinity makes every weight that shares its scale
-    non-finite.
+    The formats are `bf12`, `fp8_block`, `fp8_block_ue8m0`, `fp8`, `int8`, `int4`, `int4_zp`,
+    `mxfp4` and `nvfp4`. `group_size` is how many of a row share a scale in `int4` and `int4_zp`:
+    32, 64, by default 128, or 0 for all. A NaN or an infinity makes every weight that shares its
+    scale non-finite.
 
     With `input_format="fp8"`, `int4` and `mxfp4` become `int4_fp8` and `mxfp4_fp8`: the same
     weights, whose activations are quantised to `fp8`.

@@ -27,12 +27,12 @@ def as_input(x, format):
 
 
 def exact(operand, dtype):
-    """Some 4-bit weights are rounded to the activations' `dtype`, and int4_fp8's scales are."""
+    """Some packed weights are rounded to the activations' `dtype`, and int4_fp8's scales are."""
     if not isinstance(operand, QuantizedTensor):
         return operand.detach().double()
     if operand.format == "int4_fp8":
         operand = operand.with_parts([operand.values, operand.scales.to(dtype)])
-    is_rounded = operand.format in ("int4", "int4_zp", "mxfp4")
+    is_rounded = operand.format in ("int4", "int4_zp", "mxfp4", "bf12")
     return operand.dequantize(dtype if is_rounded else torch.float64).detach().double()
 
 

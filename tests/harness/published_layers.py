@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from gemm_dispatch import quantize
 from gemm_dispatch.formats import FORMATS
 from harness import choose, make_layer
 from harness.published import REMARKS, expert_tensors, publish
@@ -52,6 +53,10 @@ class PublishedLayer:
             )
 
         return self.case.but(w13=repacked(self.case.w13), w2=repacked(self.case.w2))
+
+    def in_bf12(self):
+        case = self.case
+        return case.but(w13=quantize(case.w13, "bf12"), w2=quantize(case.w2, "bf12"))
 
     def check_sum_of_ranks(self, results):
         exact, total = self.case.reference.exact, sum(result.double() for result in results)

@@ -13,7 +13,11 @@ from harness.cases import Case
 from harness.memory import Guarded
 from harness.reference import Reference, assert_equal
 
-FORMATS = ["fp8_block", "int8", "int4", "mxfp4", "fp8", "int4_zp", "nvfp4", *formats.W4A8_FORMATS]
+FORMATS = [
+    *("fp8_block", "int8", "int4", "mxfp4", "fp8", "int4_zp", "nvfp4"),
+    *formats.W4A8_FORMATS,
+    "bf12",
+]
 """All that have kernels of their own."""
 BYTE_FORMATS = formats.BYTE_FORMATS
 NARROW_SCALES = [

@@ -57,13 +57,15 @@ def quantized_layer_case(format, *sizes, **options):
 
 
 for f in FORMATS:
+    half = BF16 if f == "bf12" else FP16
     CASES[f"{f}-decode"] = quantized_case(f, [0, 1, 9], 72, 1056, BF16, bias="row")
-    CASES[f"{f}-prefill"] = quantized_case(f, [270, 0, 3], 264, 160, FP16, tail=5)
+    CASES[f"{f}-prefill"] = quantized_case(f, [270, 0, 3], 264, 160, half, tail=5)
     CASES[f"{f}-odd"] = quantized_case(f, [5, 0, 33], 63, 65, BF16, bias="row", tail=1)
     LAYERS[f"{f}-decode"] = quantized_layer_case(f, choose(3, 4, 7) - 1, 5, 288, 96, bias="row")
     LAYERS[f"{f}-prefill"] = quantized_layer_case(
-        f, choose(150, 3, 5, skew=2) - 1, 4, 96, 160, FP16
+        f, choose(150, 3, 5, skew=2) - 1, 4, 96, 160, half
     )
+LAYERS["bf12-bales"] = quantized_layer_case("bf12", choose(3, 4, 7) - 1, 5, 320, 192)
 for f, dtype in NARROW_SCALES[1:3]:
     CASES[f"{f}-narrow"] = lambda f=f, dtype=dtype: quantized(
         make_case("group_gemm", CPU, [70, 3], 264, 160), f, scales_dtype=dtype

@@ -23,7 +23,7 @@ def log_probabilities(engine, batches, forced, steps):
 
 if __name__ == "__main__":
     arguments = json.loads(sys.argv[1])
-    asked = arguments.pop("asked")
+    asked, reloads = arguments.pop("asked"), arguments.pop("reloads", False)
     engine = LLM(**arguments)
     runs = [log_probabilities(engine, *asked)]
     if arguments.get("enable_sleep_mode"):
@@ -32,6 +32,7 @@ if __name__ == "__main__":
         runs.append(log_probabilities(engine, *asked))
         engine.sleep(level=2)  # which forgets the weights
         engine.wake_up()
+    if reloads:
         engine.collective_rpc("reload_weights")
         runs.append(log_probabilities(engine, *asked))
     Path(sys.argv[2]).write_text(json.dumps(runs))

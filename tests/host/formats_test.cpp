@@ -103,6 +103,26 @@ void check_nibble_order() {
   }
 }
 
+// As the widening reads a lane's three words.
+void check_bales() {
+  std::mt19937 random(0);
+  uint32_t bales[64][kPlanes][8];
+  for (auto& bale : bales) {
+    for (int i = 0; i < kPlanes * 8; ++i) bale[i / 8][i % 8] = random();
+  }
+  for (int k = 0; k < 64 * kBale; ++k) {
+    const int word = k % 8 / 2 * 2 + k / kPack % 2, j = k % kPack / 8;
+    const uint32_t both = bales[k / kBale][2][word];
+    const uint32_t tops = (j < 2 ? both : both >> 4 | both << 28) & kTops;
+    const uint32_t pair = permuted(bales[k / kBale][j / 2][word], tops, j % 2 ? 0x7362 : 0x5140);
+    const uint32_t bits = pair >> 16 * (k % 2) & 0xffff;
+    require(e4m7_at(reinterpret_cast<const uint8_t*>(bales), k) == bits, "e4m7_at", k);
+    const int exponent = bits >> 7 & 15, mantissa = bits & 127;
+    const double size = std::ldexp(mantissa + (exponent ? 128 : 0), greater(exponent, 1) - 21);
+    require(same(decode_e4m7(bits), bits >> 15 ? -size : size), "decode_e4m7", bits);
+  }
+}
+
 // Byte i of half h of word t is what an 8-bit tensor core takes for k = 16 * h + 4 * t + i.
 void check_nibbles_to_fp8() {
   std::mt19937 random(0);
@@ -163,6 +183,7 @@ int main() {
   check_decoding();
   check_encoding();
   check_nibble_order();
+  check_bales();
   check_nibbles_to_fp8();
   check_common_scales();
   check_scales();

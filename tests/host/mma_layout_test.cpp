@@ -66,6 +66,19 @@ void check_column_major() {
   }
 }
 
+// A quad reads 32 bytes of each of its columns in turn.
+template <class Tiling>
+void check_planes() {
+  using Panel = PlanePanel<Tiling>;
+  check_copies<Panel>();
+  for (int line = 0; line < Panel::kLines; ++line) {
+    if (line / kOwnCols % 4 != 0) continue;
+    EXPECT(is_one_access(8, [&](int lane) {
+      return Panel::offset(line + lane / 4 * kOwnCols, lane % 4 / 2) + lane % 2 * 8;
+    }));
+  }
+}
+
 template <MainloopKind kMainloop, int kXBytes, int kWeightBits>
 void check_panels() {
   for_each_tiling<kMainloop, kXBytes>([](auto tiling) {
@@ -104,6 +117,7 @@ int main() {
   check_panels<MainloopKind::kPlain, 2, 16>();
   check_panels<MainloopKind::kPlain, 1, 8>();
   check_panels<MainloopKind::kNibble, 2, 4>();
+  for_each_tiling<MainloopKind::kBf12, 2>([](auto tiling) { check_planes<decltype(tiling)>(); });
   check_panels<MainloopKind::kFp8, 1, 8>();
   check_panels<MainloopKind::kFp8, 1, 4>();
   for (const int n : {4, 128, 720, 1536}) check_columns(n, 128), check_columns(n, 256);

@@ -16,7 +16,9 @@ constexpr size_t bytes_of(int format) {
     return kFp8Bytes<Tiling<1, kTile...>, Format::kFp8Block, Format::kFp8, Format::kInt4Fp8,
                      Format::kMxfp4Fp8>[format];
   } else if constexpr (kKind == MainloopKind::kNibble) {
-    return sizeof(Shared<NibbleMainloop<Tiling<2, kTile...>, __half, Format::kInt4Zp>>);
+    return sizeof(Shared<PackedMainloop<Tiling<2, kTile...>, __half, Format::kInt4Zp>>);
+  } else if constexpr (kKind == MainloopKind::kBf12) {
+    return sizeof(Shared<PackedMainloop<Tiling<2, kTile...>, __nv_bfloat16, Format::kBf12>>);
   } else {
     return sizeof(Shared<PlainMainloop<Tiling<2, kTile...>, __half, RowMajorWeights>>);
   }

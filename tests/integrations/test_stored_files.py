@@ -110,6 +110,18 @@ def test_a_whole_model_takes_a_state_dict_of_its_own_time(stored):
     assert_logits(stored, model, case["logits"])
 
 
+def test_bf12_opens_as_a_tensor_and_as_a_state_dict(device, stored):
+    from gemm_dispatch.integrations.transformers import quantize_experts
+
+    saved, model = read("bf12", "0.2.0"), stored.Model()
+    eye = torch.eye(136, dtype=torch.bfloat16, device=device)
+    assert torch.equal(saved["tensor"].dequantize(), saved["dequantized"])
+    assert torch.equal(linear(eye, saved["tensor"].to(device)[1]).cpu(), saved["dequantized"][1].T)
+    quantize_experts(model, "bf12")
+    model.load_state_dict(saved["state_dict"])
+    assert_logits(stored, model.to(device), saved["logits"])
+
+
 def test_a_saved_folder_opens_with_its_experts_and_linears_packed(stored):
     from transformers import AutoModelForCausalLM
 

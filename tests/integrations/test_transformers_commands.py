@@ -65,16 +65,35 @@ def test_the_perplexity_benchmark_agrees_with_the_model_s_loss(tmp_path, capsys)
     )
     save_model(tmp_path, config)
     (tmp_path / "book.txt").write_text(" ".join(f"w{i}" for i in range(32)))
-    options = ["--passages", "1", "--length", "16", "--formats", "int8", "int4"]
+    options = [
+        "--passages",
+        "1",
+        "--length",
+        "16",
+        "--formats",
+        "int8",
+        "int4",
+        "--beside",
+        "eager",
+    ]
     perplexity.main([str(tmp_path / "book.txt"), "--model", str(tmp_path), *options])
-    rows = re.findall(r"\| (\w+) \| \d+ \| ([\d.]+) \| ([\d.]+) \|", capsys.readouterr().out)
-    labels, perplexities, divergences = zip(*rows, strict=True)
+    rows = re.findall(
+        r"\| (\w+) \| \d+ \| ([\d.]+) \| (-?[\d.]+) \|.* (.+)%", capsys.readouterr().out
+    )
+    labels, perplexities, divergences, exact = zip(*rows, strict=True)
 
     passage = torch.arange(16, 32)[None]
     loss = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(passage, labels=passage).loss
-    assert labels == ("plain", "int8", "int4")
+    assert labels == ("plain", "eager", "int8", "int4")
+    assert float(exact[0]) == float(exact[1]) == 100 > 10 * float(exact[2])
     assert float(perplexities[0]) == pytest.approx(loss.exp().item(), rel=1e-3)
-    assert 0 == float(divergences[0]) <= float(divergences[1]) < float(divergences[2])
+    assert (
+        0
+        == float(divergences[0])
+        == float(divergences[1])
+        < float(divergences[2])
+        < float(divergences[3])
+    )
 
 
 def test_the_example_refuses_a_dense_model(tmp_path, capsys):

@@ -32,7 +32,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import (  # noqa: E402
 )
 
 from gemm_dispatch import QuantizedTensor, fused_moe, join_experts, quantize  # noqa: E402
-from gemm_dispatch.integrations.transformers import layer, packed, quantize_experts  # noqa: E402
+from gemm_dispatch.integrations.transformers import layer, load_model, packed, quantize_experts  # noqa: E402
 
 NAMES = ("gate_up_proj", "down_proj")
 
@@ -90,6 +90,16 @@ def test_a_quantised_model_generates(device, family):
     expected = rounded_copy(model, "int4", group_size=32).generate(prompt, **options)
     quantize_experts(model, "int4", group_size=32)
     assert torch.equal(model.to(device).generate(prompt.to(device), **options).cpu(), expected)
+
+
+def test_bf12_is_refused_for_a_model_in_fp16(tmp_path):
+    model, message = tiny_model("mixtral").half(), "bf12 is for a model in bfloat16, not float16"
+    with pytest.raises(ValueError, match=message):
+        quantize_experts(model, "bf12")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        load_model(tmp_path, format="bf12")
+    assert experts_of(load_model(tmp_path, format="bf12", dtype="bfloat16")).packed_layouts
 
 
 def test_the_plain_weights_are_freed():

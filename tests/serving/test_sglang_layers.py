@@ -55,6 +55,30 @@ def test_a_checkpoint_loads_right_and_is_held_once(kind, logged):
     assert_held_once(layer.quant_method.operands, layer, allocated)
 
 
+@pytest.fixture
+def in_bf12(monkeypatch):
+    monkeypatch.setenv("GEMM_DISPATCH_FORMAT", "bf12")
+
+
+def test_a_setting_packs_plain_weights_and_frees_them(in_bf12, logged):
+    checkpoint = Checkpoint("bf16")
+    layer, case = checkpoint.layer(), checkpoint.in_bf12()
+    case.check(checkpoint.run(layer))
+    assert logged()[0].endswith("plain weights are packed in bf12")
+    held = sum(parameter.untyped_storage().nbytes() for parameter in layer.parameters())
+    assert held == case.w13.nbytes + case.w2.nbytes
+
+
+def test_that_setting_leaves_quantised_weights_alone(in_bf12):
+    checkpoint = Checkpoint("int4")
+    checkpoint.case.check(checkpoint.run(checkpoint.layer()))
+
+
+def test_packed_weights_are_rebalanced_and_reloaded(in_bf12):
+    test_rebalancing_moves_whole_experts("bf16")
+    test_a_reload_writes_where_a_graph_reads("bf16")
+
+
 @pytest.mark.parametrize("kind", W4A8_KINDS)
 def test_a_setting_gives_four_bit_weights_fp8_activations(monkeypatch, kind):
     monkeypatch.setenv("GEMM_DISPATCH_INPUT_FORMAT", "fp8")

@@ -69,9 +69,19 @@ def test_compiled_with_full_and_piecewise_graphs(tmp_path):
 
 
 def test_it_sleeps_wakes_and_reloads(tmp_path):
-    arguments = {"compilation_config": GRAPHS, "enable_sleep_mode": True}
+    arguments = {"compilation_config": GRAPHS, "enable_sleep_mode": True, "reloads": True}
     ((first, *later),) = runs_of(save_model("int4", tmp_path), (True, arguments))
     assert len(later) == 2 and all(torch.equal(run, first) for run in later)
+
+
+def test_bf12_matches_the_stock_engine_and_reloads(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMM_DISPATCH_FORMAT", "bf12")
+    ours = True, {"compilation_config": GRAPHS, "reloads": True}
+    runs = runs_of(save_model("bf16", tmp_path), ours, (False, {"enforce_eager": True}))
+    (first, reloaded), (stock,) = runs
+    assert "packed in bf12" in (tmp_path / "log0").read_text()
+    assert_alike(first, stock)
+    assert torch.equal(reloaded, first)
 
 
 def test_a_completion_through_vllm_serve(tmp_path):

@@ -70,7 +70,16 @@ def with_one_scale_doubled(tensor, index):
 def test_spellings():
     grouped = [f"{name}{group}" for name in ("int4", "int4_zp") for group in ("", "-g64", "-g32")]
     w4a8 = "int4_fp8", "int4_fp8-g64", "int4_fp8-g32", "mxfp4_fp8"
-    assert list(schemes()) == ["fp8_block", "fp8", "int8", *grouped, "mxfp4", "nvfp4", *w4a8]
+    assert list(schemes()) == [
+        "fp8_block",
+        "fp8",
+        "int8",
+        "bf12",
+        *grouped,
+        "mxfp4",
+        "nvfp4",
+        *w4a8,
+    ]
     assert str(gemm_key(PAIRS[0], 8, 64, 32, bias=True)) == (
         "group_gemm bfloat16 E=8 N=64 K=32 x:fp8_block w:fp8_block bias"
     )

@@ -7,7 +7,7 @@
 #include "hopper/mainloops/fp8_mainloop.cuh"
 #include "hopper/mainloops/int8_mainloop.cuh"
 #include "hopper/mainloops/nibble_fp8_mainloop.cuh"
-#include "hopper/mainloops/nibble_mainloop.cuh"
+#include "hopper/mainloops/packed_mainloop.cuh"
 #include "hopper/mainloops/wide_fp8_mainloop.cuh"
 #include "hopper/quantizing_epilogue.cuh"
 #include "hopper/wide_epilogue.cuh"
@@ -19,9 +19,9 @@ template <class Stages, class Columns>
 using MainloopOf = std::tuple_element_t<
     size_t(Stages::Tiling::kMainloop),
     std::tuple<WgmmaMainloop<Stages>, Fp8Mainloop<Stages, Columns>, Int8Mainloop<Stages, Columns>,
-               NibbleMainloop<Stages, Columns>, NibbleMainloop<Stages, Columns>,
+               PackedMainloop<Stages, Columns>, PackedMainloop<Stages, Columns>,
                WideFp8Mainloop<Stages, Columns>, Fp8Mainloop<Stages, Columns>,
-               NibbleFp8Mainloop<Stages, Columns>>>;
+               NibbleFp8Mainloop<Stages, Columns>, PackedMainloop<Stages, Columns>>>;
 
 // Whether a tile has a whole block of each row of a layer's activations.
 template <Format kFormat, class Tiling, class Columns>
@@ -46,10 +46,12 @@ std::unique_ptr<Plan> plan_quantized(const GemmShape& shape, const Variant& vari
   };
   if constexpr (sizeof(InputOf<EitherHalf, kFormat>) == 1) {
     return plan_in(EitherHalf{});
-  } else if (shape.dtype == DType::kFloat16) {
+  } else if (shape.dtype == DType::kBFloat16) {
+    return plan_in(cutlass::bfloat16_t{});
+  } else if constexpr (kFormat != Format::kBf12) {
     return plan_in(cutlass::half_t{});
   } else {
-    return plan_in(cutlass::bfloat16_t{});
+    throw std::invalid_argument("hopper takes bf12 only with bfloat16");
   }
 }
 

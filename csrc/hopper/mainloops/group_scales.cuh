@@ -1,4 +1,4 @@
-// The 4-bit formats' scales and zero points. They are stored with N contiguous, so that TMA can
+// The packed formats' scales and zero points. They are stored with N contiguous, so that TMA can
 // fetch them, and a tile's come as two boxes of (group, column): its gates' and its ups' if those
 // lie apart, else its left half's and its right's.
 #pragma once
@@ -22,7 +22,9 @@ class GroupScales {
   using Widener = quant::Widener<T, kFormat>;
   static constexpr int kLanes = 0, kQuad = 4, kBoxCols = Tiling::kCols / 2;
   static constexpr int kPacks = Tiling::kDepth / quant::kPack;
-  static constexpr int kBoxSize = Tiling::kDepth / quant::scale_span(kFormat) * kBoxCols;
+  static constexpr int kSpan = quant::scale_span(kFormat);
+  // TMA puts a box only at a multiple of 128 bytes.
+  static constexpr int kBoxSize = greater(ceil_div(Tiling::kDepth, kSpan) * kBoxCols, 128);
   static constexpr int kBytesPerGroup = sizeof(Bits) + kHasZeros;
 
   // The scales' two boxes, and then any zero points'.
@@ -38,6 +40,7 @@ class GroupScales {
     __device__ __forceinline__ void load(int step, Stage& stage,
                                          cutlass::arch::ClusterTransactionBarrier& barrier) const {
       barrier.expect_transaction(scales.groups_per_step_ * Tiling::kCols * kBytesPerGroup);
+      const int group = step * Tiling::kDepth >> scales.group_shift_;
       GD_UNROLL
       for (int i = 0; i < 2 * kMaps; ++i) {
         const int map = i / 2, box = i % 2;
@@ -45,7 +48,7 @@ class GroupScales {
         uint8_t* to =
             stage.bytes + (map ? kZerosAt + box * kBoxSize : box * kBoxSize * sizeof(Bits));
         cute::SM90_TMA_LOAD_3D::copy(&scales.maps_[map], reinterpret_cast<uint64_t*>(&barrier),
-                                     kEvictNormal, to, col, step * scales.group_step_, tile.group);
+                                     kEvictNormal, to, col, group, tile.group);
       }
     }
   };
@@ -61,7 +64,8 @@ class GroupScales {
     lie_apart_ = columns.source(8) > 8;
     box_distance_ = lie_apart_ ? columns.source(8) : kBoxCols;
     slab_distance_ = place_of(kSlab), up_distance_ = place_of(8);
-    group_step_ = Tiling::kDepth / group_size, groups_per_step_ = greater(group_step_, 1);
+    group_shift_ = __builtin_ctz(group_size);
+    groups_per_step_ = ceil_div(Tiling::kDepth, group_size);
     packs_ = ceil_div(shape.k, quant::kPack);
     const bool has_short_group = packs_ * quant::kPack % group_size != 0;
     first_unusual_step_ = conversions_ ? 0 : has_short_group ? packs_ / kPacks : INT32_MAX;
@@ -94,11 +98,10 @@ class GroupScales {
     return place_of(col) + offset_of(lane % kQuad) / sizeof(Bits);
   }
 
-  // For four packs of the stage, and each column of a thread whose first is at `place`. A quad's
-  // lanes have the same columns, so each makes one pack's wideners, and they exchange them.
-  template <int kCols>
+  // For up to four packs of the stage, and each column of a thread whose first is at `place`.
+  template <int kCount, int kCols>
   __device__ __forceinline__ void read(const Stage& stage, int step, int first_pack, int place,
-                                       int lane, Widener (&wideners)[kQuad][kCols]) const {
+                                       int lane, Widener (&wideners)[kCount][kCols]) const {
     Widener own[kCols];
     GD_UNROLL
     for (int col = 0; col < kCols; ++col) {
@@ -107,14 +110,11 @@ class GroupScales {
     if constexpr (kIsInt4) {
       if (step >= first_unusual_step_) mend(step * kPacks + first_pack + lane % kQuad, own);
     }
-    constexpr int kWords = sizeof own / sizeof(uint32_t);
-    uint32_t words[kWords], exchanged[kQuad][kWords];
-    memcpy(words, own, sizeof own);
-    GD_UNROLL
-    for (int i = 0; i < kQuad * kWords; ++i) {
-      exchanged[i % kQuad][i / kQuad] = __shfl_sync(~0u, words[i / kQuad], i % kQuad, kQuad);
+    if constexpr (kSpan >= kCount * quant::kPack) {
+      for (auto& pack : wideners) memcpy(static_cast<void*>(pack), own, sizeof own);
+    } else {
+      exchange(own, wideners);
     }
-    memcpy(static_cast<void*>(wideners), exchanged, sizeof exchanged);
   }
 
   // How many a row has.
@@ -143,9 +143,23 @@ class GroupScales {
  private:
   static constexpr int kMaps = 1 + kHasZeros, kZerosAt = 2 * kBoxSize * sizeof(Bits);
 
+  // A quad's lanes have the same columns, so each makes only one pack's wideners.
+  template <int kCols>
+  __device__ __forceinline__ static void exchange(const Widener (&own)[kCols],
+                                                  Widener (&wideners)[kQuad][kCols]) {
+    constexpr int kWords = sizeof own / sizeof(uint32_t);
+    uint32_t words[kWords], exchanged[kQuad][kWords];
+    memcpy(words, own, sizeof own);
+    GD_UNROLL
+    for (int i = 0; i < kQuad * kWords; ++i) {
+      exchanged[i % kQuad][i / kQuad] = __shfl_sync(~0u, words[i / kQuad], i % kQuad, kQuad);
+    }
+    memcpy(static_cast<void*>(wideners), exchanged, sizeof exchanged);
+  }
+
   // In bytes, from a column's first scale to that of a pack.
   __device__ __forceinline__ int offset_of(int pack) const {
-    return kIsInt4 ? pack_offsets_[pack] : pack * kBoxSize / kPacks;
+    return kIsInt4 ? pack_offsets_[pack] : pack * quant::kPack / kSpan * kBoxCols;
   }
 
   __device__ __forceinline__ const Bits* bits_at(const Stage& stage, int pack, int place) const {
@@ -196,7 +210,7 @@ class GroupScales {
   CUtensorMap maps_[kMaps];
   Columns columns_;
   int lie_apart_, box_distance_, slab_distance_, up_distance_;
-  int groups_per_step_, group_step_;  // they differ only if a group is a whole row
+  int groups_per_step_, group_shift_;
   int pack_offsets_[kPacks];
   int conversions_;  // 1 if the scales have the other 16-bit type
   bool are_float16_;

@@ -77,6 +77,14 @@ class StageReader {
     return packs[col * kPacks + (pack ^ col % 8 * kPacks / 8)];
   }
 
+  // The same for a lane's two words of a bf12 slab's plane, which counts on from bale to bale.
+  __device__ __forceinline__ const uint2& words_at(int slab, int col, int plane, int lane) const {
+    constexpr int kBytes = Stages::kWeightLine;
+    const int first = plane * quant::kPlaneBytes, byte = first % kBytes + lane % 4 * sizeof(uint2);
+    const uint8_t* line = stage().w[slab][first / kBytes] + col * kBytes;
+    return *reinterpret_cast<const uint2*>(line + (byte ^ Stages::kSwizzlesWeights * col % 8 * 16));
+  }
+
   // Starts one wgmma on the stage from `k` on, which adds to a slab's sums or replaces them.
   template <class Sum, int kSums>
   __device__ __forceinline__ void multiply(int slab, int k, Sum (&sums)[kSums],

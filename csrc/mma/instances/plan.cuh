@@ -4,7 +4,7 @@
 #include "mma/instances.h"
 #include "mma/kernel.cuh"
 #include "mma/mainloops/fp8_mainloop.cuh"
-#include "mma/mainloops/nibble_mainloop.cuh"
+#include "mma/mainloops/packed_mainloop.cuh"
 #include "mma/mainloops/plain_mainloop.cuh"
 
 namespace gemm_dispatch::mma {
@@ -55,14 +55,15 @@ class MmaPlan final : public Plan {
 template <class T, Format kFormat>
 constexpr MainloopKind kMainloopFor = std::is_same_v<T, E4m3>       ? MainloopKind::kFp8
                                       : quant::has_nibbles(kFormat) ? MainloopKind::kNibble
+                                      : kFormat == Format::kBf12    ? MainloopKind::kBf12
                                                                     : MainloopKind::kPlain;
 
 template <class T, Format kFormat, class Tiling>
 std::unique_ptr<Plan> plan_tile(const Request& request) {
   if constexpr (kMainloopFor<T, kFormat> == MainloopKind::kFp8) {
     return std::make_unique<MmaPlan<Fp8Mainloop<Tiling, kFormat>>>(request);
-  } else if constexpr (kMainloopFor<T, kFormat> == MainloopKind::kNibble) {
-    return std::make_unique<MmaPlan<NibbleMainloop<Tiling, T, kFormat>>>(request);
+  } else if constexpr (quant::is_packed(kFormat)) {
+    return std::make_unique<MmaPlan<PackedMainloop<Tiling, T, kFormat>>>(request);
   } else if (request.shape.w.col == 1) {
     return std::make_unique<MmaPlan<PlainMainloop<Tiling, T, RowMajorWeights>>>(request);
   } else {
@@ -89,10 +90,12 @@ std::unique_ptr<Plan> plan_format(const Request& request) {
     return plan_listed<int8_t, kWeights>(request);
   } else if constexpr (quant::takes_fp8(kWeights)) {
     return plan_listed<E4m3, kWeights>(request);
-  } else if (request.shape.dtype == DType::kFloat16) {
+  } else if (request.shape.dtype == DType::kBFloat16) {
+    return plan_listed<__nv_bfloat16, kWeights>(request);
+  } else if constexpr (kWeights != Format::kBf12) {
     return plan_listed<__half, kWeights>(request);
   } else {
-    return plan_listed<__nv_bfloat16, kWeights>(request);
+    throw std::invalid_argument("mma takes bf12 only with bfloat16");
   }
 }
 

@@ -1,5 +1,5 @@
-// The scales or the zero points of 4-bit weights, which lie with N contiguous. A stage has a line
-// of them for each pack, whatever the size of a group, and zeros past the end of K.
+// The scales or the zero points of packed weights, which lie with N contiguous. A stage has a line
+// of them for each span, whatever the size of a group, and zeros past the end of K.
 #pragma once
 
 #include "mma/call.cuh"
@@ -11,7 +11,8 @@ namespace gemm_dispatch::mma {
 
 template <class Tiling, class Element, int kSpan = quant::kPack, bool kIsExtra = false>
 class GroupPart {
-  static constexpr int kLines = Tiling::kDepth / kSpan, kPerChunk = kChunk / sizeof(Element);
+  static constexpr int kLines = ceil_div(Tiling::kDepth, kSpan),
+                       kPerChunk = kChunk / sizeof(Element);
   static constexpr int kChunks = Tiling::kCols / kPerChunk;
   static_assert(kLines * kChunks <= Tiling::kThreads && Tiling::kStrips == 1);
 

@@ -10,7 +10,7 @@ from gemm_dispatch.backends.native.extension import needs_capability
 from gemm_dispatch.backends.prenorm import Prenorm
 
 _GEMM = Gemv()
-_PRENORM = Prenorm("plan_gemv_prenorm", slowdown=1.4)
+_PRENORM = Prenorm("plan_gemv_prenorm", slowdown=1.4, most_rows=128)
 BACKEND = Backend(
     "gemv",
     partial(needs_capability, "gemv", (8, 0)),

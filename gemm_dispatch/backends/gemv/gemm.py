@@ -9,6 +9,7 @@ from gemm_dispatch.backends.gemv import model
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.backends.native.gemm import NativeGemm
 from gemm_dispatch.backends.native.limits import (
+    half_dtypes,
     needs_alignment,
     needs_countable_tiles,
     needs_dtype,
@@ -16,7 +17,7 @@ from gemm_dispatch.backends.native.limits import (
     needs_whole_vectors,
 )
 from gemm_dispatch.backends.native.shapes import native_shape
-from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Problem
+from gemm_dispatch.problem import VECTOR_BYTES, Problem
 
 _INVARIANT_SPLIT = 4
 
@@ -28,7 +29,7 @@ class Gemv(NativeGemm[int]):
         is_fp8 = (problem.w.format, problem.x.format) in FP8
         load = VECTOR_BYTES // 2 if is_fp8 else VECTOR_BYTES
         return [
-            *([] if problem.x.format else needs_dtype(problem, HALF_DTYPES)),
+            *([] if problem.x.format else needs_dtype(problem, half_dtypes(problem))),
             *needs_layout("x", problem.x),
             *needs_layout("weights", problem.w, transposable=not problem.w.format),
             *needs_alignment("x", problem.x, load),
@@ -56,7 +57,7 @@ class Gemv(NativeGemm[int]):
 
 
 def _needs_whole_loads(problem: Problem, load: int) -> list[str]:
-    """Nibbles are padded to whole loads, so x sets the rule."""
+    """Packed weights are padded to whole loads, so x sets the rule."""
     if not problem.x.format:
         return needs_whole_vectors("K", problem.k)
     if problem.k % load == 0:

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from typing import Any
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.contract import FP8, NIBBLES, NIBBLES_FP8, PLAIN
+from gemm_dispatch.backends.contract import BF12, FP8, NIBBLES, NIBBLES_FP8, PLAIN
 from gemm_dispatch.backends.gemv import once
 from gemm_dispatch.backends.gemv.gemm import Gemv
 from gemm_dispatch.backends.gemv.model import COLS, strip_of
@@ -36,7 +36,7 @@ _GAP_US, _LATE_PAYS_FROM_US = 1.0, 60.0
 
 
 class Direct(DirectFamily):
-    weight_formats = tuple(weights for weights, _ in (PLAIN, *FP8, *NIBBLES, *NIBBLES_FP8))
+    weight_formats = tuple(weights for weights, _ in (PLAIN, BF12, *FP8, *NIBBLES, *NIBBLES_FP8))
 
     def __init__(self, gemm: Gemv) -> None:
         super().__init__(gemm, [*FIRSTS, once.NAME], [*SECONDS, once.NAME])

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from gemm_dispatch.backends import cost
-from gemm_dispatch.backends.contract import FP8, PLAIN, FormatPair
+from gemm_dispatch.backends.contract import BF12, FP8, PLAIN, FormatPair
 from gemm_dispatch.problem import Problem
 
 ROWS, COLS = 8, 16
@@ -38,6 +38,7 @@ K_SPLITS = {f"split{ways}": ways for ways in (1, 2, 4, 8)}
 
 ROW_MAJOR: dict[FormatPair, Strip] = {
     PLAIN: Strip(128, 24, 0.8, 1.04),
+    BF12: Strip(128, 24, 0.8, 1.25),
     ("int4", None): Strip(256, 20, 1.0, 1.2),
     ("mxfp4", None): Strip(256, 20, 1.1, 1.3),
     ("int4_zp", None): Strip(256, 20, 1.05, 1.25),

@@ -33,7 +33,7 @@ def _prenorm_limits(problem: PrenormProblem) -> list[str]:
 
 
 _GEMM = HopperGemm()
-_PRENORM = Prenorm("plan_hopper_prenorm", slowdown=1.03, tall_from=12 << 20, limits=_prenorm_limits)
+_PRENORM = Prenorm("plan_hopper_prenorm", slowdown=1.03, most_rows=64, limits=_prenorm_limits)
 BACKEND = Backend(
     "hopper",
     _missing,

@@ -12,6 +12,7 @@ from gemm_dispatch.backends.hopper.tiles import Variant
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.backends.native.group_scales import StagingGemm, needs_staged_scales
 from gemm_dispatch.backends.native.limits import (
+    half_dtypes,
     needs_alignment,
     needs_countable_tiles,
     needs_dtype,
@@ -32,9 +33,7 @@ class HopperGemm(StagingGemm[Variant]):
         w, is_integer = problem.w, _is_integer(problem)
         is_copied = w.layout == "col" and not w.format  # by threads, if TMA cannot
         reasons = [
-            *needs_dtype(
-                problem, (*HALF_DTYPES, torch.float32, torch.int32) if is_integer else HALF_DTYPES
-            ),
+            *needs_dtype(problem, half_dtypes(problem) + (torch.float32, torch.int32) * is_integer),
             *needs_layout("x", problem.x),
             *needs_layout("weights", w, transposable=is_integer or not w.format),
             *needs_layout("out", problem.out),

@@ -12,7 +12,7 @@ from gemm_dispatch.problem import Problem
 # For one multiprocessor. Fitted to an H100, and those of widening to an H200.
 _US_PER_FLOP = 1.4e-7
 _US_PER_WIDENED = 1.3e-5
-_WIDENING = {16: 1.0, 48: 1.15, 64: 1.3}
+_WIDENING = {16: 1.0, 48: 1.15, 64: 1.3, 80: 1.2}
 """By a tile's rows, how long that takes with four consumers. Short stages cost more."""
 _TWO_CONSUMERS = 1.7
 _SHORT_BATCHES = 1.2
@@ -40,11 +40,13 @@ _DRAW_US = 1.4
 _DRIFT = 0.029
 _RAMP = 0.12
 _LOCKSTEP = 0.02
+_PART_LINES = 0.03
 _SPARED = 0.024
 """How much faster weights stream when L2 evicts them first."""
 _STREAMING = {
     (8, 32): 0.986,
     (32, 32): 0.98,
+    (16, 64): 0.96,
     (16, 128): 0.96,
     (8, 64): 1.0,
     (32, 64): 1.0,
@@ -85,6 +87,8 @@ def estimate_us(
         slowdown -= _SPARED
     if variant.multicast > 1:  # each block waits for the other's weights
         slowdown += _LOCKSTEP
+    if variant.mainloop == "kBf12" and variant.rows > 64:  # a step loads parts of lines
+        slowdown += _PART_LINES
     if variant.cols < 64 and problem.w.layout == "col":  # it uses half of each line that it loads
         slowdown += 0.2
     if variant.on_demand and waves > 2:

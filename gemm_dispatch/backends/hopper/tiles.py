@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gemm_dispatch.backends.contract import FP8, NIBBLES_FP8, PLAIN, FormatPair
+from gemm_dispatch.backends.contract import BF12, FP8, NIBBLES_FP8, PLAIN, FormatPair
 from gemm_dispatch.backends.native.extension import kernels
 
 
@@ -31,6 +31,7 @@ MAINLOOPS = {
     "kNibble": Mainloop([("int4", None), ("mxfp4", None), ("nvfp4", None)], 0.5, 1),
     "kZeroPoint": Mainloop([("int4_zp", None)], 0.5, 1.08),
     "kNibbleFp8": Mainloop(NIBBLES_FP8, 0.2, 1.0),
+    "kBf12": Mainloop([BF12], 0.8, 0.3),
 }
 
 

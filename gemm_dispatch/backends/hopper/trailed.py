@@ -16,16 +16,16 @@ from gemm_dispatch.backends.layer import chunks
 from gemm_dispatch.backends.layer.paired import Estimates
 from gemm_dispatch.backends.layer.sorting import SecondHalf
 from gemm_dispatch.backends.native.extension import kernels
-from gemm_dispatch.backends.native.group_scales import has_fp32_scales, narrowed, with_narrow_scales
+from gemm_dispatch.backends.native.group_scales import narrowing, with_narrow_scales
 from gemm_dispatch.backends.native.launch import address, addresses, launcher, weights_addresses
 from gemm_dispatch.backends.native.limits import needs_alignment, needs_layout
 from gemm_dispatch.backends.native.shapes import native_choices, native_dtype, native_shape
-from gemm_dispatch.backends.steps.protocol import Order, Steps
-from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
+from gemm_dispatch.backends.steps.protocol import Steps
+from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import Array, Problem
 
 _PANEL_COLS, _LINE_COLS, _MOST_CHOICES, _FEWEST_ROWS = 256, 64, 16, 64
-_OPERANDS = "x x_scales w w_scales w_extra row_weights bias counts out progress"
+_OPERANDS = "x x_scales w w_scales w_extra bias counts out row_weights progress"
 
 # Fitted to an H100 and an H200.
 _COMBINED_BYTES_PER_US = 45e3
@@ -70,22 +70,20 @@ class Trailed(Sorted):
             with_narrow_scales(gemm), spared_percent=_spared_percent(gemm, variant)
         )
         plan = kernels().plan_hopper(shape, native_variant(variant))
-        multiply, narrows = launcher(plan, problem.device, _OPERANDS), has_fp32_scales(gemm)
-        combine = kernels().plan_hopper_trailing_combine(
+        launch = launcher(plan, problem.device, _OPERANDS)
+        trail = kernels().plan_hopper_trailing_combine(
             card, native_dtype(problem.dtype), native_choices(chunk), chunk.hidden, chunk.out.row
         )
 
-        def run(call: LayerTensors, order: Order, x: Array, progress: Tensor | None) -> None:
-            products = call.out.new_empty(size=(chunk.rows, chunk.hidden))
-            w2 = narrowed(gemm, call.w2) if narrows else call.w2
-            row_weights = order.row_weights if problem.weighs_products else None
-            weights = call.topk_weights if order.row_weights is None else None
-            rest = row_weights, call.w2_bias, order.counts, products, progress
-            multiply(*addresses(x), *weights_addresses(w2), *map(address, rest))
-            combined = products, weights, order.pair_rows, progress, call.out
-            combine(torch._C._cuda_getCurrentRawStream(card), *map(address, combined))
+        def multiply(x: Array, w: Array, *rest: Tensor | None) -> None:
+            launch(*addresses(x), *weights_addresses(w), *map(address, rest))
 
-        return SecondHalf(run, zeros=math.ceil(problem.hidden / _PANEL_COLS) + 1)
+        def combine(*tensors: Tensor | None) -> None:
+            *inputs, out, progress = map(address, tensors)
+            trail(torch._C._cuda_getCurrentRawStream(card), *inputs, progress, out)
+
+        words = math.ceil(problem.hidden / _PANEL_COLS) + 1
+        return SecondHalf(narrowing(gemm, multiply), combine, words)
 
     def _seconds(self, gemm: Problem) -> dict[str, Variant]:
         """Dealt in turn, blocks would drift panels apart."""
@@ -104,7 +102,8 @@ def _combining_us(gemm: Problem) -> float:
 
 
 def _widens(variant: Variant) -> bool:
-    return MAINLOOPS[variant.mainloop].widening_cost > 0
+    """So much that it is bound by its instructions."""
+    return MAINLOOPS[variant.mainloop].widening_cost >= 1
 
 
 def _busy_us(gemm: Problem, variant: Variant) -> float:

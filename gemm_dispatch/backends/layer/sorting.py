@@ -22,9 +22,10 @@ FirstHalf = Callable[[LayerTensors, Order], Array]
 class SecondHalf(NamedTuple):
     """From those to the chunk's `out`."""
 
-    run: Callable[[LayerTensors, Order, Array, Tensor | None], None]
+    multiply: Kernel
+    combine: Callable[..., None]
     zeros: int = 0
-    """How many int32 it is given last. Filled after the sort, they would part the GEMMs."""
+    """How many int32 both are given last. Filled after the sort, they would part the GEMMs."""
 
 
 def rows_in_order(
@@ -52,28 +53,22 @@ class SortingFamily(PairedFamily):
         return {name: chunks * us for name, us in self.gemm.estimates(gemm).items()}
 
     def second_half(self, problem: LayerProblem, steps: Steps, name: str) -> SecondHalf:
-        gemm = layer_gemms(problem)[1]
-        multiply, combine = self.gemm.prepare(gemm, name), steps.combine
-        products_size, weighs_products = (gemm.rows, gemm.n), problem.weighs_products
-
-        def run(call: LayerTensors, order: Order, activated: Array, _: Tensor | None) -> None:
-            products = call.out.new_empty(size=products_size)
-            row_weights = order.row_weights if weighs_products else None
-            multiply(activated, call.w2, call.w2_bias, order.counts, products, row_weights)
-            weights = call.topk_weights if order.row_weights is None else None
-            combine(products, weights, order.pair_rows, call.out)
-
-        return SecondHalf(run)
+        return SecondHalf(self.gemm.prepare(layer_gemms(problem)[1], name), steps.combine)
 
     def around(self, problem: LayerProblem, steps: Steps, first: FirstHalf, second: str) -> Kernel:
         """Sorts, and runs both halves, a chunk at a time."""
         chunk, sort = chunk_of(problem), steps.sort
-        finish, words = self.second_half(problem, steps, second)
+        multiply, combine, words = self.second_half(problem, steps, second)
+        products_size, weighs_products = (chunk.rows, chunk.hidden), problem.weighs_products
 
         def run_chunk(call: LayerTensors) -> None:
-            zeros = call.out.new_zeros(words, dtype=torch.int32) if words else None
+            zeros = (call.out.new_zeros(words, dtype=torch.int32),) if words else ()
             order = sort(call.topk_ids, call.topk_weights, call.expert_map)
-            finish(call, order, first(call, order), zeros)
+            activated, products = first(call, order), call.out.new_empty(size=products_size)
+            row_weights = order.row_weights if weighs_products else None
+            multiply(activated, call.w2, call.w2_bias, order.counts, products, row_weights, *zeros)
+            weights = call.topk_weights if order.row_weights is None else None
+            combine(products, weights, order.pair_rows, call.out, *zeros)
 
         def run_chunks(call: LayerTensors) -> None:
             last = problem.tokens - chunk.tokens

@@ -12,12 +12,13 @@ from gemm_dispatch.backends.mma.tiles import Tile
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.backends.native.group_scales import StagingGemm, needs_staged_scales
 from gemm_dispatch.backends.native.limits import (
+    half_dtypes,
     needs_countable_tiles,
     needs_dtype,
     needs_layout,
     needs_roundable_sizes,
 )
-from gemm_dispatch.problem import HALF_DTYPES, Operand, Problem
+from gemm_dispatch.problem import Operand, Problem
 
 
 class MmaGemm(StagingGemm[Tile]):
@@ -27,7 +28,9 @@ class MmaGemm(StagingGemm[Tile]):
     def limits(self, problem: Problem) -> list[str]:
         is_integer = problem.w.format == "int8"
         return [
-            *needs_dtype(problem, (*HALF_DTYPES, *(torch.float32, torch.int32) * is_integer)),
+            *needs_dtype(
+                problem, (*half_dtypes(problem), *(torch.float32, torch.int32) * is_integer)
+            ),
             *needs_layout("x", problem.x),
             *needs_layout("weights", problem.w, transposable=is_integer or not problem.w.format),
             *needs_layout("out", problem.out),

@@ -12,7 +12,7 @@ from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.formats.nibbles import PACK
 from gemm_dispatch.problem import Problem
 
-_WIDENING_NIBBLES = 4
+_WIDENING = 4
 """The instructions for a pair."""
 _BLOCK = FORMATS["fp8_block"].block_rows
 
@@ -45,8 +45,8 @@ def estimate_us(problem: Problem, tile: Tile) -> float:
 def _cycles_per_k(problem: Problem, tile: Tile, each: Multiprocessor, rows: float) -> float:
     x_bytes, w_bytes = (cost.bytes_per_value(problem, array) for array in (problem.x, problem.w))
     sums = tile.cols * tile.row_step * math.ceil(rows / tile.row_step)
-    has_nibbles, speed = w_bytes < 1, 2 / x_bytes
-    instructions = has_nibbles * _WIDENING_NIBBLES * tile.cols / 2
+    is_packed, speed = w_bytes < x_bytes, 2 / x_bytes
+    instructions = is_packed * _WIDENING * tile.cols / 2
     if tile.mainloop == "kFp8":
         instructions += each.widening_fp8 * (tile.cols + rows) / 2
         instructions += 2 * sums / _scaled_run(problem, each)

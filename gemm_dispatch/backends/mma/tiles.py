@@ -7,11 +7,12 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from gemm_dispatch.backends.contract import FP8, NIBBLES, NIBBLES_FP8, PLAIN, FormatPair
+from gemm_dispatch.backends.contract import BF12, FP8, NIBBLES, NIBBLES_FP8, PLAIN, FormatPair
 
 MAINLOOPS: dict[FormatPair, str] = {
     **dict.fromkeys([PLAIN, ("int8", "int8")], "kPlain"),
     **dict.fromkeys(NIBBLES, "kNibble"),
+    BF12: "kBf12",
     **dict.fromkeys([*FP8, *NIBBLES_FP8], "kFp8"),
 }
 _BAND, _HEIGHTS = 16, 4

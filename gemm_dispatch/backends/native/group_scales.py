@@ -1,4 +1,4 @@
-"""The scales of 4-bit weights, for kernels that stage them in shared memory.
+"""The scales of packed weights, for kernels that stage them in shared memory.
 
 A stage has no room for int4's in fp32, so each call first rounds them to its dtype. Any kernel
 rounds them so before it multiplies, and the result is the same.
@@ -17,10 +17,14 @@ from gemm_dispatch.problem import VECTOR_BYTES, Array, Operand, Problem, Scaled
 
 class StagingGemm(NativeGemm[V]):
     def prepare(self, problem: Problem, name: str) -> Kernel:
-        run = super().prepare(with_narrow_scales(problem), name)
-        if has_fp32_scales(problem):
-            return lambda x, w, *rest: run(x, narrowed(problem, w), *rest)
-        return run
+        return narrowing(problem, super().prepare(with_narrow_scales(problem), name))
+
+
+def narrowing(gemm: Problem, run: Kernel) -> Kernel:
+    """A kernel for `gemm`, from one for `with_narrow_scales` of it."""
+    if has_fp32_scales(gemm):
+        return lambda x, w, *rest: run(x, narrowed(gemm, w), *rest)
+    return run
 
 
 def needs_staged_scales(gemm: Problem) -> list[str]:
@@ -29,7 +33,7 @@ def needs_staged_scales(gemm: Problem) -> list[str]:
     reasons, parts = [], FORMATS[quantization.format].parts[1:]
     for part, own in zip(parts, (quantization.scales, *quantization.extras), strict=True):
         if part.is_by_column and (not own or own.layout != "col" or own.alignment != VECTOR_BYTES):
-            reasons.append(f"4-bit {part.name} need to be stored as `quantize` stores them")
+            reasons.append(f"packed {part.name} need to be stored as `quantize` stores them")
     return reasons
 
 

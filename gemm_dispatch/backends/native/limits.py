@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import torch
 
-from gemm_dispatch.problem import VECTOR_BYTES, Operand, Problem, dtype_name
+from gemm_dispatch.formats import FORMATS
+from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Operand, Problem, dtype_name
 
 
 def needs_dtype(problem: Problem, dtypes: tuple[torch.dtype, ...]) -> list[str]:
     if problem.dtype in dtypes:
         return []
     return [f"takes {' or '.join(map(dtype_name, dtypes))}, not {dtype_name(problem.dtype)}"]
+
+
+def half_dtypes(problem: Problem) -> tuple[torch.dtype, ...]:
+    return FORMATS[problem.w.format].half_dtypes if problem.w.format else HALF_DTYPES
 
 
 def needs_layout(name: str, operand: Operand, *, transposable: bool = False) -> list[str]:

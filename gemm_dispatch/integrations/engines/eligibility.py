@@ -14,6 +14,7 @@ from gemm_dispatch.dispatch.table import load_table, table_paths
 from gemm_dispatch.integrations.engines.schemes import Scheme, Unsupported
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import HALF_DTYPES, VECTOR_BYTES, Device
+from gemm_dispatch.quant.checks import require_model_dtype
 
 
 def _require_card() -> None:
@@ -51,8 +52,12 @@ def activation(function: str, gating: str, **constants: float | None) -> Activat
 def require_kernels(scheme: Scheme, dtype: torch.dtype, hidden: int, inner: int) -> None:
     if dtype not in HALF_DTYPES:
         raise Unsupported("our tuned kernels take a model in bfloat16 or float16")
+    if scheme.packed_as:
+        require_model_dtype(scheme.packed_as, dtype)
     # Rows are whole vectors in any format.
-    multiple = 2 * VECTOR_BYTES if scheme.format else VECTOR_BYTES // dtype.itemsize
+    multiple = (
+        2 * VECTOR_BYTES if scheme.format or scheme.packed_as else VECTOR_BYTES // dtype.itemsize
+    )
     group_size = (scheme.weights and scheme.weights.group_size) or 1
     if hidden % math.lcm(multiple, group_size if scheme.is_packed else 1):
         raise Unsupported(f"our fastest kernels take no hidden size of {hidden} in this format")

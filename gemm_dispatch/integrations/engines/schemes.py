@@ -27,6 +27,8 @@ class Scheme(NamedTuple):
     """Of each part's parameter, after `w13_` or `w2_`."""
     as_published: Callable[..., tuple[Tensor, ...]] = lambda *parts: parts
     """From those parameters, what `from_checkpoint` takes."""
+    packed_as: str | None = None
+    """The format that plain weights are given once they are loaded."""
 
     @property
     def format(self) -> str | None:
@@ -35,6 +37,13 @@ class Scheme(NamedTuple):
     @property
     def is_packed(self) -> bool:
         return bool(self.weights and FORMATS[self.weights.name].is_packed)
+
+    @property
+    def remark(self) -> str | None:
+        """How we depart from the checkpoint, for the log."""
+        if self.packed_as:
+            return f"plain weights are packed in {self.packed_as}"
+        return self.weights.remark if self.weights else None
 
     @property
     def travels_as_fp8(self) -> bool:
@@ -51,7 +60,13 @@ def read(method: Any, readers: Readers, package: str) -> Scheme:
     kind = type(method)
     if kind.__name__ not in readers or not kind.__module__.startswith(f"{package}."):
         raise Unsupported(f"we have no format for {kind.__name__}")
-    return _with_chosen_inputs(readers[kind.__name__](method))
+    return _with_chosen_format(_with_chosen_inputs(readers[kind.__name__](method)))
+
+
+def _with_chosen_format(scheme: Scheme) -> Scheme:
+    if (chosen := settings.engine_format().lower()) not in ("", "bf12"):
+        raise ValueError(f"GEMM_DISPATCH_FORMAT must be bf12 or unset, got {chosen!r}")
+    return scheme if scheme.weights else scheme._replace(packed_as=chosen or None)
 
 
 def _with_chosen_inputs(scheme: Scheme) -> Scheme:

@@ -17,7 +17,7 @@ class Tally:
     def report(self) -> None:
         """Of the layers since the last report, if there are any."""
         if total := len(self.ours) + self.reasons.total():
-            remarks = {scheme.weights.remark for scheme in self.ours if scheme.weights}
+            remarks = {scheme.remark for scheme in self.ours}
             said = [f"gemm_dispatch runs {len(self.ours)} of {total} expert layers"]
             said += sorted(filter(None, remarks))
             said += (f"{count} stay {self.engine}'s: {why}" for why, count in self.reasons.items())

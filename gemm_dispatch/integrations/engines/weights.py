@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemm_dispatch import QuantizedTensor
+from gemm_dispatch import QuantizedTensor, quantize
 from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.integrations.engines.schemes import Scheme
 from gemm_dispatch.quant import storage
 
 PROJECTIONS = "w13", "w2"
+_OWN_SCALES = "weight_exponents"
 
 
 class Operands(NamedTuple):
@@ -27,15 +28,18 @@ class Weights:
     def __init__(self, layer: Any, scheme: Scheme, bias_name: str) -> None:
         self._layer, self.scheme, self._bias_name = layer, scheme, bias_name
         self._layouts: dict[str, storage.Layout] = {}
-        self._grown: dict[tuple[str, int], Tensor] = {}
-        """The memory of parameters that outgrew their own: scales or zero points for each row."""
+        self._moved: dict[tuple[str, int], Tensor] = {}
+        """The memory of parameters that outgrew their own, or that were packed to free it."""
         self._biases: list[str] = []
         self._addresses: list[int] = []
 
     def prepare(self, has_bias: bool) -> None:
         """After each load."""
-        for name in PROJECTIONS if self.scheme.weights else ():
-            self._lay_out(name)
+        for name in PROJECTIONS:
+            if self.scheme.packed_as:
+                self._pack(name, self.scheme.packed_as)
+            elif self.scheme.weights:
+                self._lay_out(name)
         # Some methods have biases whether or not the model does.
         self._biases = [
             name
@@ -47,7 +51,7 @@ class Weights:
     @property
     def is_repacked(self) -> bool:
         """Whether the parameters are no longer as the engine's loaders write them."""
-        return bool(self._layouts or self._grown)
+        return bool(self._layouts or self._moved)
 
     def parts(self, projection: str) -> list[Tensor]:
         return [getattr(self._layer, f"{projection}_{name}") for name in self.scheme.names]
@@ -67,6 +71,8 @@ class Weights:
 
     def _view(self, projection: str) -> Tensor | QuantizedTensor:
         parts = [part.data for part in self.parts(projection)]
+        if self.scheme.packed_as:
+            parts.append(getattr(self._layer, f"{projection}_{_OWN_SCALES}").data)
         if self._layouts:
             return storage.viewed(parts, self._layouts[projection], self._layer.params_dtype)
         return self._read(parts) if self.scheme.weights else parts[0]
@@ -91,17 +97,27 @@ class Weights:
         ours = self._read([part.data for part in parts])
         stored = list(ours.parts)
         if self.scheme.is_packed:
-            stored = storage.as_stored(ours.format, stored)
-            self._layouts[projection] = storage.Layout(
-                ours.format, ours.group_size, *ours.shape[1:]
-            )
+            stored = self._stored(projection, ours)
         for at, (part, tensor) in enumerate(zip(parts, stored, strict=True)):
             if tensor.data_ptr() == part.data_ptr():
                 continue
             memory = part.data.view(-1).view(torch.uint8)
             if len(memory) < tensor.nbytes:
-                memory = self._grown.setdefault((projection, at), memory.new_empty(tensor.nbytes))
+                memory = self._moved.setdefault((projection, at), memory.new_empty(tensor.nbytes))
             part.data = memory[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def _pack(self, projection: str, format: str) -> None:
+        (plain,) = self.parts(projection)
+        stored = self._stored(projection, quantize(plain.data, format))
+        plain.data, scales = (
+            self._moved.setdefault((projection, at), tensor).copy_(tensor)
+            for at, tensor in enumerate(stored)
+        )
+        setattr(self._layer, f"{projection}_{_OWN_SCALES}", torch.nn.Parameter(scales, False))
+
+    def _stored(self, projection: str, ours: QuantizedTensor) -> list[Tensor]:
+        self._layouts[projection] = storage.Layout(ours.format, ours.group_size, *ours.shape[1:])
+        return storage.as_stored(ours.format, ours.parts)
 
     def received(self, values: Tensor, scales: Tensor | None) -> Tensor | QuantizedTensor:
         """Tokens as an all-to-all hands them over. See `travels_as_fp8`."""

@@ -26,6 +26,8 @@ class Reloads:
     def begin(self) -> None:
         for part, shape, dtype in self._as_loaded if self._is_repacked else ():
             memory = part.data.new_empty(0, dtype=dtype).set_(part.untyped_storage())
+            if len(memory) < shape.numel():  # packing freed it
+                memory = memory.new_empty(shape.numel())
             part.data = memory[: shape.numel()].view(shape).zero_()  # loaders skip any padding
         self._is_repacked = False
 

@@ -16,6 +16,7 @@ from gemm_dispatch.integrations.transformers.layer import Weights, plain_weights
 from gemm_dispatch.integrations.transformers.linear import PackedLinear
 from gemm_dispatch.integrations.transformers.placement import Layer
 from gemm_dispatch.ops.layer_weights import join_experts
+from gemm_dispatch.quant.checks import require_model_dtype
 from gemm_dispatch.quant.config import WeightFormat
 from gemm_dispatch.quant.pieces import Rows, place_rows
 from gemm_dispatch.quant.storage import Layout, viewed
@@ -54,6 +55,8 @@ class Experts:
             raise ValueError(f"gemm_dispatch cannot part the quantised gate and up of {path}")
         first, second = w13 or wanted, w2 or wanted
         if first and second:
+            for format in (first, second):
+                require_model_dtype(format.name, self._dtype)
             is_padded = self._joins and w13 is not None
             packed.reserve_experts(experts, first[:2], second[:2], is_padded=is_padded)
         elif first or second:

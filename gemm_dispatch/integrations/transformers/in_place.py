@@ -34,6 +34,7 @@ def quantize_experts(
     for path, experts in layers.items():
         for name in projection_names(experts):
             _require_plain(f"{path}.{name}".lstrip("."), getattr(experts, name))
+            checks.require_model_dtype(spec.name, getattr(experts, name).dtype)
 
     if switch := getattr(model, "set_experts_implementation", None):
         switch(IMPLEMENTATION)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from gemm_dispatch import settings
 from gemm_dispatch.integrations.engines.schemes import Unsupported
 from gemm_dispatch.integrations.engines.tally import Tally
 from gemm_dispatch.integrations.vllm.eligibility import require_supported
@@ -24,6 +26,9 @@ def install() -> None:
     RoutedExperts._get_quant_method = _choose_method
     # A compiled graph holds a layer's padding, so vLLM's cache must tell ours from its own.
     envs.environment_variables["GEMM_DISPATCH_VLLM"] = lambda: True
+    # A direct reload writes the checkpoint where it first lay, which packing frees.
+    if settings.engine_format() and "VLLM_RELOAD_MODE" in envs.environment_variables:
+        os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
 
 
 @functools.wraps(_vllms_method)

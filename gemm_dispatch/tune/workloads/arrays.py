@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.dispatch.table_key import schemes
-from gemm_dispatch.formats import Format
+from gemm_dispatch.formats import Format, blocks
 from gemm_dispatch.ops.arrays import as_array
 from gemm_dispatch.ops.checks import AnyTensor
 from gemm_dispatch.problem import VECTOR_BYTES, Array, Scaled
@@ -78,7 +78,8 @@ class RandomArrays:
         # A power of two leaves the values as they are, and gives other parts about the right size.
         sample, unscaled_std = _sample(format, group_size, _SAMPLE_K, round(math.log2(std)))
         place = _Placement(values_shape, layout, 1, self._alignment)
-        values = place.fill(self._picks(sample.values.view(torch.uint8), place.size))
+        packs = sample.values.view(torch.uint8).view(-1, format.stored_size(1))
+        values = place.fill(self._picks(packs, place.size))
         if self._dtype == torch.int32:
             return values.view(format.values_dtype)
         if format.stored_size(k + 1) == format.stored_size(k):
@@ -89,15 +90,17 @@ class RandomArrays:
         exponents.uniform_(middle - spread, middle + spread, generator=self.generator)
         parts = [_repeated(format.as_scales(exponents.exp2(), self._dtype), scales_shape)]
         for extra, sizes in zip(sample.extras, extra_shapes, strict=True):
-            parts.append(_repeated(self._picks(extra, math.prod(sizes)), sizes))
+            parts.append(_repeated(self._picks(extra.reshape(-1, 1), math.prod(sizes)), sizes))
         parts = [part.laid_out(own) for part, own in zip(format.parts[1:], parts, strict=True)]
         parts.insert(0, values.view(format.values_dtype))
         return QuantizedTensor.of_parts(format.name, parts, k, self._dtype, group_size, block_rows)
 
     def _picks(self, sample: Tensor, count: int) -> Tensor:
-        picks = torch.empty(min(count, _RANDOM_PERIOD), dtype=torch.int64, device=self._device)
-        picks.random_(sample.numel(), generator=self.generator)
-        return sample.flatten().to(self._device)[picks]
+        """Whole rows of it, end to end: the bytes of a pack need not be alike."""
+        rows = min(blocks(count, sample.shape[1]), _RANDOM_PERIOD)
+        picks = torch.empty(rows, dtype=torch.int64, device=self._device)
+        picks.random_(len(sample), generator=self.generator)
+        return sample.to(self._device)[picks].flatten()
 
 
 class _Placement:

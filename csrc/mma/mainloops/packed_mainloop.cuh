@@ -1,4 +1,4 @@
-// 4-bit weights and a 16-bit x. ldmatrix hands lane t of a quad word t of a pack, which holds the
+// Weights of 4 or 12 bits, and a 16-bit x. Lane t of a quad reads word t of a pack, which holds the
 // very k that the tensor cores want from that lane.
 #pragma once
 
@@ -8,14 +8,15 @@
 namespace gemm_dispatch::mma {
 
 template <class Tiling_, class T, Format kFormat_>
-class NibbleMainloop
-    : public Inputs<Rows<Tiling_, T>, RowMajorWeights<Tiling_, 4>, GroupScales<Tiling_, kFormat_>,
+class PackedMainloop
+    : public Inputs<Rows<Tiling_, T>, RowMajorWeights<Tiling_, quant::value_bits(kFormat_)>,
+                    GroupScales<Tiling_, kFormat_>,
                     std::conditional_t<kFormat_ == Format::kInt4Zp, ZeroPoints<Tiling_>, Absent>> {
  public:
   using Tiling = Tiling_;
   using X = T;
   using Sums = BandSums<float, Tiling::kSlabs>;
-  using Stage = typename NibbleMainloop::Inputs::Stage;
+  using Stage = typename PackedMainloop::Inputs::Stage;
   static constexpr Format kFormat = kFormat_;
 
   template <int kBands, class Meanwhile>
@@ -48,15 +49,15 @@ class NibbleMainloop
 
  private:
   using Widener = quant::Widener<T, kFormat>;
-  using Words = uint32_t[Tiling::kSlabs][4];
+  using Words = quant::Word<kFormat>[Tiling::kSlabs][4];
   static constexpr int kReadAhead = Tiling::kBands > 4 ? 4 : 2;  // bands of x; more would spill
 
   __device__ __forceinline__ Widener widener(const Stage& stage, int pack, int col) const {
     const auto scale = [&](int line) { return this->scales_.read(stage.scales, line, col); };
     if constexpr (kFormat == Format::kNvfp4) {
       return Widener::of(int8_t(scale(2 * pack)), int8_t(scale(2 * pack + 1)));
-    } else if constexpr (kFormat == Format::kMxfp4) {
-      return {quant::e8m0_as<T>(scale(pack))};
+    } else if constexpr (!quant::is_int4(kFormat)) {
+      return {quant::e8m0_as<T>(scale(pack * quant::kPack / quant::scale_span(kFormat)))};
     } else if constexpr (kFormat == Format::kInt4Zp) {
       return Widener::of(quant::bit_cast<T>(scale(pack)),
                          this->zeros_.read(stage.zeros, pack, col));
@@ -69,11 +70,11 @@ class NibbleMainloop
   __device__ __forceinline__ void multiply_slice(const Stage& stage, int slice, const Words& pair,
                                                  uint32_t zero, const Wideners& wideners,
                                                  uint32_t (&x)[kAhead][4], Sums* sums) const {
-    Words w;
+    uint32_t w[Tiling::kSlabs][4];
     GD_UNROLL
     for (int i = 0; i < 2 * kOwnCols; ++i) {
       const int col = i / 2, second = i % 2;
-      const uint32_t word = pair[col / 2][slice / 2 % 2 * 2 + col % 2] + zero;
+      const auto word = pair[col / 2][slice / 2 % 2 * 2 + col % 2] + zero;
       w[col / 2][2 * second + col % 2] =
           quant::bit_cast<uint32_t>(wideners[col](word, slice % 2 * 2 + second));
     }

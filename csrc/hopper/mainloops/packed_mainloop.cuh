@@ -1,4 +1,4 @@
-// 4-bit weights. A consumer widens them in registers, and the tensor cores read them from there.
+// Weights of 4 or 12 bits. A consumer widens them in registers, where the tensor cores read them.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -10,16 +10,17 @@
 namespace gemm_dispatch::hopper {
 
 template <class Stages, class Columns>
-class NibbleMainloop {
+class PackedMainloop {
   using Tiling = typename Stages::Tiling;
   using T = NativeOf<typename Stages::X>;
-  static_assert(Stages::kWeightSlices == 1 && Tiling::kSlabCols == kSlab);
+  static constexpr bool kHasNibbles = quant::has_nibbles(Stages::kFormat);
+  static_assert((!kHasNibbles || Stages::kWeightSlices == 1) && Tiling::kSlabCols == kSlab);
 
  public:
   using Scales = GroupScales<Stages, Columns>;
   static constexpr bool kHasPartialSums = true, kScalesLast = false;
 
-  __device__ __forceinline__ NibbleMainloop(StageReader<Stages> reader, const Scales& scales,
+  __device__ __forceinline__ PackedMainloop(StageReader<Stages> reader, const Scales& scales,
                                             const typename Scales::Stage* staged, Seat seat)
       : reader_(reader),
         scales_(scales),
@@ -39,7 +40,7 @@ class NibbleMainloop {
       GD_UNROLL
       for (int first = 0; first < Scales::kPacks; first += kPacks) {
         Packs packs{first};
-        read_words(packs);
+        read_words(first, packs.words);
         typename Scales::Widener wideners[kPacks][kCols];
         scales_.read(staged_[reader_.slot()], step, first, place_, seat_.lane, wideners);
         if constexpr (kUnits > kMostWarpUnits) {
@@ -67,21 +68,29 @@ class NibbleMainloop {
  private:
   static constexpr bool kHasGlobalScales = Stages::kFormat == Format::kNvfp4;
   static constexpr int kCols = 2 * Tiling::kSlabs;  // of one thread
-  // Four consumers have few registers each, and so shorter batches.
-  static constexpr int kPacks = Scales::kQuad, kBatchPacks = Tiling::kCrew > 2 ? 1 : 2;
-  // Widening e2m1 to fp16 takes the most registers, and beside mma.sync ptxas spills some.
+  static constexpr int kPacks = lesser(Scales::kPacks, Scales::kQuad);
+  // Four consumers have few registers each, and so shorter batches. So do two beside gatherers, if
+  // they hold bf12's words for two slabs.
+  static constexpr bool kHoldsMany =
+      !kHasNibbles && Tiling::kSlabs > 1 && (Tiling::kUses & kGather);
+  static constexpr int kBatchPacks = Tiling::kCrew > 2 || kHoldsMany ? 1 : 2;
+  // Floats take the most registers to widen. Beside mma.sync ptxas spills some, in fp16 or in a
+  // tile that fills them.
   static constexpr int kMostWarpUnits =
-      std::is_same_v<T, __half> && !quant::is_int4(Stages::kFormat) ? 0 : 3;
+      (std::is_same_v<T, __half> || Tiling::kFillsRegisters) && !quant::is_int4(Stages::kFormat)
+          ? 0
+          : 3;
 
   // A thread's share of some of a stage's weights.
   struct Packs {
     int first;
-    uint32_t words[kPacks][kCols];
+    quant::Word<Stages::kFormat> words[kPacks][kCols];
 
     __device__ __forceinline__ Packs plus(uint32_t addend) const {
       Packs sum = *this;
       GD_UNROLL
-      for (int i = 0; i < kPacks * kCols; ++i) sum.words[i / kCols][i % kCols] += addend;
+      for (int i = 0; i < kPacks * kCols; ++i)
+        sum.words[i / kCols][i % kCols] = words[i / kCols][i % kCols] + addend;
       return sum;
     }
 
@@ -155,16 +164,31 @@ class NibbleMainloop {
   }
 
   // ldmatrix hands lane t of a quad word t of a pack: the very k that wgmma wants from it.
-  __device__ __forceinline__ void read_words(Packs& packs) const {
-    auto& words = packs.words;
+  __device__ __forceinline__ void read_words(int first, uint32_t (&words)[kPacks][kCols]) const {
     const int line = seat_.warp * 16 + seat_.lane % 16;
     GD_UNROLL
     for (int i = 0; i < kPacks / 2 * Tiling::kSlabs; ++i) {
       const int slab = i % Tiling::kSlabs, pack = i / Tiling::kSlabs * 2;
       cute::SM75_U32x4_LDSM_N::copy(reader_.pack_at(seat_.consumer * Tiling::kSlabs + slab, line,
-                                                    packs.first + pack + seat_.lane / 16),
+                                                    first + pack + seat_.lane / 16),
                                     words[pack][2 * slab], words[pack][2 * slab + 1],
                                     words[pack + 1][2 * slab], words[pack + 1][2 * slab + 1]);
+    }
+  }
+
+  __device__ __forceinline__ void read_words(int first,
+                                             quant::PlaneWords (&words)[kPacks][kCols]) const {
+    GD_UNROLL
+    for (int i = 0; i < kPacks / 2 * kCols; ++i) {
+      const int col = i % kCols, pack = i / kCols * 2;
+      const int slab = seat_.consumer * Tiling::kSlabs + col / 2;
+      const int line = seat_.warp * 16 + col % 2 * 8 + seat_.lane / 4;
+      GD_UNROLL
+      for (int plane = 0; plane < quant::kPlanes; ++plane) {
+        const uint2 both =
+            reader_.words_at(slab, line, (first + pack) / 2 * quant::kPlanes + plane, seat_.lane);
+        words[pack][col].at[plane] = both.x, words[pack + 1][col].at[plane] = both.y;
+      }
     }
   }
 

@@ -1,4 +1,4 @@
-// 4-bit weights, and their strip for a 16-bit x. A lane's load is one pack, and so has one scale.
+// Packed weights, and their strip for a 16-bit x. A lane's load has one scale, or in nvfp4 two.
 #pragma once
 
 #include "common/codes.h"
@@ -8,9 +8,10 @@
 namespace gemm_dispatch::gemv {
 
 // Past K the scales are zeros. Unless it is guarded, those of int4 must have the type of x.
-template <class X, Format kFormat, bool kIsGuarded = true>
-class NibbleWeights : public RowMajorStrip<X, 4, 2, kIsGuarded> {
-  using Base = RowMajorStrip<X, 4, 2, kIsGuarded>;
+template <class X, Format kFormat, bool kIsGuarded = true,
+          class Base = RowMajorStrip<X, quant::value_bits(kFormat),
+                                     quant::has_nibbles(kFormat) ? 2 : 1, kIsGuarded>>
+class PackedWeights : public Base {
   static_assert(Base::kLaneDepth == quant::kPack);
 
  protected:
@@ -25,14 +26,15 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2, kIsGuarded> {
   };
 
  public:
-  static constexpr int kResidentWarps = 20;
+  // bf12 fits 24 in a decode step, but would spill in a third block of the GEMM.
+  static constexpr int kResidentWarps = Base::kHasBales ? 23 : 20;
 
   struct Weights {
     typename Base::Values values;
     Scale scales[Base::kLoads][2];
   };
 
-  __device__ __forceinline__ NibbleWeights(const GemmShape& shape, const GemmOperands& operands,
+  __device__ __forceinline__ PackedWeights(const GemmShape& shape, const GemmOperands& operands,
                                            Rows rows, Column low, Column high)
       : Base(shape, operands, rows, low, high) {
     GD_UNROLL
@@ -124,8 +126,8 @@ class NibbleWeights : public RowMajorStrip<X, 4, 2, kIsGuarded> {
 };
 
 template <class T, Format kFormat, bool kIsGuarded = true>
-class NibbleStrip : public NibbleWeights<T, kFormat, kIsGuarded> {
-  using Base = NibbleWeights<T, kFormat, kIsGuarded>;
+class PackedStrip : public PackedWeights<T, kFormat, kIsGuarded> {
+  using Base = PackedWeights<T, kFormat, kIsGuarded>;
   using Widener = quant::Widener<T, kFormat>;
 
  public:
@@ -156,18 +158,35 @@ class NibbleStrip : public NibbleWeights<T, kFormat, kIsGuarded> {
                                            const typename Base::Inputs& x) {
     GD_UNROLL
     for (int i = 0; i < Base::kLoads; ++i) {
+      quant::Word<kFormat> words[2][4];
+      GD_UNROLL
+      for (int w = 0; w < 8; ++w) words[w / 4][w % 4] = word_of(values, i, w / 4, w % 4) + zero;
       GD_UNROLL
       for (int j = 0; j < 4; ++j) {
         GD_UNROLL
         for (int t = 0; t < 4; t += 2) {
           const auto weight = [&](int side, int word) {
-            return quant::bit_cast<uint32_t>(
-                wideners[i][side](values.at[i][side].word[word] + zero, j));
+            return quant::bit_cast<uint32_t>(wideners[i][side](words[side][word], j));
           };
           mma_sync<T>(this->sum_, {weight(0, t), weight(1, t), weight(0, t + 1), weight(1, t + 1)},
                       x.at[i][j].word + t);
         }
       }
+    }
+  }
+
+  // The one whose pairs meet word `t` of each vector of x.
+  __device__ __forceinline__ static quant::Word<kFormat> word_of(
+      const typename Base::Values& values, int load, int side, int t) {
+    if constexpr (Base::kHasBales) {
+      // Memory is quicker if a quad's vectors are neighbours, though each bale's lanes then hold a
+      // plane of the other's:  | 0 1 | 2 0 | 1 2 |
+      const auto in = [&](int v) { return values.at[v][side].word[t % 2 * 2 + t / 2]; };
+      const bool is_second = lane_in_quad() >= 2;
+      const uint32_t middle = __shfl_xor_sync(~0u, is_second ? in(0) : in(2), 2);
+      return {is_second ? in(1) : in(0), middle, is_second ? in(2) : in(1)};
+    } else {
+      return values.at[load][side].word[t];
     }
   }
 

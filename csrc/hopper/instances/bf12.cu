@@ -1,0 +1,7 @@
+#include "hopper/instances/quantized.cuh"
+
+namespace gemm_dispatch::hopper {
+
+template struct QuantizedKernels<Format::kBf12>;
+
+}  // namespace gemm_dispatch::hopper
