@@ -55,6 +55,14 @@ def test_what_is_not_finite_stays_so(device):
     assert_equal(kept[:, GROUP:], weights[:, GROUP:])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_the_largest_of_another_dtype_stay_finite(dtype):
+    largest = torch.finfo(dtype).max
+    weights = torch.tensor([[largest, -largest], [torch.inf, torch.nan]], dtype=dtype)
+    kept = quantize(weights, "bf12").dequantize()
+    torch.testing.assert_close(kept, weights, rtol=2**-8, atol=0, equal_nan=True)
+
+
 def test_it_takes_just_over_12_bits_and_packing_again_changes_nothing():
     packed = quantize(torch.randn(2, 32, 768, generator=torch.Generator().manual_seed(0)), "bf12")
     assert 8 * packed.nbytes == (12 + 8 / GROUP) * packed.shape.numel()

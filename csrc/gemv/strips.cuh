@@ -74,6 +74,7 @@ class RowMajorStrip {
 
   // Has L2 start on a step of two loads: a lane takes one 32-byte sector of each column.
   __device__ __forceinline__ void prefetch(int first_k) const {
+    static_assert(kVectors == 1);
     GD_UNROLL
     for (int side = 0; side < 2; ++side) {
       prefetch_to_l2(w_[side] + unsigned(first_k) / kLaneDepth + lane_in_quad(),

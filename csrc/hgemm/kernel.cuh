@@ -9,7 +9,7 @@
 
 namespace gemm_dispatch::hgemm {
 
-// How an operand reaches shared memory. kDecoded serves the fp8 and the 4-bit formats.
+// How an operand reaches shared memory. kDecoded serves the fp8 and the packed formats.
 enum class Loading { kPlain, kDecoded, kInt8 };
 
 template <Loading kLoading, Loading kX, class T, class Side, class Tile>

@@ -17,6 +17,7 @@ from gemm_dispatch.formats.groups import blocks, grouped, ungrouped
 _BALE, _BALE_BYTES = 64, 96
 _MANTISSA_BITS, _TOP_EXPONENT = 7, 15
 _MAGNITUDE, _INFINITY, _TOPS = 0x7FFF, 0x7F80, 0x87
+_LARGEST_FP16 = 65280.0  # that is a bf16 too
 _BIAS = 113
 """A value is the bf16 of its bits times 2 to this power, and so is under 4."""
 
@@ -37,7 +38,7 @@ class Bf12(Format):
 
     def encode(self, weights: Tensor, group_size: int, block_rows: int) -> Parts:
         """In integers, since devices differ on subnormals."""
-        bits = grouped(weights.bfloat16().view(torch.int16), group_size)
+        bits = grouped(_as_bf16(weights).view(torch.int16), group_size)
         magnitudes = bits & _MAGNITUDE
         largest = magnitudes.amax(dim=-1)
         binades = ((largest >> _MANTISSA_BITS) - _TOP_EXPONENT).clamp_(min=0)
@@ -59,6 +60,14 @@ class Bf12(Format):
         self, parts: Parts, stated: tuple[int, ...] | None, group_size: int | None
     ) -> Published:
         raise ValueError("no checkpoint is published in bf12; `quantize` makes it from bf16")
+
+
+def _as_bf16(weights: Tensor) -> Tensor:
+    """The largest are rounded down, or they would come back infinite."""
+    if weights.dtype == torch.bfloat16:
+        return weights
+    largest = _LARGEST_FP16 if weights.dtype == torch.float16 else torch.finfo(torch.bfloat16).max
+    return weights.where(weights.isinf(), weights.clamp(-largest, largest)).bfloat16()
 
 
 def _lowered(magnitudes: Tensor, binades: Tensor) -> Tensor:

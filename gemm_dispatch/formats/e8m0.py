@@ -20,7 +20,7 @@ def nearest(factors: Tensor) -> Tensor:
 
 
 def as_exponent(scales: Tensor) -> Tensor:
-    """As 4-bit kernels read them: the least, 2^-127, comes out as 0, and NaN as infinity."""
+    """As kernels widen them: the least, 2^-127, comes out as 0, and NaN as infinity."""
     return (scales.to(torch.int32) << 23).view(torch.float32)
 
 
