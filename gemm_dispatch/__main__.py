@@ -16,6 +16,7 @@ from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.native.extension import build_record
 from gemm_dispatch.dispatch.table import table_paths
 from gemm_dispatch.dispatch.table_file import TableError, read_table
+from gemm_dispatch.exits import exit_after
 from gemm_dispatch.problem import Device
 
 _COUNTS = [3, 0, 41, 1, 0, 150, 8, 17]
@@ -107,4 +108,4 @@ def _check_group_gemm(device: Device) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_after(main)

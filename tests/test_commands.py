@@ -1,9 +1,11 @@
 """`python -m gemm_dispatch` and the example, on the default device."""
 
 import functools
+import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -85,6 +87,17 @@ def test_a_command_after_a_space_is_spelled_out(words, capsys):
     assert run_package() == 2
     out, err = capsys.readouterr()
     assert out == "" and f"run `python -m gemm_dispatch.{words}`" in err
+
+
+@pytest.mark.parametrize("words", ["", ".tune --show", ".probe -m 8 -n 8 -k 8"])
+def test_a_command_leaves_quietly_when_its_reader_has(words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", *f"gemm_dispatch{words}".split()]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, check=False)
+    os.close(writer)
+    assert done.returncode == 141
+    assert "BrokenPipeError" not in done.stderr
 
 
 def test_the_example_prints_kernels_and_times(capsys):

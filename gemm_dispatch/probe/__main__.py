@@ -1,6 +1,5 @@
-import sys
-
+from gemm_dispatch.exits import exit_after
 from gemm_dispatch.probe.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_after(main)
