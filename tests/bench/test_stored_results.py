@@ -83,6 +83,7 @@ def test_the_report_prints_every_row(capsys):
         ("Masked GEMMs", "masked"),
         ("FP8 GEMMs", "fp8"),
         ("Quantised layers", "quantized-layer"),
+        ("bf16 in 12 bits", "bf12"),
         ("Dense, INT8 and pre-norm GEMMs", "prenorm"),
     ],
 )

@@ -27,7 +27,7 @@ from gemm_dispatch.problem import Problem
 FIRSTS = {
     f"split{ways}{'_late' * is_late}": (ways, is_late)
     for is_late in (True, False)
-    for ways in (2, 4, 8, 16)
+    for ways in (2, 4, 8, 12, 16)
 }
 SECONDS = {f"split{ways}": ways for ways in (1, 2, 3, 4, 8, 16)}
 

@@ -12,7 +12,7 @@ from gemm_dispatch.problem import Problem
 # For one multiprocessor. Fitted to an H100, and those of widening to an H200.
 _US_PER_FLOP = 1.4e-7
 _US_PER_WIDENED = 1.3e-5
-_WIDENING = {16: 1.0, 48: 1.15, 64: 1.3, 80: 1.2}
+_WIDENING = {16: 1.0, 48: 1.15, 64: 1.3, 80: 1.2, 96: 1.3}
 """By a tile's rows, how long that takes with four consumers. Short stages cost more."""
 _TWO_CONSUMERS = 1.7
 _SHORT_BATCHES = 1.2
@@ -40,14 +40,16 @@ _DRAW_US = 1.4
 _DRIFT = 0.029
 _RAMP = 0.12
 _LOCKSTEP = 0.02
-_PART_LINES = 0.03
+_PART_LINES = {256: 0.03, 128: 0.2}
+"""By a tile's columns. A narrow one also keeps few bytes in flight."""
 _SPARED = 0.024
 """How much faster weights stream when L2 evicts them first."""
 _STREAMING = {
     (8, 32): 0.986,
     (32, 32): 0.98,
-    (16, 64): 0.96,
+    (16, 64): 0.945,
     (16, 128): 0.96,
+    (32, 128): 0.985,
     (8, 64): 1.0,
     (32, 64): 1.0,
     (64, 128): 1.006,
@@ -88,7 +90,7 @@ def estimate_us(
     if variant.multicast > 1:  # each block waits for the other's weights
         slowdown += _LOCKSTEP
     if variant.mainloop == "kBf12" and variant.rows > 64:  # a step loads parts of lines
-        slowdown += _PART_LINES
+        slowdown += _PART_LINES[variant.cols]
     if variant.cols < 64 and problem.w.layout == "col":  # it uses half of each line that it loads
         slowdown += 0.2
     if variant.on_demand and waves > 2:
@@ -126,4 +128,4 @@ def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
 
 
 def _widening(variant: Variant) -> float:
-    return _WIDENING.get(variant.rows, 1.3) if variant.crew > 2 else _TWO_CONSUMERS
+    return _WIDENING[variant.rows] if variant.crew > 2 else _TWO_CONSUMERS
