@@ -83,12 +83,12 @@ def test_a_stale_entry_gives_way_whole(key, monkeypatch, tmp_path):
 
 
 def test_a_revision_is_its_familys_alone(monkeypatch):
-    direct, in_order = (resolve(problem_for(LAYER, rows, H100)) for rows in (8, 4096))
+    direct, in_order = (resolve(problem_for(LAYER, rows, H100)) for rows in (8, 65536))
     assert (direct.candidate.family.kind, in_order.candidate.family.kind) == ("direct", "sorted")
     monkeypatch.setattr(direct.candidate.family, "revisions", {None: 2}, raising=False)
     forget_plans()
     assert resolve(problem_for(LAYER, 8, H100)).match is None
-    assert resolve(problem_for(LAYER, 4096, H100)).candidate == in_order.candidate
+    assert resolve(problem_for(LAYER, 65536, H100)).candidate == in_order.candidate
 
 
 @pytest.mark.parametrize("key", [GEMM, LAYER, *UNTUNED])
