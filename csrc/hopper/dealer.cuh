@@ -37,7 +37,7 @@ class Dealer {
 
   // For the whole warp that will deal, as soon as the scratch is this kernel's.
   __device__ __forceinline__ static void open(TileCounter* counter, int lane) {
-    if (counter && blockIdx.x == 0 && lane == 0) atomicExch(counter, 0);
+    if (counter && blockIdx.x == 0 && lane == 0) *static_cast<volatile TileCounter*>(counter) = 0;
     __syncwarp();
   }
 

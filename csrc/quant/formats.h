@@ -44,6 +44,9 @@ GD_HOST_DEVICE constexpr bool takes_fp8(Format format) {
   return is_fp8(format) || has_nibbles_for_fp8(format);
 }
 
+// bf12's weights widen to bf16 alone.
+GD_HOST_DEVICE constexpr bool takes_fp16(Format format) { return format != Format::kBf12; }
+
 // Whether the scales are floats of a run-time type, for groups of a run-time size.
 GD_HOST_DEVICE constexpr bool is_int4(Format format) {
   return format == Format::kInt4 || format == Format::kInt4Zp || format == Format::kInt4Fp8;

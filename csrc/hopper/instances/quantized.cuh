@@ -48,10 +48,10 @@ std::unique_ptr<Plan> plan_quantized(const GemmShape& shape, const Variant& vari
     return plan_in(EitherHalf{});
   } else if (shape.dtype == DType::kBFloat16) {
     return plan_in(cutlass::bfloat16_t{});
-  } else if constexpr (kFormat != Format::kBf12) {
+  } else if constexpr (quant::takes_fp16(kFormat)) {
     return plan_in(cutlass::half_t{});
   } else {
-    throw std::invalid_argument("hopper takes bf12 only with bfloat16");
+    throw std::invalid_argument("hopper takes these weights only with bfloat16");
   }
 }
 

@@ -92,10 +92,10 @@ std::unique_ptr<Plan> plan_format(const Request& request) {
     return plan_listed<E4m3, kWeights>(request);
   } else if (request.shape.dtype == DType::kBFloat16) {
     return plan_listed<__nv_bfloat16, kWeights>(request);
-  } else if constexpr (kWeights != Format::kBf12) {
+  } else if constexpr (quant::takes_fp16(kWeights)) {
     return plan_listed<__half, kWeights>(request);
   } else {
-    throw std::invalid_argument("mma takes bf12 only with bfloat16");
+    throw std::invalid_argument("mma takes these weights only with bfloat16");
   }
 }
 

@@ -12,7 +12,7 @@ from gemm_dispatch.problem import Problem
 # For one multiprocessor. Fitted to an H100, and those of widening to an H200.
 _US_PER_FLOP = 1.4e-7
 _US_PER_WIDENED = 1.3e-5
-_WIDENING = {16: 1.0, 48: 1.15, 64: 1.3, 80: 1.2, 96: 1.3}
+_WIDENING = {16: 1.0, 48: 1.15, 80: 1.2, 96: 1.3}
 """By a tile's rows, how long that takes with four consumers. Short stages cost more."""
 _TWO_CONSUMERS = 1.7
 _SHORT_BATCHES = 1.2

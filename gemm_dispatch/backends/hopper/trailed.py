@@ -24,7 +24,9 @@ from gemm_dispatch.backends.steps.protocol import Steps
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import Array, Problem
 
-_PANEL_COLS, _LINE_COLS, _MOST_CHOICES, _FEWEST_ROWS = 256, 64, 16, 64
+_PANEL_COLS = 256
+"""`kPanelCols` in `csrc/hopper/panels.h`."""
+_LINE_COLS, _MOST_CHOICES, _FEWEST_ROWS = 64, 16, 64
 _OPERANDS = "x x_scales w w_scales w_extra bias counts out row_weights progress"
 
 # Fitted to an H100 and an H200.
