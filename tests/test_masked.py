@@ -71,9 +71,10 @@ def test_a_replay_reads_the_counts_afresh(cuda):
 def test_kernels_stay_inside_their_tensors(cuda, format):
     host = make_masked(CPU, [1, 0, 41], 41, 72, 160, format=format, given="row")
     x, w, counts = (tensor.to(cuda) for tensor in (host.full.x, host.full.w, host.counts))
+    blank = poison(torch.empty(3, 41, 72, dtype=x.dtype))  # it leaves the masked rows unwritten
     for kernel in every_kernel(masked_group_gemm_problem(x, w, counts), without=["torch"]):
         with kernel:
-            host.check(masked_group_gemm(x, w, counts).cpu())
+            host.check(masked_group_gemm(x, w, counts, out=blank.to(cuda)).cpu())
 
 
 @pytest.mark.parametrize("format", [None, "fp8_block"])

@@ -8,11 +8,8 @@ the rest happens on the CPU, because the sanitizer is slow to load torch's own k
 """
 
 import pytest
-from harness import (
-    every_kernel,
-    int_case,
-    poison,
-)
+from harness import every_kernel, int_case, poison
+from harness.memory import poisoned_for_tma
 from harness.small_calls import CASES, CPU, FP16, LAYERS
 
 
@@ -29,7 +26,7 @@ def test_kernels_stay_inside_their_tensors(cuda, name):
     blank = poison(host.x.new_empty(host.out_shape))
     out = blank.to(cuda)
     for kernel in every_kernel(case.problem(out=out), without=["torch"]):
-        with kernel:
+        with kernel as candidate, poisoned_for_tma(candidate):
             host.check(case(out=out.copy_(blank)).cpu())
 
 
@@ -40,7 +37,7 @@ def test_integer_kernels_stay_inside_their_tensors(cuda, sizes, scales):
     host = int_case(CPU, *sizes, scales, col_scales=scales)
     case = host.map(lambda tensor: tensor.to(cuda))
     for kernel in every_kernel(case.problem(), without=["torch"]):
-        with kernel:
+        with kernel as candidate, poisoned_for_tma(candidate):
             host.check(case().cpu())
 
 
@@ -51,5 +48,5 @@ def test_layers_stay_inside_their_tensors(cuda, name):
     case, blank = host.map(lambda tensor: tensor.to(cuda)), poison(host.hidden.clone())
     out = blank.to(cuda)
     for kernel in every_kernel(case.problem(out=out), without=["torch"]):
-        with kernel:
+        with kernel as candidate, poisoned_for_tma(candidate):
             host.check(case(out=out.copy_(blank)).cpu())

@@ -65,6 +65,8 @@ class Activator {
     return {expert, output * low_step_ + high_offset_};
   }
 
+  __device__ __forceinline__ int outputs(int n) const { return is_gated_ ? n / 2 : n; }
+
   template <class T>
   __device__ __forceinline__ void write(const DecodeParams& params, int token, int slot, int output,
                                         float low, float high) const {

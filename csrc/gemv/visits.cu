@@ -100,6 +100,19 @@ struct ActivationParams : Params {
   Activator activator;
 };
 
+// A second kernel that goes by pairs loads their rows too, beside the valid ones'.
+template <class T>
+__device__ __forceinline__ void zero_invalid_pairs(const ActivationParams& params) {
+  GD_KEEP_LOOP
+  for (int pair = blockIdx.x; pair < params.tokens * params.top_k; pair += gridDim.x) {
+    if (shared_memory().visits.places[pair].visit >= 0) continue;
+    const int token = pair / params.top_k, slot = pair - token * params.top_k;
+    GD_KEEP_LOOP
+    for (int col = threadIdx.x; col < params.activator.outputs(params.shape.n); col += kThreads)
+      params.out<T>(token, slot, col) = round_to<T>(0.f);
+  }
+}
+
 // Strips are numbered along a visit's columns, and then by visit.
 template <class Strip>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -142,6 +155,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     __syncthreads();
   }
+  zero_invalid_pairs<T>(params);
 }
 
 // A warp adds up 16 columns of a token: a quad takes a choice, and a lane four columns. The strips

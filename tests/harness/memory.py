@@ -3,7 +3,11 @@
 import contextlib
 import math
 
+import pytest
 import torch
+
+from gemm_dispatch.dispatch import results
+from gemm_dispatch.problem import HALF_DTYPES
 
 GUARD_ELEMENTS = 4096
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -41,6 +45,40 @@ def poisoned_allocations():
         yield
     finally:
         torch.set_deterministic_debug_mode(previous)
+
+
+@contextlib.contextmanager
+def poisoned_for_tma(candidate):
+    """For initcheck, which does not see TMA's stores: what may be written so starts out as NaN.
+
+    That is the 16-bit rows of `hopper` and of cuBLAS, and cuBLAS's scratch. A read of what was
+    never written then shows in the result. Indices, scales and counters stay initcheck's to watch.
+    """
+    backend, empty, scratch = candidate.backend.name, torch.empty, []
+
+    def filled(new):  # on the CPU, since the sanitizer is slow to load torch's kernels
+        return new.copy_(poison(empty(new.shape, dtype=new.dtype)))
+
+    def filling_rows(allocate):
+        def allocate_filled(*args, **kwargs):
+            new = allocate(*args, **kwargs)
+            return filled(new) if new.is_cuda and new.dtype in HALF_DTYPES else new
+
+        return allocate_filled
+
+    def allocate_scratch(size, stream):
+        scratch.append(filled(empty(size, dtype=torch.uint8, device="cuda")))
+        return scratch[-1].data_ptr()
+
+    with pytest.MonkeyPatch.context() as patch:
+        if backend in ("hopper", "cublas"):
+            patch.setattr(results, "empty_on_current_card", None)
+            patch.setattr(torch, "empty", filling_rows(empty))
+            patch.setattr(torch.Tensor, "new_empty", filling_rows(torch.Tensor.new_empty))
+        if backend == "cublas":
+            patch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", allocate_scratch)
+            patch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", lambda address: None)
+        yield
 
 
 def _strides(shape, layout, itemsize):
