@@ -31,6 +31,8 @@ _LONE_CONSUMER_ROWS = 96
 _GATHERING = 1.1
 """How much longer a tall tile takes when threads copy its rows, and not TMA."""
 _TILE_US = 0.13
+_CHAIN_BYTES, _CHAIN_US = 512, {1: 0.58, 2: 0.43}
+"""A stage of 32 columns, and by a weight's bytes how long its wgmmas take, one after another."""
 _START_US = 2.3
 _CLUSTER_START_US = 1.2
 _WIDENING_START_US = 1.5
@@ -96,6 +98,10 @@ def estimate_us(
     if variant.on_demand and waves > 2:
         tile_us = max(tile_us, _DRAW_US)
     busy_us = cost.waves_us(problem, waves, tile_us, 0 if is_fed else slowdown * memory_us)
+    if variant.cols == 32:
+        size = int(cost.bytes_per_value(problem, problem.w))
+        stages = math.ceil(problem.k * size / _CHAIN_BYTES)
+        busy_us = max(busy_us, waves * (_TILE_US + stages * _CHAIN_US[size]))
     if not variant.on_demand:  # blocks drift apart
         busy_us *= 1 + _DRIFT * min(max(waves - 2, 0) / 10, 1)
     busy_us += narrowing_us(problem)
