@@ -285,6 +285,7 @@ void bind_layer(py::module_& module) {
       .value("sqrtsoftplus", moe::Scoring::kSqrtSoftplus);
   py::class_<moe::ChoicesShape>(module, "ChoicesShape").def(py::init(&make_choices));
   py::class_<TokenLayout>(module, "TokenLayout").def(py::init<int64_t, int64_t, bool>());
+  py::class_<moe::HeadStart>(module, "HeadStart").def(py::init<int64_t, int, int, int, int>());
 
   module.def("sort_scratch_bytes", &moe::sort_scratch_bytes);
   bind_step(module, "plan_sort", &moe::plan_sort);

@@ -197,7 +197,8 @@ def test_the_sort_is_stable(device, pairs, experts):
     ids[: len(ids) // 3] = experts - 1  # whole segments of one expert fill every counter
     case = make_layer(device, ids, experts, 1, 1, torch.float16)
     steps = fastest_steps(case.problem())
-    counts, row_tokens, pair_rows, row_weights, _ = steps.sort(case.ids, case.weights, None)
+    arguments = case.ids, case.weights, None, case.w13
+    counts, row_tokens, pair_rows, row_weights, _ = steps.sort(*arguments)
 
     local = torch.tensor(local_experts(ids, None, experts))
     order = local.remainder(experts + 1).argsort(stable=True)
@@ -207,7 +208,7 @@ def test_the_sort_is_stable(device, pairs, experts):
     assert_equal(row_weights.cpu(), case.weights.cpu().flatten()[order])
     if isinstance(steps, CompiledSteps):
         counting = CompiledSteps(case.problem(), counts_valid=True)
-        assert counting.sort(case.ids, case.weights, None).valid.item() == (local >= 0).sum()
+        assert counting.sort(*arguments).valid.item() == (local >= 0).sum()
 
 
 @pytest.mark.parametrize(

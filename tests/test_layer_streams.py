@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import capture, choose, every_kernel, hold_stream, make_layer, poison
+from harness import capture, choose, every_kernel, hold_stream, make_layer, poison, quantized_layer
 from harness.ordering import SYNCING, SlowCopy, check_back_to_back, returns_while_the_stream_is_busy
 from harness.scratch import MIB, bytes_beyond_the_result
 
@@ -91,10 +91,24 @@ def test_the_previous_kernel_may_write_any_input(cuda, written, tokens):
     check_back_to_back(case, lambda: poison(target), chain)
 
 
-@pytest.mark.parametrize("tokens", [4, 96])
-def test_layers_back_to_back(cuda, tokens):
+@pytest.mark.parametrize("tokens", [4, 300])
+@pytest.mark.parametrize("written", ["hidden", "ids"])
+def test_quantising_beside_the_sort_waits_for_both(cuda, written, tokens):
+    case = quantized_layer(layer_case(cuda, tokens), "fp8_block")
+    case.check(case())
+    target = getattr(case, written)
+    write = SlowCopy(target.clone().view(-1), target.view(-1))
+    check_back_to_back(case, lambda: poison(target), lambda: (write(), case())[1])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "format"), [(4, None), (96, None), (96, "fp8_block"), (300, "fp8_block")]
+)
+def test_layers_back_to_back(cuda, tokens, format):
     """The second reads what the first wrote, and the allocator hands it the same scratch."""
     first, second = (layer_case(cuda, tokens, seed) for seed in range(2))
+    if format:
+        first, second = (quantized_layer(case, format) for case in (first, second))
     for kernel in every_kernel(first.problem(), without=SYNCING):
         with kernel:
             between = first()

@@ -10,7 +10,7 @@
 namespace gemm_dispatch {
 
 // The previous kernel may still be writing any operand, weights included, so a kernel must touch
-// none before this. Only a layer's later kernels, which know those before them, read its routing.
+// none before this. Only a layer's later kernels, which know those before them, read its inputs.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -18,7 +18,7 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 }
 
 // The next kernel starts once every block has called this or left. Call it only after the wait, so
-// that at most two kernels ever overlap.
+// that at most two kernels overlap. The one exception is the quantiser beside a layer's sort.
 __device__ __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

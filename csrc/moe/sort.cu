@@ -18,6 +18,17 @@ struct Params {
   float* row_weights;
   int* valid;
   uint16_t* histograms;
+  HeadStart head_start;
+  const char* w13;
+
+  // A launch's last blocks do only this. Returns whether this is one of them.
+  __device__ bool gave_head_start(int pass) const {
+    const int block = int(blockIdx.x + head_start.blocks - gridDim.x);
+    if (block < 0) return false;
+    await_previous_kernel();
+    head_start.fetch(w13, choices, pass, block);
+    return true;
+  }
 
   // A bucket is an expert, or `experts` for the invalid ids.
   __device__ int buckets() const { return choices.shape.experts + 1; }
@@ -89,6 +100,7 @@ __device__ void count_window(const Params& p, int first_bucket) {
 }
 
 __global__ void __launch_bounds__(kThreads) sort_kernel(Params p) {
+  if (p.gave_head_start(0)) return;
   await_previous_kernel();
   const int block = blockIdx.x, placing = ceil_div(p.pairs, kPairsPerBlock);
   if (block < placing) return place_pairs(p, block * kPairsPerBlock);
@@ -125,6 +137,7 @@ __device__ __forceinline__ int sum_of(uint4 sheaf, int count = kSheaf) {
 __global__ void __launch_bounds__(kThreads) rank_kernel(Params p) {
   __shared__ unsigned tallies[kTallyWords][kWindow];  // a byte for each run and bucket
   __shared__ uint4 keys[kThreads / 4];
+  if (p.gave_head_start(0)) return;
   const int thread = threadIdx.x, segments = sheaves_for(p.pairs) * kSheaf;
   const int segment = blockIdx.x % segments, first_bucket = blockIdx.x / segments * kWindow;
   GD_UNROLL
@@ -180,6 +193,7 @@ __device__ int running_sum(int value, int& total) {
 // A block takes one segment, and every window in turn.
 __global__ void __launch_bounds__(kThreads, 1) place_kernel(Params p) {
   __shared__ int first_rows[kWindow];
+  if (p.gave_head_start(1)) return;
   await_previous_kernel();
   const int thread = threadIdx.x, segment = blockIdx.x, pair = segment * kThreads + thread;
   const int sheaves = sheaves_for(p.pairs), own_sheaf = segment / kSheaf;
@@ -249,18 +263,18 @@ size_t sort_scratch_bytes(ChoicesShape shape) {
   return sizeof(uint4) * many::sheaves_for(shape.tokens * shape.top_k) * (shape.experts + 1);
 }
 
-Sort plan_sort(ChoicesShape shape) {
-  return
-      [shape, top_k = Divisor(shape.top_k), passes = passes_for(shape)](
-          cudaStream_t stream, const void* ids, const void* weights, const void* map, int* counts,
-          int* row_tokens, int* pair_rows, float* row_weights, int* valid, void* scratch) {
-        const Choices choices{shape, ids, weights, map};
-        const int pairs = shape.tokens * top_k;
-        auto* histograms = static_cast<uint16_t*>(scratch);
-        const Params params{choices,   top_k,       pairs, counts,    row_tokens,
-                            pair_rows, row_weights, valid, histograms};
-        for (const Pass& pass : passes) pass.launch(pass.blocks, stream, params);
-      };
+Sort plan_sort(ChoicesShape shape, HeadStart head_start) {
+  return [shape, head_start, top_k = Divisor(shape.top_k), passes = passes_for(shape)](
+             cudaStream_t stream, const void* ids, const void* weights, const void* map,
+             const char* w13, int* counts, int* row_tokens, int* pair_rows, float* row_weights,
+             int* valid, void* scratch) {
+    const Choices choices{shape, ids, weights, map};
+    const int pairs = shape.tokens * top_k;
+    auto* histograms = static_cast<uint16_t*>(scratch);
+    const Params params{choices,     top_k, pairs,      counts,     row_tokens, pair_rows,
+                        row_weights, valid, histograms, head_start, w13};
+    for (const Pass& pass : passes) pass.launch(pass.blocks + head_start.blocks, stream, params);
+  };
 }
 
 }  // namespace gemm_dispatch::moe

@@ -5,6 +5,7 @@
 #include "common/step.h"
 #include "moe/activation.h"
 #include "moe/choices.h"
+#include "moe/head_start.h"
 
 namespace gemm_dispatch::moe {
 
@@ -12,9 +13,9 @@ namespace gemm_dispatch::moe {
 // token, and each pair's row or -1 if its id is invalid. Unless they are null, it also writes
 // each row's routing weight, and how many pairs are valid.
 using Sort = Step<const void* /*ids*/, const void* /*weights*/, const void* /*map*/,
-                  int* /*counts*/, int* /*row_tokens*/, int* /*pair_rows*/, float* /*row_weights*/,
-                  int* /*valid*/, void* /*scratch*/>;
-Sort plan_sort(ChoicesShape shape);
+                  const char* /*w13*/, int* /*counts*/, int* /*row_tokens*/, int* /*pair_rows*/,
+                  float* /*row_weights*/, int* /*valid*/, void* /*scratch*/>;
+Sort plan_sort(ChoicesShape shape, HeadStart head_start);
 size_t sort_scratch_bytes(ChoicesShape shape);
 
 // rows[r] = hidden[row_tokens[r]], times any row_weights[r]

@@ -15,7 +15,7 @@ constexpr int kWarp = 32, kThreads = 256, kLargestTeam = 1024;
 struct Spans {
   int count, length;  // a row's last may be shorter
   Divisor per_row, capacity;
-  bool has_power_scales;
+  bool has_power_scales, is_settled;
 };
 
 struct Params {
@@ -122,7 +122,8 @@ __global__ void __launch_bounds__(kLargestTeam) quantize_kernel(const Params p) 
   };
   // The branch also keeps the arithmetic above from being scheduled after the wait.
   if (__all_sync(~0u, left <= 0) && p.team_size <= kWarp) return;
-  await_previous_kernel();
+  if (!p.spans.is_settled) wait_for_previous_kernel();
+  admit_next_kernel();
   if (span < p.spans.count && Mask{p.counts, p.spans.capacity}.skips(row)) return;  // as a team
   if (p.row_tokens && left > 0) x += (p.row_tokens[row] - row) * p.layout.row;
 
@@ -149,6 +150,8 @@ __global__ void __launch_bounds__(kLargestTeam) quantize_kernel(const Params p) 
     if (i * width < left) store(held[i], i * width);
   }
   for_each_unheld(store);
+  // So that whatever waits for this kernel has waited for that one.
+  if (p.spans.is_settled) wait_for_previous_kernel();
 }
 
 int team_size_for(int wanted) {
@@ -174,13 +177,14 @@ Quantize plan_holding(Spans spans, int cols, TokenLayout layout) {
 
 template <Format kFormat>
 Quantize plan_format(bool has_power_scales, DType dtype, int rows, int capacity, int cols,
-                     TokenLayout layout) {
+                     TokenLayout layout, bool is_settled) {
   const int length = kFormat == Format::kFp8Block ? lesser(cols, kFp8Block) : cols;
   const int per_row = ceil_div(cols, length);
   if (int64_t(rows) * per_row > INT32_MAX - kThreads) {
     throw std::length_error("the activations would have more than 2^31 scales");
   }
-  const Spans spans{rows * per_row, length, Divisor(per_row), Divisor(capacity), has_power_scales};
+  const Spans spans{rows * per_row,    length,           Divisor(per_row),
+                    Divisor(capacity), has_power_scales, is_settled};
 
   return with_pack(dtype, cols, layout, [&](auto pack) {
     using P = decltype(pack);
@@ -205,13 +209,13 @@ Quantize plan_format(bool has_power_scales, DType dtype, int rows, int capacity,
 }  // namespace
 
 Quantize plan_quantize(Quantization to, DType dtype, int rows, int capacity, int cols,
-                       TokenLayout x) {
+                       TokenLayout x, bool is_settled) {
   const auto plan = to.format == Format::kFp8Block ? plan_format<Format::kFp8Block>
                     : to.format == Format::kFp8    ? plan_format<Format::kFp8>
                     : to.format == Format::kInt8   ? plan_format<Format::kInt8>
                                                    : nullptr;
   if (!plan) throw std::invalid_argument("activations are quantised only to 8-bit formats");
-  return plan(to.has_power_scales, dtype, rows, capacity, cols, x);
+  return plan(to.has_power_scales, dtype, rows, capacity, cols, x, is_settled);
 }
 
 }  // namespace gemm_dispatch::quant

@@ -9,7 +9,8 @@ namespace gemm_dispatch::quant {
 // `capacity` and any counts are a Mask's. With `row_tokens`, row r is made from x[row_tokens[r]].
 using Quantize = Step<const void* /*x*/, const int* /*counts*/, const int* /*row_tokens*/,
                       uint8_t* /*values*/, float* /*scales*/>;
+// With `is_settled` it runs beside the previous kernel, a layer's sort, which has waited for x.
 Quantize plan_quantize(Quantization to, DType dtype, int rows, int capacity, int cols,
-                       TokenLayout x);
+                       TokenLayout x, bool is_settled);
 
 }  // namespace gemm_dispatch::quant

@@ -27,6 +27,8 @@ LAYERS = {
         CPU, choose(2, 2, 3), 3, 72, 136, FP16, activation="swiglu_oai", w="col", bias="row"
     ),
     "prefill": lambda: make_layer(CPU, choose(690, 3, 5, skew=2) - 1, 4, 72, 40, BF16),
+    "chosen-ahead": lambda: make_layer(CPU, choose(2, 2, 5) - 1, 4, 512, 72, BF16),
+    "first-ahead": lambda: make_layer(CPU, choose(690, 3, 3), 3, 512, 136, BF16),
     "halves": lambda: make_layer(CPU, choose(9, 2, 3) - 1, 2, 72, 136, w="col", bias="row").but(
         weights_on_input=True
     ),

@@ -90,8 +90,10 @@ class SortedFamily(SortingFamily, Generic[V]):
         def run(call: LayerTensors, order: Order) -> Array:
             if is_copied:
                 rows = rows_in_order(steps, call.hidden, x_format, order.row_tokens, None)
+            elif to_quantize:
+                rows = quantize_rows(call.hidden, to_quantize, beside_sort=True)
             else:
-                rows = quantize_rows(call.hidden, to_quantize) if to_quantize else call.hidden
+                rows = call.hidden
             w13 = narrowed(first, call.w13) if narrows else call.w13
             activated = (
                 Scaled(*empty_rows(call.out, written_format, size))

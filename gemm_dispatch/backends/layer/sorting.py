@@ -63,7 +63,7 @@ class SortingFamily(PairedFamily):
 
         def run_chunk(call: LayerTensors) -> None:
             zeros = (call.out.new_zeros(words, dtype=torch.int32),) if words else ()
-            order = sort(call.topk_ids, call.topk_weights, call.expert_map)
+            order = sort(call.topk_ids, call.topk_weights, call.expert_map, call.w13)
             activated, products = first(call, order), call.out.new_empty(size=products_size)
             row_weights = order.row_weights if weighs_products else None
             multiply(activated, call.w2, call.w2_bias, order.counts, products, row_weights, *zeros)

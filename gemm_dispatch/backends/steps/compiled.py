@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.backends.native.extension import kernels
-from gemm_dispatch.backends.native.launch import address
+from gemm_dispatch.backends.native.launch import address, addresses
 from gemm_dispatch.backends.native.shapes import (
     native_activation,
     native_choices,
     native_dtype,
     native_layout,
 )
+from gemm_dispatch.backends.steps.head_start import head_start
 from gemm_dispatch.backends.steps.protocol import Order
 from gemm_dispatch.backends.steps.quantize import quantize_rows
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import Scaled
+from gemm_dispatch.problem import Array, Scaled
 
 
 class CompiledSteps:
@@ -42,7 +43,7 @@ class CompiledSteps:
         self._experts, self._rows, self._hidden = problem.experts, rows, hidden
         module, choices, dtype = kernels(), native_choices(problem), native_dtype(problem.dtype)
         self._scratch_size = module.sort_scratch_bytes(choices) // torch.int32.itemsize
-        self._sort = module.plan_sort(card, choices)
+        self._sort = module.plan_sort(card, choices, module.HeadStart(*head_start(problem)))
         self._combine = module.plan_combine(
             card, dtype, choices, hidden, native_layout(problem.out)
         )
@@ -54,23 +55,26 @@ class CompiledSteps:
                 card, dtype, rows, 1, problem.intermediate, activation
             )
 
-    def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Order:
-        counts = self._indices(self._experts)
+    def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None, w13: Array) -> Order:
+        # The scratch lasts as long as the counts, since the next kernel may start beside the sort.
+        counts = scratch = self._indices(self._scratch_size + self._experts)
+        if self._scratch_size:
+            counts = scratch[self._scratch_size :]
         row_tokens, pair_rows = self._indices(self._rows), self._indices(self._rows)
         row_weights = self._indices(self._rows, dtype=torch.float32) if self._weighs else None
         valid = self._indices(1) if self._counts_valid else None
-        scratch = self._indices(self._scratch_size) if self._scratch_size else None
         self._sort(
             self._stream(),
             ids.data_ptr(),
             weights.data_ptr(),
             address(expert_map),
+            addresses(w13)[0],
             counts.data_ptr(),
             row_tokens.data_ptr(),
             pair_rows.data_ptr(),
             address(row_weights),
             address(valid),
-            address(scratch),
+            scratch.data_ptr(),
         )
         return Order(counts, row_tokens, pair_rows, row_weights, valid)
 

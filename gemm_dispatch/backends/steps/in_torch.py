@@ -13,7 +13,7 @@ from gemm_dispatch.backends.steps.protocol import Order
 from gemm_dispatch.backends.steps.quantize import quantize_in_torch
 from gemm_dispatch.backends.steps.row_by_row import row_by_row
 from gemm_dispatch.layer_problem import LayerProblem
-from gemm_dispatch.problem import Scaled
+from gemm_dispatch.problem import Array, Scaled
 
 
 def activate(activation: Activation, projected: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class TorchSteps:
         self._is_invariant = problem.batch_invariant
         self._wide = torch.promote_types(problem.dtype, torch.float32)
 
-    def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Order:
+    def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None, w13: Array) -> Order:
         experts = ids.flatten().long()
         if expert_map is not None:
             padded_map = functional.pad(expert_map.long(), (0, 1), value=-1)

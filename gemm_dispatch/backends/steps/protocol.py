@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from gemm_dispatch.problem import Scaled
+from gemm_dispatch.problem import Array, Scaled
 
 
 class Order(NamedTuple):
@@ -25,8 +25,8 @@ class Order(NamedTuple):
 class Steps(Protocol):
     """All but the GEMMs, for one chunk. A pair is one of a token's choices."""
 
-    def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Order:
-        """Orders the pairs stably by expert, the invalid ones last."""
+    def sort(self, ids: Tensor, weights: Tensor, expert_map: Tensor | None, w13: Array) -> Order:
+        """Orders the pairs stably by expert, the invalid ones last. It may prefetch `w13`."""
 
     def gather(self, hidden: Tensor, row_tokens: Tensor, weights: Tensor | None) -> Tensor:
         """Each row is its token times any weight."""

@@ -21,17 +21,24 @@ _COMPILED_FORMATS = "fp8_block", "fp8", "int8"
 
 
 def quantize_rows(
-    x: Tensor, format: str, counts: Tensor | None = None, row_tokens: Tensor | None = None
+    x: Tensor,
+    format: str,
+    counts: Tensor | None = None,
+    row_tokens: Tensor | None = None,
+    *,
+    beside_sort: bool = False,
 ) -> Scaled:
     """`x` is 2-D, with any strides. The values and the scales are contiguous.
 
     With `device_counts`, its rows are as many equal buffers, and only the valid ones matter.
     With int32 `row_tokens`, it is of `x[row_tokens]`.
+    With `beside_sort`, a layer's sort was launched last, and it does not wait for that to start.
     """
     shape = x.shape if row_tokens is None else (len(row_tokens), x.shape[1])
     layout = shape, x.stride(), x.data_ptr() % VECTOR_BYTES
     buffers = 1 if counts is None else len(counts)
-    return plan_quantizer(format, x.device, x.dtype, *layout, buffers)(x, counts, row_tokens)
+    quantizer = plan_quantizer(format, x.device, x.dtype, *layout, buffers, beside_sort)
+    return quantizer(x, counts, row_tokens)
 
 
 def device_counts(counts: Tensor, x: Tensor) -> Tensor | None:
@@ -52,13 +59,14 @@ def plan_quantizer(
     strides: tuple[int, int],
     misalignment: int,
     buffers: int,
+    beside_sort: bool = False,
 ) -> Quantizer:
     described = Device.of(device)
     has_kernel = kernels_format(format) in _COMPILED_FORMATS and dtype in STEP_DTYPES
     if not has_kernel or 0 in shape or why_no_steps(described):
         return lambda x, counts, row_tokens: quantize_in_torch(x, format, row_tokens)
     layout = Operand.of((1, *shape), (0, *strides), misalignment, dtype.itemsize)
-    return _kernel_quantizer(format, described, dtype, shape, buffers, layout)
+    return _kernel_quantizer(format, described, dtype, shape, buffers, layout, beside_sort)
 
 
 def empty_rows(beside: Tensor, format: str, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -84,12 +92,14 @@ def _kernel_quantizer(
     shape: tuple[int, int],
     buffers: int,
     layout: Operand,
+    beside_sort: bool,
 ) -> Quantizer:
     rows, cols = shape
     card, current_stream = device.handle.index, torch._C._cuda_getCurrentRawStream
     native_format = native_quantization(quantized_rows(format, rows, cols).quantization)
+    sizes = rows, rows // buffers, cols
     launch = on_card(device, kernels().plan_quantize)(
-        card, native_format, native_dtype(dtype), rows, rows // buffers, cols, native_layout(layout)
+        card, native_format, native_dtype(dtype), *sizes, native_layout(layout), beside_sort
     )
 
     def quantize(x: Tensor, counts: Tensor | None, row_tokens: Tensor | None) -> Scaled:
