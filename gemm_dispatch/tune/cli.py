@@ -51,8 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return FAILED * (team.leads and misses_path(team.device).exists())
     # A forced run starts over each time, so under a limit it might never finish.
     is_limited = not (args.model or args.shapes or args.tokens or args.from_misses or args.force)
+    seconds = _DEFAULT_SET_SECONDS if is_limited else math.inf
     try:
-        return _tune(jobs, team, args.force, _DEFAULT_SET_SECONDS if is_limited else math.inf)
+        return tune_and_report(jobs, team, args.force, seconds)
     except TableError as error:
         return complain(error)
 
@@ -148,7 +149,7 @@ def _model_jobs(args: argparse.Namespace, device: Device) -> list[Job]:
     return [job for model in models for job in model_jobs(model, tokens, dtype, *ranks)]
 
 
-def _tune(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:
+def tune_and_report(jobs: Sequence[Job], team: Team, force: bool, seconds: float) -> int:
     store = Store(team.device)
     session = Session(team, store)
     # Ranks on other machines read other files, so an entry is done only if all have it.
