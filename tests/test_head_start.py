@@ -28,7 +28,7 @@ def on_an_h100(case):
     st.sampled_from([1, 40]),
     st.sampled_from([256, 264, 1024]),
     st.sampled_from([8, 96, 320]),
-    st.sampled_from(["row", "col", "row_slice", "col_slice", "interleaved", "fp8", "int4"]),
+    st.sampled_from(["row", "col", "row_slice", "col_slice", "interleaved", "fp8", "int8"]),
 )
 def test_every_piece_is_aligned_and_inside_the_weights(experts, tokens, hidden, inner, kind):
     layout = kind if kind in LAYOUTS else "row"
@@ -58,3 +58,8 @@ def test_there_is_none_where_it_was_not_measured_or_cannot_be_asked_for():
 def test_the_sanitizer_meets_both_kinds():
     few, many = (on_an_h100(LAYERS[name]()) for name in ("chosen-ahead", "first-ahead"))
     assert few.blocks and not few.first_experts and many.first_experts
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4_fp8", "bf12"])
+def test_it_keeps_out_of_the_way_of_tiles_that_share_a_multiprocessor(format):
+    assert head_start(problem_for(f"{QWEN} w13:{format} w2:{format}", 32, H100)) == HeadStart()

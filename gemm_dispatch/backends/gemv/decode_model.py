@@ -29,35 +29,37 @@ class _Pace(NamedTuple):
 
 
 _PACES = {
-    None: _Pace(0.05, 0.05, 0.005, 1.07),
-    "bf12": _Pace(1.5, 1.5, 0.006, 1.07),
-    "fp8_block": _Pace(1.1, 1.1, 0.006, 1.15),
-    "fp8": _Pace(1.5, 0.5, 0.012, 1.18),
-    "int4": _Pace(1.3, 1.3, 0.014, 1.16),
-    "int4_zp": _Pace(1.3, 1.3, 0.015, 1.16),
-    "mxfp4": _Pace(1.2, 1.2, 0.014, 1.19),
-    "nvfp4": _Pace(1.3, 1.3, 0.021, 1.1),
-    "int4_fp8": _Pace(2.5, 0.45, 0.022, 1.2),
-    "mxfp4_fp8": _Pace(2.4, 0.4, 0.023, 1.15),
+    None: _Pace(0.79, 0.40, 0.014, 1.04),
+    "bf12": _Pace(1.73, 1.42, 0.017, 1.05),
+    "fp8_block": _Pace(1.58, 0.40, 0.017, 1.16),
+    "fp8": _Pace(1.62, 1.14, 0.021, 1.20),
+    "int4": _Pace(1.48, 1.58, 0.028, 1.12),
+    "int4_zp": _Pace(1.53, 1.60, 0.030, 1.08),
+    "mxfp4": _Pace(1.30, 1.53, 0.030, 1.12),
+    "nvfp4": _Pace(1.48, 1.40, 0.038, 1.02),
+    "int4_fp8": _Pace(2.82, 1.41, 0.027, 1.02),
+    "mxfp4_fp8": _Pace(2.61, 1.31, 0.032, 1.02),
 }
 
-LAUNCHES_US = 4.0
+LAUNCHES_US = 3.74
 _MOST_WARPS, _SECOND_COLS = 16, 8
-_FIRST_BLOCK_US, _SECOND_BLOCK_US = 1.14, 1.42
-_FIRST_SETUP, _SECOND_SETUP = 0.76, 7.4
+_US_PER_WARP, _ROUND_US = 0.065, 0.856
+_FIRST_SETUP, _SECOND_SETUP = 3.33, 4.03
 """A warp's instructions beside its steps, in steps."""
-_GAP_US, _LATE_PAYS_FROM_US = 0.8, 60.0
-_FOUND_IN_L2 = 0.26
+_GAP_US, _LATE_PAYS_FROM_US = 0.7, 60.0
+_FOUND_IN_L2 = 0.251
 """Of the weights that a second token reads again."""
+_FEW_WARPS = 1.15
+"""Over a multiprocessor's warps, how much slower memory is for the few loads in flight."""
 
-_ONCE_START_US, _ONCE_STRIP_US, _ONCE_SLOWDOWN = 2.3, 0.062, 1.07
-_ONCE_ISSUE, _PER_ROW, _SMALL_GROUPS = 4.0, 0.35, 1.27
+_ONCE_START_US, _ONCE_STRIP_US, _ONCE_SLOWDOWN = 2.38, 0.054, 1.02
+_ONCE_ISSUE, _PER_ROW, _SMALL_GROUPS = 2.4, 0.251, 1.18
 """How much longer its steps take; and more for each further row, and for `int4`'s small groups."""
 
 
 def first_us(gemm: Problem, k_split: int, is_late: bool) -> float:
     steps, blocks = _steps(gemm), gemm.rows * math.ceil(gemm.n / COLS)
-    latency_us = _FIRST_BLOCK_US + _pace(gemm).first_latency * math.ceil(steps / k_split)
+    latency_us = _US_PER_WARP * k_split + _pace(gemm).first_latency * math.ceil(steps / k_split)
     us = _blocks_us(gemm, blocks, k_split, latency_us, steps + k_split * _FIRST_SETUP)
     return us + (0 if is_late == (us > _LATE_PAYS_FROM_US) else _GAP_US)
 
@@ -65,11 +67,9 @@ def first_us(gemm: Problem, k_split: int, is_late: bool) -> float:
 def second_us(gemm: Problem, top_k: int, k_split: int) -> float:
     steps, strips = _steps(gemm), math.ceil(top_k / 2)
     rounds = math.ceil(strips / (_MOST_WARPS // k_split))
-    blocks, warps = (
-        gemm.rows // top_k * gemm.n // _SECOND_COLS,
-        math.ceil(strips / rounds) * k_split,
-    )
-    round_us = _SECOND_BLOCK_US + _pace(gemm).second_latency * math.ceil(steps / k_split)
+    blocks = gemm.rows // top_k * gemm.n // _SECOND_COLS
+    warps = math.ceil(strips / rounds) * k_split
+    round_us = _ROUND_US + _pace(gemm).second_latency * math.ceil(steps / k_split)
     issued = strips * (steps + k_split * _SECOND_SETUP)
     return _blocks_us(gemm, blocks, warps, rounds * round_us, issued)
 
@@ -99,7 +99,9 @@ def _blocks_us(gemm: Problem, blocks: int, warps: int, latency_us: float, issued
     each_us = cost.memory_us(one_row_each(gemm))
     memory_us = pace.slowdown * (each_us + _FOUND_IN_L2 * (cost.weights_us(gemm) - each_us))
     issue_us = math.ceil(blocks / multiprocessors) * issued * pace.issue
-    waves = blocks / (strip_of(gemm).resident_warps // warps * multiprocessors)
+    resident = strip_of(gemm).resident_warps // warps
+    waves = blocks / (resident * multiprocessors)
+    memory_us *= 1 + _FEW_WARPS / (min(waves, 1) * resident * warps)
     busy_us = cost.overlapped(memory_us, issue_us)
     return cost.waves_us(one_row_each(gemm), waves, latency_us, busy_us)
 

@@ -12,7 +12,7 @@ from gemm_dispatch.problem import Problem
 # For one multiprocessor. Fitted to an H100, and those of widening to an H200.
 _US_PER_FLOP = 1.4e-7
 _US_PER_WIDENED = 1.3e-5
-_WIDENING = {16: 1.0, 48: 1.15, 80: 1.2, 96: 1.3}
+_WIDENING = {16: 1.1, 48: 1.15, 80: 1.2, 96: 1.3}
 """By a tile's rows, how long that takes with four consumers. Short stages cost more."""
 _TWO_CONSUMERS = 1.7
 _SHORT_BATCHES = 1.2
@@ -31,15 +31,20 @@ _LONE_CONSUMER_ROWS = 96
 _GATHERING = 1.1
 """How much longer a tall tile takes when threads copy its rows, and not TMA."""
 _TILE_US = 0.13
-_CHAIN_BYTES, _CHAIN_US = 512, {1: 0.58, 2: 0.43}
+_CHAIN_BYTES, _CHAIN_US = 512, {1: 0.6, 2: 0.43}
 """A stage of 32 columns, and by a weight's bytes how long its wgmmas take, one after another."""
 _START_US = 2.3
 _CLUSTER_START_US = 1.2
+_TALL_START_US = 1.6
+"""Of a tile of over 64 rows, however few it has."""
 _WIDENING_START_US = 1.5
 """It cannot make up for its first stages' wait, as a kernel that memory holds back does."""
 _SPLIT_US = 0.54
-_DRAW_US = 1.4
+_DRAW_US, _TURN_US = 1.4, 0.6
+"""The least that a tile takes, dealt on demand and in turn."""
 _DRIFT = 0.029
+_LAST_TURN = 0.12
+"""Of a tile's time: dealt in turn, the last may fall to a block that is behind."""
 _RAMP = 0.12
 _LOCKSTEP = 0.02
 _PART_LINES = {256: 0.03, 128: 0.2}
@@ -95,8 +100,7 @@ def estimate_us(
         slowdown += _PART_LINES[variant.cols]
     if variant.cols < 64 and problem.w.layout == "col":  # it uses half of each line that it loads
         slowdown += 0.2
-    if variant.on_demand and waves > 2:
-        tile_us = max(tile_us, _DRAW_US)
+    tile_us = max(tile_us, _DRAW_US if variant.on_demand and waves > 2 else _TURN_US)
     busy_us = cost.waves_us(problem, waves, tile_us, 0 if is_fed else slowdown * memory_us)
     if variant.cols == 32:
         size = int(cost.bytes_per_value(problem, problem.w))
@@ -104,10 +108,12 @@ def estimate_us(
         busy_us = max(busy_us, waves * (_TILE_US + stages * _CHAIN_US[size]))
     if not variant.on_demand:  # blocks drift apart
         busy_us *= 1 + _DRIFT * min(max(waves - 2, 0) / 10, 1)
+        busy_us += _LAST_TURN * tile_us * (waves > 1)
     busy_us += narrowing_us(problem)
     if MAINLOOPS[variant.mainloop].widening_cost:
         busy_us += _WIDENING_START_US
-    return _START_US + _CLUSTER_START_US * (cluster > 1) + 0.1 * variant.on_demand + busy_us
+    start_us = _START_US + _CLUSTER_START_US * (cluster > 1) + _TALL_START_US * (variant.rows > 64)
+    return start_us + 0.1 * variant.on_demand + busy_us
 
 
 def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gemm_dispatch.formats import FORMATS
 from gemm_dispatch.layer_problem import LayerProblem
 from gemm_dispatch.problem import VECTOR_BYTES
 
@@ -28,11 +29,7 @@ class HeadStart(NamedTuple):
 
 def head_start(problem: LayerProblem) -> HeadStart:
     w13, experts = problem.w13, problem.experts
-    if (
-        problem.device.capability != (9, 0)
-        or w13.alignment < VECTOR_BYTES
-        or not problem.multiplies
-    ):
+    if not _gains(problem):
         return HeadStart()
     itemsize = 1 if w13.format else problem.dtype.itemsize
     # Up to the start of the last line, since a padded one may end with the allocation.
@@ -45,3 +42,12 @@ def head_start(problem: LayerProblem) -> HeadStart:
     if not (block_pieces := min(wanted // _BLOCKS, _MOST_BLOCK_PIECES)):
         return HeadStart()
     return HeadStart(w13.group * itemsize, pieces, first_experts, _BLOCKS, block_pieces)
+
+
+def _gains(problem: LayerProblem) -> bool:
+    """Packed weights' short tiles fit two to a multiprocessor. With these blocks in the way they
+    pair up while others stand empty, which costs up to a third more."""
+    w13 = problem.w13
+    is_packed = w13.format is not None and FORMATS[w13.format].is_packed
+    is_measured = problem.device.capability == (9, 0)
+    return is_measured and problem.multiplies and w13.alignment == VECTOR_BYTES and not is_packed
