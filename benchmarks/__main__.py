@@ -95,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     add("csv", nargs="+", type=Path)
     add("--plot", type=Path, metavar="FILE", help="also draw the first GEMM grid, as .png or .svg")
     add("--layer-plot", type=Path, metavar="FILE", help="the same for the layer grid")
+    add("--format-plot", type=Path, metavar="FILE", help="the same for the quantised layers")
     return parser
 
 
@@ -164,7 +165,8 @@ def _report(args: argparse.Namespace) -> int:
         latest |= by_case
     found = [record for row in latest.values() for record in row]
     print(markdown(found))
-    for suite, path in (("grid", args.plot), ("layer", args.layer_plot)):
+    plots = {"grid": args.plot, "layer": args.layer_plot, "quantized-layer": args.format_plot}
+    for suite, path in plots.items():
         if path:
             from benchmarks.plot import draw  # nothing else needs matplotlib
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,13 +26,16 @@ _MARKERS = "osD^vP*Xph"
 
 
 def draw(title: str, rows: Sequence[Row], path: Path) -> None:
-    if mean_speedup(rows, "torch") is None:
-        raise ValueError(f"the plot needs rows with times for both torch and {OURS}")
+    rows = [row for row in rows if not row.case.is_yardstick]
+    has_formats = any(row.case.suite == "quantized-layer" for row in rows)
+    rival, label = (BEST_PEER, "a peer") if has_formats else ("torch", "torch")
+    if mean_speedup(rows, rival) is None:
+        raise ValueError(f"the plot needs rows with times for both {label} and {OURS}")
     tokens = sorted({row.case.tokens for row in rows})
     figure = Figure(figsize=(11, 4.8), layout="constrained")
     figure.suptitle(title, fontweight="bold")
     means, each = figure.subplots(1, 2)
-    _draw_means(means, rows, tokens)
+    (_draw_formats if has_formats else _draw_means)(means, rows, tokens)
     _draw_rows(each, rows, tokens)
     for axes in (means, each):
         axes.set_xticks(range(len(tokens)), map(str, tokens))
@@ -62,6 +66,18 @@ def _draw_means(axes: Axes, rows: Sequence[Row], tokens: Sequence[int]) -> None:
     shapes = len({row.case.gemm for row in rows})
     what = "layers" if rows[0].case.is_layer else "GEMMs"
     axes.set_title(f"Speed relative to torch, geometric mean of {shapes} {what}", fontsize=11)
+
+
+def _draw_formats(axes: Axes, rows: Sequence[Row], tokens: Sequence[int]) -> None:
+    formats = dict.fromkeys(row.case.format for row in rows)
+    for format, marker in zip(formats, itertools.cycle(_MARKERS)):
+        own = [row for row in rows if row.case.format == format]
+        columns = ([row for row in own if row.case.tokens == count] for count in tokens)
+        speeds = [mean_speedup(column, BEST_PEER) or float("nan") for column in columns]
+        axes.plot(speeds, label=format, marker=marker, markersize=5, linewidth=1.3)
+    axes.axhline(1, color="#333333", linewidth=1.3)
+    models = len({row.case.model for row in rows})
+    axes.set_title(f"Relative to the fastest peer, geometric mean of {models} layers", fontsize=11)
 
 
 def _draw_rows(axes: Axes, rows: Sequence[Row], tokens: Sequence[int]) -> None:

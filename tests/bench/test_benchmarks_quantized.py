@@ -176,3 +176,15 @@ def faults_of_vllm(folder):
 def test_vllms_fp8_gemm_interpreted():
     faults = interpreted(faults_of_vllm, PEERS_FOLDER)
     assert faults and faults == dict.fromkeys(faults)
+
+
+def test_the_plot_has_a_line_for_each_format_and_needs_a_peer(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    heats = SUITES["quantized-layer"](Subset(["tiny"], tokens=[1], formats=["int4", "nvfp4"]))
+    path, plot = tmp_path / "formats.csv", tmp_path / "formats.svg"
+    command = ["report", str(path), "--format-plot", str(plot)]
+    records.append(path, [Record(case, OURS, us=20.0) for heat in heats for case in heat])
+    assert main(command) == 2 and "times for both a peer" in capsys.readouterr().err
+    records.append(path, [Record(case, "marlin", us=30.0) for _, case in heats])
+    assert main(command) == 0
+    assert all(f"<!-- {name} -->" in plot.read_text() for name in ("int4", "nvfp4"))

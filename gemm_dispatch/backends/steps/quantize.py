@@ -32,7 +32,7 @@ def quantize_rows(
 
     With `device_counts`, its rows are as many equal buffers, and only the valid ones matter.
     With int32 `row_tokens`, it is of `x[row_tokens]`.
-    With `beside_sort`, a layer's sort was launched last, and it does not wait for that to start.
+    With `beside_sort`, a layer's sort was launched last, and the two run at once.
     """
     shape = x.shape if row_tokens is None else (len(row_tokens), x.shape[1])
     layout = shape, x.stride(), x.data_ptr() % VECTOR_BYTES
