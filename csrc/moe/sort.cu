@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "common/launch.cuh"
+#include "moe/head_start.cuh"
 #include "moe/steps.h"
 
 namespace gemm_dispatch::moe {
@@ -26,7 +27,7 @@ struct Params {
     const int block = int(blockIdx.x + head_start.blocks - gridDim.x);
     if (block < 0) return false;
     await_previous_kernel();
-    head_start.fetch(w13, choices, pass, block);
+    give_head_start(head_start, w13, choices, pass, block);
     return true;
   }
 

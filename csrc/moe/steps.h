@@ -5,9 +5,18 @@
 #include "common/step.h"
 #include "moe/activation.h"
 #include "moe/choices.h"
-#include "moe/head_start.h"
 
 namespace gemm_dispatch::moe {
+
+// What of w13 the sort has L2 fetch: see head_start.cuh.
+struct HeadStart {
+  static constexpr int kPieceBytes = 8192;
+
+  int64_t expert_stride;  // in bytes, a multiple of 16
+  int expert_pieces;
+  int first_experts;  // are fetched from, chosen or not; if 0, the chosen ones are
+  int blocks, block_pieces;
+};
 
 // Orders the pairs stably by expert, the invalid ones last. Writes each expert's count, each row's
 // token, and each pair's row or -1 if its id is invalid. Unless they are null, it also writes

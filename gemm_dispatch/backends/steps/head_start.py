@@ -1,4 +1,4 @@
-"""How much of `w13` a layer's sort has L2 fetch, as `csrc/moe/head_start.h` explains."""
+"""How much of `w13` a layer's sort has L2 fetch, as `csrc/moe/head_start.cuh` explains."""
 
 from __future__ import annotations
 
