@@ -109,6 +109,7 @@ def test_layers_back_to_back(cuda, tokens, format):
     first, second = (layer_case(cuda, tokens, seed) for seed in range(2))
     if format:
         first, second = (quantized_layer(case, format) for case in (first, second))
+        first.hidden.normal_(std=0.5)  # or the second layer would overflow
     for kernel in every_kernel(first.problem(), without=SYNCING):
         with kernel:
             between = first()
