@@ -16,62 +16,66 @@ from gemm_dispatch.formats import kernels_format
 from gemm_dispatch.problem import Problem
 
 
-class _Pace(NamedTuple):
-    """What a step of a warp costs, in µs."""
+class _Half(NamedTuple):
+    resident_warps: int
+    """As many as its registers allow on Hopper."""
+    step_us: float
+    """A warp's latency."""
 
-    first_latency: float
-    """The longer where a block must first find its row's scale."""
-    second_latency: float
-    issue: float
-    """Of its multiprocessor's time."""
+
+class _Pace(NamedTuple):
+    first: _Half
+    second: _Half
+    issue_us: float
+    """A step's share of its multiprocessor."""
     slowdown: float
     """Against the best streaming."""
 
 
 _PACES = {
-    None: _Pace(0.79, 0.40, 0.014, 1.04),
-    "bf12": _Pace(1.73, 1.42, 0.017, 1.05),
-    "fp8_block": _Pace(1.58, 0.40, 0.017, 1.16),
-    "fp8": _Pace(1.62, 1.14, 0.021, 1.20),
-    "int4": _Pace(1.48, 1.58, 0.028, 1.12),
-    "int4_zp": _Pace(1.53, 1.60, 0.030, 1.08),
-    "mxfp4": _Pace(1.30, 1.53, 0.030, 1.12),
-    "nvfp4": _Pace(1.48, 1.40, 0.038, 1.02),
-    "int4_fp8": _Pace(2.82, 1.41, 0.027, 1.02),
-    "mxfp4_fp8": _Pace(2.61, 1.31, 0.032, 1.02),
+    None: _Pace(_Half(24, 0.71), _Half(28, 0.44), 0.006, 1.02),
+    "bf12": _Pace(_Half(24, 1.70), _Half(24, 1.36), 0.009, 1.03),
+    "fp8_block": _Pace(_Half(32, 1.00), _Half(28, 1.04), 0.002, 1.16),
+    "fp8": _Pace(_Half(32, 1.45), _Half(28, 1.12), 0.009, 1.17),
+    "int4": _Pace(_Half(20, 1.55), _Half(20, 1.52), 0.016, 1.08),
+    "int4_zp": _Pace(_Half(20, 1.59), _Half(20, 1.51), 0.017, 1.05),
+    "mxfp4": _Pace(_Half(20, 1.24), _Half(20, 1.37), 0.016, 1.14),
+    "nvfp4": _Pace(_Half(20, 1.55), _Half(20, 1.33), 0.023, 1.02),
+    "int4_fp8": _Pace(_Half(24, 2.77), _Half(24, 1.96), 0.022, 1.02),
+    "mxfp4_fp8": _Pace(_Half(24, 2.61), _Half(24, 1.97), 0.022, 1.02),
 }
 
-LAUNCHES_US = 3.74
+LAUNCHES_US = 4.21
 _MOST_WARPS, _SECOND_COLS = 16, 8
-_US_PER_WARP, _ROUND_US = 0.065, 0.856
-_FIRST_SETUP, _SECOND_SETUP = 3.33, 4.03
+_US_PER_WARP, _ROUND_US = 0.087, 1.14
+_FIRST_SETUP, _SECOND_SETUP = 6.21, 6.77
 """A warp's instructions beside its steps, in steps."""
-_GAP_US, _LATE_PAYS_FROM_US = 0.7, 60.0
-_FOUND_IN_L2 = 0.251
+_GAP_US, _LATE_PAYS_FROM_US = 0.649, 60.0
+_FOUND_IN_L2 = 0.372
 """Of the weights that a second token reads again."""
-_FEW_WARPS = 1.15
+_FEW_WARPS = 1.45
 """Over a multiprocessor's warps, how much slower memory is for the few loads in flight."""
 
-_ONCE_START_US, _ONCE_STRIP_US, _ONCE_SLOWDOWN = 2.38, 0.054, 1.02
-_ONCE_ISSUE, _PER_ROW, _SMALL_GROUPS = 2.4, 0.251, 1.18
+_ONCE_START_US, _ONCE_STRIP_US, _ONCE_SLOWDOWN = 2.31, 0.051, 1.05
+_ONCE_ISSUE, _PER_ROW, _SMALL_GROUPS = 4.17, 0.116, 1.21
 """How much longer its steps take; and more for each further row, and for `int4`'s small groups."""
 
 
 def first_us(gemm: Problem, k_split: int, is_late: bool) -> float:
-    steps, blocks = _steps(gemm), gemm.rows * math.ceil(gemm.n / COLS)
-    latency_us = _US_PER_WARP * k_split + _pace(gemm).first_latency * math.ceil(steps / k_split)
-    us = _blocks_us(gemm, blocks, k_split, latency_us, steps + k_split * _FIRST_SETUP)
+    half, steps, blocks = _pace(gemm).first, _steps(gemm), gemm.rows * math.ceil(gemm.n / COLS)
+    latency_us = _US_PER_WARP * k_split + half.step_us * math.ceil(steps / k_split)
+    us = _blocks_us(gemm, half, blocks, k_split, latency_us, steps + k_split * _FIRST_SETUP)
     return us + (0 if is_late == (us > _LATE_PAYS_FROM_US) else _GAP_US)
 
 
 def second_us(gemm: Problem, top_k: int, k_split: int) -> float:
-    steps, strips = _steps(gemm), math.ceil(top_k / 2)
+    half, steps, strips = _pace(gemm).second, _steps(gemm), math.ceil(top_k / 2)
     rounds = math.ceil(strips / (_MOST_WARPS // k_split))
     blocks = gemm.rows // top_k * gemm.n // _SECOND_COLS
     warps = math.ceil(strips / rounds) * k_split
-    round_us = _ROUND_US + _pace(gemm).second_latency * math.ceil(steps / k_split)
+    round_us = _ROUND_US + half.step_us * math.ceil(steps / k_split)
     issued = strips * (steps + k_split * _SECOND_SETUP)
-    return _blocks_us(gemm, blocks, warps, rounds * round_us, issued)
+    return _blocks_us(gemm, half, blocks, warps, rounds * round_us, issued)
 
 
 def first_once_us(gemm: Problem) -> float:
@@ -93,13 +97,15 @@ def _steps(gemm: Problem) -> int:
     return math.ceil(gemm.k / strip_of(gemm).depth)
 
 
-def _blocks_us(gemm: Problem, blocks: int, warps: int, latency_us: float, issued: float) -> float:
+def _blocks_us(
+    gemm: Problem, half: _Half, blocks: int, warps: int, latency_us: float, issued: float
+) -> float:
     """For `blocks` that each issue as much as so many steps."""
     pace, multiprocessors = _pace(gemm), gemm.device.multiprocessors
     each_us = cost.memory_us(one_row_each(gemm))
     memory_us = pace.slowdown * (each_us + _FOUND_IN_L2 * (cost.weights_us(gemm) - each_us))
-    issue_us = math.ceil(blocks / multiprocessors) * issued * pace.issue
-    resident = strip_of(gemm).resident_warps // warps
+    issue_us = math.ceil(blocks / multiprocessors) * issued * pace.issue_us
+    resident = half.resident_warps // warps
     waves = blocks / (resident * multiprocessors)
     memory_us *= 1 + _FEW_WARPS / (min(waves, 1) * resident * warps)
     busy_us = cost.overlapped(memory_us, issue_us)
@@ -111,7 +117,7 @@ def _once_us(gemm: Problem, strips: float) -> float:
     assert gemm.w.quantization
     steps = _MOST_WARPS * math.ceil(strips * _steps(gemm) / _MOST_WARPS)
     rows = max(cost.grouped_rows(gemm) / cost.active_groups(gemm), 1)
-    step_us = _pace(gemm).issue * _ONCE_ISSUE * (1 + _PER_ROW * (rows - 1))
+    step_us = _pace(gemm).issue_us * _ONCE_ISSUE * (1 + _PER_ROW * (rows - 1))
     if gemm.w.format in ("int4", "int4_zp") and 0 < gemm.w.quantization.group_size < 128:
         step_us *= _SMALL_GROUPS
     busy_us = steps * step_us + strips * _ONCE_STRIP_US
