@@ -89,8 +89,11 @@ def test_a_command_after_a_space_is_spelled_out(words, capsys):
     assert out == "" and f"run `python -m gemm_dispatch.{words}`" in err
 
 
-@pytest.mark.parametrize("words", ["", ".tune --show", ".probe -m 8 -n 8 -k 8"])
-def test_a_command_leaves_quietly_when_its_reader_has(words):
+@pytest.mark.parametrize(
+    "words", ["", ".tune --show", ".tune --help", ".compat --help", ".probe -m 8 -n 8 -k 8"]
+)
+def test_a_command_leaves_quietly_when_its_reader_has(words, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     reader, writer = os.pipe()
     os.close(reader)
     command = [sys.executable, "-m", *f"gemm_dispatch{words}".split()]

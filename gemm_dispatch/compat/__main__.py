@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from gemm_dispatch import compat
+from gemm_dispatch.exits import leaving_with_the_reader
 
 
 def main() -> None:
@@ -15,7 +16,8 @@ def main() -> None:
         "python -m gemm_dispatch.compat", "%(prog)s [-h] script [args ...]", __doc__
     )
     parser.add_argument("script", type=Path, help="a Python file; all that follows is its own")
-    script = parser.parse_args(sys.argv[1:2]).script
+    with leaving_with_the_reader():
+        script = parser.parse_args(sys.argv[1:2]).script
     if not script.is_file():
         parser.error(f"{script} is not a file")
 
