@@ -9,10 +9,11 @@ import pytest
 import torch
 from harness import make_case
 from harness.cards import A100, H100, present
+from harness.shipped import problem_for
 from harness.small_calls import CASES as SANITIZER_CASES
 
 from gemm_dispatch.backends import BACKENDS, cost
-from gemm_dispatch.backends.hopper import tiles
+from gemm_dispatch.backends.hopper import model, tiles
 from gemm_dispatch.dispatch.candidates import candidates_of, refusals
 from gemm_dispatch.ops.checks import MAX_SIZE
 from gemm_dispatch.problem import Counts, Operand, Problem
@@ -114,3 +115,12 @@ def test_a_new_tile_is_one_line():
     assert {variant.name: uses for variant, uses in tiles.listed(line)} == {
         name: {"kGemm", "kGather"} for name in ("48x128", "48x128_dynamic", "48x128_split2")
     }
+
+
+@pytest.mark.parametrize(
+    ("mainloop", "formats"), [("kWgmma", ""), ("kNibble", " w:int4"), ("kBf12", " w:bf12")]
+)
+def test_a_new_tile_has_an_estimate(mainloop, formats):
+    problem = problem_for(f"group_gemm bfloat16 E=8 N=1024 K=2048{formats}", 512, H100)
+    for sizes in itertools.product(range(8, 257, 8), (32, 64, 128, 256), (1, 2, 4)):
+        assert 0 < model.estimate_us(problem, tiles.Variant(mainloop, *sizes)) < math.inf

@@ -38,7 +38,7 @@ K_SPLITS = {f"split{ways}": ways for ways in (1, 2, 4, 8)}
 
 ROW_MAJOR: dict[FormatPair, Strip] = {
     PLAIN: Strip(128, 24, 0.8, 1.04),
-    BF12: Strip(128, 24, 0.8, 1.25),
+    BF12: Strip(128, 23, 0.8, 1.25),
     ("int4", None): Strip(256, 20, 1.25, 1.2),
     ("mxfp4", None): Strip(256, 20, 1.35, 1.3),
     ("int4_zp", None): Strip(256, 20, 1.3, 1.25),

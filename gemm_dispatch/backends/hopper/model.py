@@ -12,7 +12,7 @@ from gemm_dispatch.problem import Problem
 # For one multiprocessor. Fitted to an H100, and those of widening to an H200.
 _US_PER_FLOP = 1.4e-7
 _US_PER_WIDENED = 1.3e-5
-_WIDENING = {16: 1.1, 48: 1.15, 80: 1.2, 96: 1.3}
+_WIDENING = {16: 1.1, 48: 1.15, 80: 1.2}
 """By a tile's rows, how long that takes with four consumers. Short stages cost more."""
 _TWO_CONSUMERS = 1.7
 _SHORT_BATCHES = 1.2
@@ -31,8 +31,8 @@ _LONE_CONSUMER_ROWS = 96
 _GATHERING = 1.1
 """How much longer a tall tile takes when threads copy its rows, and not TMA."""
 _TILE_US = 0.13
-_CHAIN_BYTES, _CHAIN_US = 512, {1: 0.6, 2: 0.43}
-"""A stage of 32 columns, and by a weight's bytes how long its wgmmas take, one after another."""
+_CHAIN_BYTES, _CHAIN_US, _QUANTIZED_CHAIN_US = 512, 0.43, 0.6
+"""A stage of 32 columns, and how long its wgmmas take, one after another."""
 _START_US = 2.3
 _CLUSTER_START_US = 1.2
 _TALL_START_US = 1.6
@@ -47,8 +47,8 @@ _LAST_TURN = 0.12
 """Of a tile's time: dealt in turn, the last may fall to a block that is behind."""
 _RAMP = 0.12
 _LOCKSTEP = 0.02
-_PART_LINES = {256: 0.03, 128: 0.2}
-"""By a tile's columns. A narrow one also keeps few bytes in flight."""
+_PART_LINES, _NARROW_PART_LINES = 0.03, 0.2
+"""A tile of under 256 columns also keeps few bytes in flight."""
 _SPARED = 0.024
 """How much faster weights stream when L2 evicts them first."""
 _STREAMING = {
@@ -97,15 +97,15 @@ def estimate_us(
     if variant.multicast > 1:  # each block waits for the other's weights
         slowdown += _LOCKSTEP
     if variant.mainloop == "kBf12" and variant.rows > 64:  # a step loads parts of lines
-        slowdown += _PART_LINES[variant.cols]
+        slowdown += _NARROW_PART_LINES if variant.cols < 256 else _PART_LINES
     if variant.cols < 64 and problem.w.layout == "col":  # it uses half of each line that it loads
         slowdown += 0.2
     tile_us = max(tile_us, _DRAW_US if variant.on_demand and waves > 2 else _TURN_US)
     busy_us = cost.waves_us(problem, waves, tile_us, 0 if is_fed else slowdown * memory_us)
     if variant.cols == 32:
-        size = int(cost.bytes_per_value(problem, problem.w))
-        stages = math.ceil(problem.k * size / _CHAIN_BYTES)
-        busy_us = max(busy_us, waves * (_TILE_US + stages * _CHAIN_US[size]))
+        stages = math.ceil(problem.k * cost.bytes_per_value(problem, problem.w) / _CHAIN_BYTES)
+        stage_us = _QUANTIZED_CHAIN_US if problem.w.format else _CHAIN_US
+        busy_us = max(busy_us, waves * (_TILE_US + stages * stage_us))
     if not variant.on_demand:  # blocks drift apart
         busy_us *= 1 + _DRIFT * min(max(waves - 2, 0) / 10, 1)
         busy_us += _LAST_TURN * tile_us * (waves > 1)
@@ -140,4 +140,4 @@ def _tile_us(problem: Problem, variant: Variant, rows: float) -> float:
 
 
 def _widening(variant: Variant) -> float:
-    return _WIDENING[variant.rows] if variant.crew > 2 else _TWO_CONSUMERS
+    return _WIDENING.get(variant.rows, 1.3) if variant.crew > 2 else _TWO_CONSUMERS
