@@ -133,5 +133,5 @@ def test_layers_whose_groups_are_short(device, tokens, hidden, inner):
 
 def test_under_fp16_the_tuned_kernels_say_why_they_refuse(cuda):
     x, weights = torch.ones(4, 128, device=cuda).half(), torch.ones(64, 128, device=cuda)
-    said = str(explain("linear", x, quantize(weights, "bf12")))
-    assert "hgemm" in said and "takes bfloat16, not float16" in said
+    said = explain("linear", x, quantize(weights, "bf12"))
+    assert said.backend == "hgemm" and "takes bfloat16, not float16" in str(said)

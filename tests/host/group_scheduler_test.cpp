@@ -129,8 +129,8 @@ void check_all(Tiling) {
     check_every_tile<Tiling>(routing, 8, 0, {1, 1});
     check_every_tile<Tiling>(routing, 2 * kCols + 8, 3 * kDepth + 8, {2, 1});
     check_every_tile<Tiling>(routing, 2 * kCols, 2 * kDepth + 8, {1, 4});
-    if (kCols >= 128)
-      check_every_tile<Tiling>(routing, hopper::kPanelCols + 64, 8, {256 / kCols, 1}, 10);
+    for (int multicast = 1; multicast <= 2 && multicast * kCols <= hopper::kPanelCols; ++multicast)
+      check_every_tile<Tiling>(routing, hopper::kPanelCols + 64, 8, {multicast, 1}, 10);
     guesses<Tiling>(routing, 3 * kCols);
   }
   for (const Routing& routing : huge_routings()) check_samples<Tiling>(routing);
