@@ -21,7 +21,7 @@ class Sorted(SortedFamily[Tile]):
 
     def limits(self, problem: LayerProblem) -> list[str]:
         w13 = problem.w13
-        # A thread has two neighbouring gates, and 4-bit scales are copied a vector at a time.
+        # A thread has two neighbouring gates, and packed weights' scales come a vector at a time.
         run = VECTOR_BYTES if w13.format and FORMATS[w13.format].is_packed else 2
         can_pair = problem.activation.gating != "halves" or (
             w13.layout == "row" and problem.intermediate % run == 0
