@@ -13,9 +13,11 @@ from gemm_dispatch.dispatch import table
 from gemm_dispatch.dispatch.candidates import automatic_candidates, candidate_named
 from gemm_dispatch.dispatch.plans import forget_plans
 from gemm_dispatch.dispatch.resolver import resolve
-from gemm_dispatch.dispatch.table_file import read_table
+from gemm_dispatch.dispatch.table_file import Entry, Timing, read_table
+from gemm_dispatch.dispatch.table_key import key_of
 from gemm_dispatch.prenorm_problem import PRENORM_OP, PrenormProblem
 from gemm_dispatch.problem import Problem
+from gemm_dispatch.tune.store import Store
 
 GEMM = "group_gemm bfloat16 E=128 N=1536 K=2048"
 LAYER = "fused_moe bfloat16 E=128 top=8 H=2048 I=768"
@@ -75,7 +77,6 @@ def test_a_stale_entry_gives_way_whole(key, monkeypatch, tmp_path):
     (tmp_path / paths["shipped table"].name).write_text(retuned)
     monkeypatch.setattr(table, "SHIPPED_FOLDER", tmp_path)
     forget_plans()
-    forget_plans()
     assert (resolve(plain).match.source, resolve(fp8).match.source) == (
         "user table",
         "shipped table",
@@ -83,12 +84,20 @@ def test_a_stale_entry_gives_way_whole(key, monkeypatch, tmp_path):
 
 
 def test_a_revision_is_its_familys_alone(monkeypatch):
-    direct, in_order = (resolve(problem_for(LAYER, rows, H100)) for rows in (8, 65536))
-    assert (direct.candidate.family.kind, in_order.candidate.family.kind) == ("direct", "sorted")
+    def tuned_to(kind, rows):
+        problem = problem_for(UNTUNED[1], rows, H100)
+        winner = next(each for each in automatic_candidates(problem) if each.family.kind == kind)
+        timing = Timing(winner.kernel, winner.revision(problem), 1)
+        Store(H100).add(key_of(problem), rows, Entry((timing,), winner.kernel, 1))
+        return problem
+
+    small, large = tuned_to("direct", 6), tuned_to("sorted", 49152)
+    direct = resolve(small)
+    assert direct.match.exact
     monkeypatch.setattr(direct.candidate.family, "revisions", {None: 2}, raising=False)
     forget_plans()
-    assert resolve(problem_for(LAYER, 8, H100)).match is None
-    assert resolve(problem_for(LAYER, 65536, H100)).candidate == in_order.candidate
+    assert resolve(small).match is None
+    assert resolve(large).match.exact
 
 
 @pytest.mark.parametrize("key", [GEMM, LAYER, *UNTUNED])
