@@ -92,12 +92,13 @@ def test_a_revision_is_its_familys_alone(monkeypatch):
         return problem
 
     small, large = tuned_to("direct", 6), tuned_to("sorted", 49152)
-    direct = resolve(small)
+    direct, in_order = resolve(small), resolve(large)
     assert direct.match.exact
+    assert (direct.candidate.family.kind, in_order.candidate.family.kind) == ("direct", "sorted")
     monkeypatch.setattr(direct.candidate.family, "revisions", {None: 2}, raising=False)
     forget_plans()
     assert resolve(small).match is None
-    assert resolve(large).match.exact
+    assert resolve(large).match.exact and resolve(large).candidate == in_order.candidate
 
 
 @pytest.mark.parametrize("key", [GEMM, LAYER, *UNTUNED])
