@@ -179,7 +179,7 @@ def test_half_precision_on_the_device(tmp_path, device, layout):
     ],
 )
 def test_what_compressed_tensors_itself_packs(tmp_path, preset, format):
-    pytest.importorskip("compressed_tensors", minversion="0.17")
+    pytest.importorskip("compressed_tensors", minversion="0.20")
     changes = {"strategy": "channel", "group_size": None} if preset == "W8A16" else {}
     reference = publish(tmp_path, "qwen3_moe", by_compressed_tensors(preset, **changes))
     # It reads NVFP4 into bf16.
