@@ -110,6 +110,13 @@ def test_a_new_size_in_a_known_bucket_needs_no_estimate(key, estimated):
     assert estimated == []
 
 
+def test_a_decode_step_is_estimated_at_its_own_size():
+    """On an H100, three tokens take 17% longer on the kernel that suits four."""
+    key = "fused_moe bfloat16 E=16 top=2 H=4096 I=6400 w13:int4_zp w2:int4_zp"
+    three, four = (resolve(problem_for(key, rows, H100)).candidate.kernel for rows in (6, 8))
+    assert three == "gemv/direct_once+once" and four.startswith("hopper/sorted_")
+
+
 @pytest.mark.parametrize("key", UNTUNED)
 def test_a_choice_does_not_depend_on_the_sizes_that_came_before(key):
     problems = [problem_for(key, rows, H100) for rows in range(6, 3000, 42)]

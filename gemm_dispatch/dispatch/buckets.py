@@ -2,7 +2,8 @@
 
 Serving meets a new size on almost every step, and asking the tables, limits and cost models takes
 far longer than a call. They are asked about the bucket's largest size, not the first that is met,
-so that a call's bits do not depend on earlier calls.
+so that a call's bits do not depend on earlier calls. A layer's decode steps are few, and one more
+token can change the best kernel, so each is asked about as it is.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 from typing import Any
 
 from gemm_dispatch.backends.contract import Backend, Candidate, Family
+from gemm_dispatch.backends.layer.direct import MAX_PAIRS
 from gemm_dispatch.dispatch.candidates import (
     LAST_RESORT,
     automatic_candidates,
@@ -23,7 +25,7 @@ from gemm_dispatch.dispatch.candidates import (
 from gemm_dispatch.dispatch.table import Match, entries_for
 from gemm_dispatch.dispatch.table_file import Timing
 from gemm_dispatch.dispatch.table_key import bucket
-from gemm_dispatch.layer_problem import AnyProblem
+from gemm_dispatch.layer_problem import AnyProblem, LayerProblem
 
 _MOST_BUCKETED_ROWS = 2**20  # far below any kernel's limit, which rounding up must not cross
 
@@ -86,6 +88,7 @@ up_to = functools.lru_cache(4096)(Bucket)
 
 
 def bucket_of(problem: AnyProblem) -> Bucket:
-    if not 0 < problem.rows < _MOST_BUCKETED_ROWS:
+    is_decode_step = isinstance(problem, LayerProblem) and problem.rows <= MAX_PAIRS
+    if is_decode_step or not 0 < problem.rows < _MOST_BUCKETED_ROWS:
         return up_to(problem)
     return up_to(problem.with_rows(bucket(problem.rows)) or problem)
