@@ -36,6 +36,12 @@ class Sorted(SortedFamily[Variant]):
         return _fusing_limits(problem)
 
     def first_variants(self, problem: LayerProblem) -> dict[str, Variant]:
+        # Every new size asks twice, and none has an answer of its own.
+        if "hopper firsts" not in problem.derived:
+            problem.derived["hopper firsts"] = self._list_firsts(problem)
+        return problem.derived["hopper firsts"]  # type: ignore[no-any-return]
+
+    def _list_firsts(self, problem: LayerProblem) -> dict[str, Variant]:
         (first, second), gating = chunks.layer_gemms(problem), problem.activation.gating
         formats, is_transposed = (first.w.format, first.x.format), first.w.layout == "col"
         transposed_use = "kGatherHalves" if gating == "halves" else "kGatherKN"
