@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import records
 from benchmarks.__main__ import main
-from benchmarks.cases import STORED_KN, SUITES, Subset
+from benchmarks.cases import IDENTICAL, ONE_RANK, STORED_KN, SUITES, Subset
 from benchmarks.records import OURS, UNQUANTIZED
 from benchmarks.summary import BEST_PEER, rows_of
 
@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
 FILES = sorted(RESULTS.glob("*/*.csv"))
 PERFORMANCE = "docs/performance.md"
-ROUNDING_US = 0.05  # the coarsest stored times have one decimal
+ROUNDING_US = 0.0005
 
 
 def stored(suite, card="H100"):
@@ -141,12 +141,14 @@ def test_the_readme_s_gains_from_quantising():
         ("README.md", "Limits", "a peer's GEMM is up to #% faster", "grid", "H200"),
         ("README.md", "Limits", "DeepGEMM is up to #% faster", "fp8", "H100"),
         ("README.md", "Limits", "quantised layers is up to #% faster", "quantized-layer", "H100"),
-        (PERFORMANCE, "The GEMM grid", "of one token, by up to #%", "grid", "H200"),
+        (PERFORMANCE, "The GEMM grid", "a row of one token, by #%", "grid", "H200"),
+        ("README.md", "Limits", "masked FP8 GEMM wins by up to #%", "masked", "H200"),
+        ("README.md", "Limits", "and #% in FP8 when all tokens choose", "uneven", "H100"),
     ],
 )
 def test_the_losses(page, heading, phrase, suite, card):
     (percent,) = quoted(page, heading, phrase)
-    rows = [row for row in stored(suite, card) if not row.case.is_yardstick]
+    rows = [row for row in stored(suite, card) if row.us(BEST_PEER)]
     bounds = speedup(rows, OURS, max, of=BEST_PEER)
     assert_agrees(percent, [100 * (bound - 1) for bound in bounds])
 
@@ -167,6 +169,17 @@ def test_the_dense_ranges(phrase, suite, projection):
     assert_agrees(figures[-1], speedup(rows, "torch", max))
 
 
+def test_uneven_routing():
+    for line in table(PERFORMANCE, "Uneven routing"):
+        if line["Layer"] != "the same":
+            routing = ONE_RANK if "expert_map" in line["Layer"] else IDENTICAL
+        rows = [row for row in stored("uneven", line["Card"]) if row.case.routing == routing]
+        for row in rows:
+            column = f"`{row.case.format}`" if row.case.format else "bf16"
+            assert_agrees(line[column], [row.us(OURS)] * 2, line)
+        assert len(rows) == 2
+
+
 def test_scaling():
     phrase = "take #× the time in geometric mean and #× at worst, and each takes # bytes"
     mean, worst, scratch = quoted(PERFORMANCE, "Scaling", phrase)
@@ -180,7 +193,7 @@ def test_scaling():
 def test_host_time():
     phrase = "takes # to # µs of host time, which is #× to #× that of `torch.mm`"
     shortest, longest, least, most = quoted(PERFORMANCE, "Host time", phrase)
-    rows = [row for row in stored("host") if row.case.suite == "host"]
+    rows = [row for row in stored("host", "H200") if row.case.suite == "host"]
     for us, figure, end in ((shortest, least, min), (longest, most, max)):
         assert_agrees(us, [end(row.us(OURS) for row in rows)] * 2)
         assert_agrees(figure, speedup(rows, OURS, end, of="torch"))
@@ -189,7 +202,7 @@ def test_host_time():
 def test_host_time_at_a_new_size():
     phrase = "takes # to # µs more than a warm one in `fused_moe`, and # to # in `group_gemm`"
     figures = quoted(PERFORMANCE, "Host time", phrase)
-    rows = [row for row in stored("host") if row.case.suite == "new-size"]
+    rows = [row for row in stored("host", "H200") if row.case.suite == "new-size"]
     for is_layer, ends in ((True, figures[:2]), (False, figures[2:])):
         some = [row for row in rows if (row.case.projection == "fused_moe") == is_layer]
         for figure, end in zip(ends, (min, max), strict=True):
