@@ -16,7 +16,6 @@ ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
 FILES = sorted(RESULTS.glob("*/*.csv"))
 PERFORMANCE = "docs/performance.md"
-ROUNDING_US = 0.0005
 
 
 def stored(suite, card="H100"):
@@ -42,19 +41,12 @@ def quoted(page, heading, phrase):
     return found.groups()
 
 
-def ratio(pairs, combine=geometric_mean):
-    """The least and the most that the pairs' ratios can combine to, given their rounding."""
-    return [combine((a + e) / (b - e) for a, b in pairs) for e in (-ROUNDING_US, ROUNDING_US)]
-
-
 def speedup(rows, over, combine=geometric_mean, of=OURS):
-    return ratio([(row.us(over), row.us(of)) for row in rows], combine)
+    return combine(row.speedup(over, of) for row in rows)
 
 
-def assert_agrees(figure, bounds, what=""):
-    half = 0.5 * 10 ** -len(figure.partition(".")[2])
-    least, most = bounds
-    assert least - half <= float(figure) <= most + half, what
+def assert_agrees(figure, value, what=""):
+    assert figure == f"{value:.{len(figure.partition('.')[2])}f}", what
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -149,8 +141,7 @@ def test_the_readme_s_gains_from_quantising():
 def test_the_losses(page, heading, phrase, suite, card):
     (percent,) = quoted(page, heading, phrase)
     rows = [row for row in stored(suite, card) if row.us(BEST_PEER)]
-    bounds = speedup(rows, OURS, max, of=BEST_PEER)
-    assert_agrees(percent, [100 * (bound - 1) for bound in bounds])
+    assert_agrees(percent, 100 * (speedup(rows, OURS, max, of=BEST_PEER) - 1))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +167,7 @@ def test_uneven_routing():
         rows = [row for row in stored("uneven", line["Card"]) if row.case.routing == routing]
         for row in rows:
             column = f"`{row.case.format}`" if row.case.format else "bf16"
-            assert_agrees(line[column], [row.us(OURS)] * 2, line)
+            assert_agrees(line[column], row.us(OURS), line)
         assert len(rows) == 2
 
 
@@ -184,9 +175,9 @@ def test_scaling():
     phrase = "take #× the time in geometric mean and #× at worst, and each takes # bytes"
     mean, worst, scratch = quoted(PERFORMANCE, "Scaling", phrase)
     rows = stored("scaling")
-    pairs = [(b.us(OURS), a.us(OURS)) for a, b in zip(rows[::2], rows[1::2], strict=True)]
-    assert_agrees(mean, ratio(pairs))
-    assert_agrees(worst, ratio(pairs, max))
+    ratios = [b.us(OURS) / a.us(OURS) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+    assert_agrees(mean, geometric_mean(ratios))
+    assert_agrees(worst, max(ratios))
     assert {row.best(OURS).scratch_bytes for row in rows} == {int(scratch)}
 
 
@@ -195,7 +186,7 @@ def test_host_time():
     shortest, longest, least, most = quoted(PERFORMANCE, "Host time", phrase)
     rows = [row for row in stored("host", "H200") if row.case.suite == "host"]
     for us, figure, end in ((shortest, least, min), (longest, most, max)):
-        assert_agrees(us, [end(row.us(OURS) for row in rows)] * 2)
+        assert_agrees(us, end(row.us(OURS) for row in rows))
         assert_agrees(figure, speedup(rows, OURS, end, of="torch"))
 
 
@@ -206,6 +197,6 @@ def test_host_time_at_a_new_size():
     for is_layer, ends in ((True, figures[:2]), (False, figures[2:])):
         some = [row for row in rows if (row.case.projection == "fused_moe") == is_layer]
         for figure, end in zip(ends, (min, max), strict=True):
-            assert_agrees(figure, [end(row.us(OURS) - row.us(records.WARM) for row in some)] * 2)
+            assert_agrees(figure, end(row.us(OURS) - row.us(records.WARM) for row in some))
     (mean,) = quoted(PERFORMANCE, "Host time", "the mean first call takes up to # µs")
-    assert_agrees(mean, [max(row.us(records.MEAN) for row in rows)] * 2)
+    assert_agrees(mean, max(row.us(records.MEAN) for row in rows))
