@@ -179,7 +179,8 @@ def test_half_precision_on_the_device(tmp_path, device, layout):
     ],
 )
 def test_what_compressed_tensors_itself_packs(tmp_path, preset, format):
-    pytest.importorskip("compressed_tensors", minversion="0.20")
+    least = "0.20" if preset == "FP8_BLOCK" else "0.17"  # 0.17 itself fails to pack blocks
+    pytest.importorskip("compressed_tensors", minversion=least)
     changes = {"strategy": "channel", "group_size": None} if preset == "W8A16" else {}
     reference = publish(tmp_path, "qwen3_moe", by_compressed_tensors(preset, **changes))
     # It reads NVFP4 into bf16.
