@@ -125,13 +125,17 @@ class GroupScales {
     return *bits_at(stage, pack, distance_of(col) + place);
   }
 
-  // What int4's bits stand for: a scale is rounded to the result's type before it multiplies.
-  __device__ __forceinline__ float value_of(Bits bits) const {
-    const float half = to_float(quant::bit_cast<__half>(bits));
-    const float brain = to_float(quant::bit_cast<__nv_bfloat16>(bits));
-    if (!conversions_) return are_float16_ ? half : brain;
-    return are_float16_ ? to_float(round_to<__nv_bfloat16>(half))
-                        : to_float(round_to<__half>(brain));
+  // What int4's bits stand for.
+  __device__ __forceinline__ float value_of(uint32_t bits) const {
+    return are_float16_ ? to_float(quant::bit_cast<__half>(Bits(bits)))
+                        : __uint_as_float(bits << 16);
+  }
+
+  // 1 if the scales have the other 16-bit type, and so must be rounded to the result's; else 0.
+  __device__ __forceinline__ int conversions() const { return conversions_; }
+  __device__ __forceinline__ float rounded(float scale) const {
+    return are_float16_ ? to_float(round_to<__nv_bfloat16>(scale))
+                        : to_float(round_to<__half>(scale));
   }
 
   // What nvfp4's finished sums are multiplied by.
@@ -212,7 +216,7 @@ class GroupScales {
   int lie_apart_, box_distance_, slab_distance_, up_distance_;
   int groups_per_step_, group_shift_;
   int pack_offsets_[kPacks];
-  int conversions_;  // 1 if the scales have the other 16-bit type
+  int conversions_;
   bool are_float16_;
   int packs_, first_unusual_step_;
   const float* global_scales_;

@@ -112,6 +112,15 @@ class NibbleFp8Mainloop {
     quant::ByteTable magnitudes[2];  // mxfp4's
   };
 
+  struct Factors {
+    float at[2];
+  };
+
+  // A batch as it is stored, by pack and column.
+  struct Nibbles {
+    uint32_t at[kBatchPacks][2];
+  };
+
   template <int kCount>
   struct Weights {
     uint32_t at[kCount][4];
@@ -126,23 +135,36 @@ class NibbleFp8Mainloop {
     } while (next_stage(false));
   }
 
-  // Here and below, no wgmma is in flight where a loop closes. If one were, ptxas would set its
-  // registers aside for the whole kernel, and for each width.
+  // A block is two batches. Each is looked up while the one before it runs, and fetched earlier
+  // yet. Here and below, no wgmma is in flight where a loop closes. If one were, ptxas would set
+  // its registers aside for the whole kernel, and for each width.
   template <int kSums>
   __device__ __forceinline__ void add_blocks(float (&sums)[kSums]) {
     float partial[kSums];
-    Batch batch = read<kBatchPacks>({}, 0);
+    Batch front = look_up({}, 0, fetch(0));
+    Nibbles front_nibbles, back_nibbles = fetch(kBatchPacks);
     GD_KEEP_LOOP
     for (bool has_more = true; has_more;) {
       GD_UNROLL
       for (int first = 0; first < kPacks; first += kBlockPacks) {
         const int next = (first + kBlockPacks) % kPacks;
+        const auto move_on = [&] {
+          if (next == 0) has_more = next_stage(kHoldsStages);
+          front_nibbles = fetch(next);
+        };
+        const StageReader<Stages> stage = reader_;
         const Shared shared = shared_by<1>(first);
-        start_all<kBlockPacks>(shared, first, batch, partial, false);
-        if (next == 0) has_more = next_stage(kHoldsStages);
-        batch = read<kBatchPacks>({}, next);
+        start(stage, front, first, partial, false);
+        Batch back = look_up({}, 0, back_nibbles);
+        if constexpr (kHoldsStages) move_on();
+        start(stage, back, first + kBatchPacks, partial, true);
+        if constexpr (!kHoldsStages) move_on();
+        back_nibbles = fetch(next + kBatchPacks);
+        cute::warpgroup_wait<1>();
+        front = look_up({}, 0, front_nibbles);
+        const Factors factors = factors_of(shared, &front);
         finish(next == 0 && has_more);
-        add(shared, partial, sums);
+        add(factors, partial, sums);
       }
     }
   }
@@ -159,18 +181,18 @@ class NibbleFp8Mainloop {
       }
       float partial[kSums] = {};
       pin(partial);
-      Batch batch = read<kBatchPacks>(shared, 0);
+      Batch batch = look_up(shared, 0, fetch(0));
       GD_KEEP_LOOP
       for (int stages = 1;; ++stages) {
-        start_all<kPacks>(shared, 0, batch, partial, true);
+        start_stage(shared, batch, partial);
         has_more = next_stage(kHoldsStages);
         if (!has_more || stages == kLongestChain) break;
-        batch = read<kBatchPacks>(shared, 0);
+        batch = look_up(shared, 0, fetch(0));
         if (!can_share(shared)) break;
         finish(true);
       }
       finish(has_more);
-      add(shared, partial, sums);
+      add(factors_of(shared), partial, sums);
     }
   }
 
@@ -181,10 +203,10 @@ class NibbleFp8Mainloop {
     GD_KEEP_LOOP
     for (int pack = 0; pack < lesser(packs_left_, kPacks); ++pack) {
       const Shared own = shared_by<1>(pack);
-      auto w = read<1>(own, pack);
-      start(w, pack, partial, false);
+      auto w = look_up<1>(own, pack, fetch<1>(pack));
+      start(reader_, w, pack, partial, false);
       cute::warpgroup_wait<0>();
-      add(own, partial, sums);
+      add(factors_of(own), partial, sums);
     }
   }
 
@@ -241,70 +263,95 @@ class NibbleFp8Mainloop {
   }
 
   // ldmatrix hands lane t of a quad word t of a pack: the very k that wgmma wants from it.
-  template <int kCount>
-  __device__ __forceinline__ Weights<kCount> read(const Shared& shared, int first) const {
+  template <int kCount = kBatchPacks>
+  __device__ __forceinline__ Nibbles fetch(int first) const {
     const int own = first + seat_.lane / 16 % kCount;
-    uint32_t words[2][2];
+    Nibbles words;
     cute::SM75_U32x4_LDSM_N::copy(
-        reader_.pack_at(seat_.consumer, seat_.warp * 16 + seat_.lane % 16, own), words[0][0],
-        words[0][1], words[1][0], words[1][1]);
+        reader_.pack_at(seat_.consumer, seat_.warp * 16 + seat_.lane % 16, own), words.at[0][0],
+        words.at[0][1], words.at[1][0], words.at[1][1]);
+    return words;
+  }
+
+  // Only mxfp4 heeds the scales, and so where in the stage these are.
+  template <int kCount = kBatchPacks>
+  __device__ __forceinline__ Weights<kCount> look_up(const Shared& shared, int first,
+                                                     const Nibbles& words) const {
     Weights<kCount> w;
     GD_UNROLL
     for (int i = 0; i < 4 * kCount; ++i) {
       const int pack = i / 4, col = i % 2, half = i / 2 % 2;
       if constexpr (kIsInt4) {
-        w.at[pack][i % 4] = lookup_(words[pack][col], half);
+        w.at[pack][i % 4] = lookup_(words.at[pack][col], half);
       } else {
         w.at[pack][i % 4] =
-            lookup_(words[pack][col], half, shared.magnitudes[col], scale(first + pack, col));
+            lookup_(words.at[pack][col], half, shared.magnitudes[col], scale(first + pack, col));
       }
     }
     pin(w.at);
     return w;
   }
 
-  // Starts kCount packs, whose first batch is given. Each of the others is looked up while the one
-  // before it runs, and only the last is left running.
-  template <int kCount, int kSums>
-  __device__ __forceinline__ void start_all(const Shared& shared, int first, Batch batch,
-                                            float (&partial)[kSums], bool adds) const {
-    start(batch, first, partial, adds);
+  // Its first batch is given. Each of the others is looked up while the one before it runs, and
+  // only the last is left running.
+  template <int kSums>
+  __device__ __forceinline__ void start_stage(const Shared& shared, Batch batch,
+                                              float (&partial)[kSums]) const {
+    Nibbles words = fetch(kBatchPacks);
+    start(reader_, batch, 0, partial, true);
     GD_UNROLL
-    for (int pack = first + kBatchPacks; pack < first + kCount; pack += kBatchPacks) {
-      batch = read<kBatchPacks>(shared, pack);
-      start(batch, pack, partial, true);
+    for (int pack = kBatchPacks; pack < kPacks; pack += kBatchPacks) {
+      batch = look_up(shared, pack, words);
+      if (pack + kBatchPacks < kPacks) words = fetch(pack + kBatchPacks);
+      start(reader_, batch, pack, partial, true);
       cute::warpgroup_wait<1>();
     }
   }
 
   template <int kCount, int kSums>
-  __device__ __forceinline__ void start(Weights<kCount>& w, int first, float (&partial)[kSums],
-                                        bool adds) const {
+  __device__ __forceinline__ static void start(const StageReader<Stages>& stage, Weights<kCount>& w,
+                                               int first, float (&partial)[kSums], bool adds) {
     pin(w.at);
     cute::warpgroup_arrive();
     GD_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      reader_.multiply(w.at[i], (first + i) * quant::kPack, partial, i > 0 || adds);
+      stage.multiply(w.at[i], (first + i) * quant::kPack, partial, i > 0 || adds);
     }
     cute::warpgroup_commit_batch();
   }
 
   template <int kSums>
-  __device__ __forceinline__ void add(const Shared& shared, float (&partial)[kSums],
-                                      float (&sums)[kSums]) const {
+  __device__ __forceinline__ static void add(const Factors& factors, float (&partial)[kSums],
+                                             float (&sums)[kSums]) {
     pin(partial);
-    const float factors[] = {factor(shared.scales[0]), factor(shared.scales[1])};
     GD_UNROLL
-    for (int i = 0; i < kSums; ++i) sums[i] += partial[i] * factors[i / 2 % 2];
+    for (int i = 0; i < kSums; ++i) sums[i] += partial[i] * factors.at[i / 2 % 2];
     pin(sums);
   }
 
-  __device__ __forceinline__ float factor(uint32_t bits) const {
-    if constexpr (kIsInt4) {
-      return scales_.w.value_of(bits);
-    } else {
-      return decode_e8m0(bits) * (1 / quant::kMxfp4Gain);
+  // ptxas would put the look-ups of `ready` off until after the wait, where nothing hides them. So
+  // it too goes through the loop that rounds unusual scales, which multiplies it by 1.
+  __device__ __forceinline__ Factors factors_of(const Shared& shared,
+                                                Batch* ready = nullptr) const {
+    Factors factors;
+    GD_UNROLL
+    for (int col = 0; col < 2; ++col) {
+      if constexpr (kIsInt4) {
+        factors.at[col] = scales_.w.value_of(shared.scales[col]);
+      } else {
+        factors.at[col] = decode_e8m0(shared.scales[col]) * (1 / quant::kMxfp4Gain);
+      }
     }
+    GD_KEEP_LOOP
+    for (int left = kIsInt4 ? scales_.w.conversions() : 0; left > 0; --left) {
+      for (float& factor : factors.at) factor = scales_.w.rounded(factor);
+      if (!ready) continue;
+      for (auto& pack : ready->at) {
+        for (uint32_t& word : pack) word *= left;
+      }
+    }
+    pin(factors.at);
+    return factors;
   }
 
   StageReader<Stages> reader_;

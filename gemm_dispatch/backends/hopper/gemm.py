@@ -26,7 +26,7 @@ _FEW_ROWS = 16
 
 class HopperGemm(StagingGemm[Variant]):
     formats = tiles.FORMATS
-    revisions: Mapping[str | None, int] = {"int4": 2, "mxfp4": 2}
+    revisions: Mapping[str | None, int] = {"int4": 2, "mxfp4": 2, "int4_fp8": 2, "mxfp4_fp8": 2}
     names = frozenset(variant.name for variant, _ in tiles.LISTED if not variant.is_copied)
 
     def limits(self, problem: Problem) -> list[str]:
