@@ -30,6 +30,8 @@ class _Pace(NamedTuple):
     """A step's share of its multiprocessor."""
     slowdown: float
     """Against the best streaming."""
+    row_scale_us: float = 0
+    """For each of a warp's steps, while the first blocks read their row through for its scale."""
 
 
 _PACES = {
@@ -41,8 +43,8 @@ _PACES = {
     "int4_zp": _Pace(_Half(20, 1.59), _Half(20, 1.51), 0.017, 1.05),
     "mxfp4": _Pace(_Half(20, 1.24), _Half(20, 1.37), 0.016, 1.14),
     "nvfp4": _Pace(_Half(20, 1.55), _Half(20, 1.33), 0.023, 1.02),
-    "int4_fp8": _Pace(_Half(24, 2.77), _Half(24, 1.96), 0.022, 1.02),
-    "mxfp4_fp8": _Pace(_Half(24, 2.61), _Half(24, 1.97), 0.022, 1.02),
+    "int4_fp8": _Pace(_Half(24, 2.15), _Half(24, 1.96), 0.022, 1.02, 0.9),
+    "mxfp4_fp8": _Pace(_Half(24, 2.00), _Half(24, 1.97), 0.022, 1.02, 0.9),
 }
 
 LAUNCHES_US = 4.21
@@ -65,6 +67,7 @@ def first_us(gemm: Problem, k_split: int, is_late: bool) -> float:
     half, steps, blocks = _pace(gemm).first, _steps(gemm), gemm.rows * math.ceil(gemm.n / COLS)
     latency_us = _US_PER_WARP * k_split + half.step_us * math.ceil(steps / k_split)
     us = _blocks_us(gemm, half, blocks, k_split, latency_us, steps + k_split * _FIRST_SETUP)
+    us += _pace(gemm).row_scale_us * steps / k_split
     return us + (0 if is_late == (us > _LATE_PAYS_FROM_US) else _GAP_US)
 
 
