@@ -14,7 +14,6 @@ from torch import Tensor
 import gemm_dispatch
 from benchmarks.cases import Case
 from benchmarks.records import MEAN, OURS, WARM, Record
-from gemm_dispatch.backends.steps.quantize import plan_quantizer
 from gemm_dispatch.dispatch.plans import forget_plans
 from gemm_dispatch.dispatch.table_key import schemes
 from gemm_dispatch.ops.checks import AnyTensor
@@ -39,7 +38,6 @@ def measure(case: Case, device: torch.device) -> list[Record]:
     for tokens in (case.tokens, *sizes):  # loads the kernels, and fills torch's allocator
         op(*arguments.at(tokens))
     forget_plans()
-    plan_quantizer.cache_clear()
     op(*arguments.at(case.tokens))
     first: list[float] = []
     warm: list[float] = []

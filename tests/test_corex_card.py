@@ -37,7 +37,6 @@ from gemm_dispatch import (
 )
 from gemm_dispatch.backends import BACKENDS
 from gemm_dispatch.backends.native import extension
-from gemm_dispatch.backends.steps.quantize import plan_quantizer
 from gemm_dispatch.problem import Device
 
 pytestmark = pytest.mark.filterwarnings("ignore:gemm_dispatch is routing CUDA tensors")
@@ -54,9 +53,6 @@ def corex_build(monkeypatch):
     if not isinstance(loaded := extension._load(), str):
         kept = {name: value for name, value in vars(loaded).items() if name in COREX_EXTENSION}
         monkeypatch.setattr(extension, "_load", lambda: types.SimpleNamespace(**kept))
-    plan_quantizer.cache_clear()
-    yield
-    plan_quantizer.cache_clear()
 
 
 def check_on(device, case, layout="row"):

@@ -15,6 +15,7 @@ import torch
 from harness import choose
 
 from gemm_dispatch import formats, fused_moe, group_gemm, linear, quantize, route
+from gemm_dispatch.backends.layer.fused import plan_gemms
 from gemm_dispatch.backends.native.shapes import native_layout
 from gemm_dispatch.backends.steps.quantize import plan_quantizer
 from gemm_dispatch.dispatch import plans
@@ -53,10 +54,11 @@ def new_shapes(device):
 def empty_bounded_caches():
     """What they hold at the moment is noise."""
     assert all(len(cache) <= cache.capacity for cache in (plans._plans, routing._routers))
-    plans.forget_plans()
-    for cached in (plan_quantizer, native_layout, formats._few_rows):
+    for cached in (plan_gemms, plan_quantizer, native_layout, formats._few_rows):
         assert cached.cache_info().maxsize
-        cached.cache_clear()
+    plans.forget_plans()
+    native_layout.cache_clear()
+    formats._few_rows.cache_clear()
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from harness import choose, every_kernel, make_layer, quantized_layer
 from harness.reference import assert_equal
 
 from gemm_dispatch import group_gemm, linear, quantize, quantize_activations
+from gemm_dispatch.backends.layer import chunks
+from gemm_dispatch.backends.layer.fused import plan_gemms
 from gemm_dispatch.dispatch.plans import forget_plans
 from gemm_dispatch.ops import checks
 
@@ -29,6 +32,29 @@ def test_it_gives_the_bits_of_a_first_call(device, op, format, monkeypatch):
     monkeypatch.setattr(checks, "require_well_formed", lambda **_: pytest.fail("checked again"))
     for rows, result in zip(SIZES, expected, strict=True):
         assert_equal(call(rows), result)
+
+
+@pytest.mark.parametrize("top_k", [1, 6, 22, chunks.CHUNK_PAIRS + 1])
+def test_a_chunk_is_rounded_up_a_little_and_stays_one_chunk(top_k):
+    layer = make_layer(torch.device("cpu"), [[0]], 1, 8, 8).problem().but(top_k=top_k)
+    most, sizes = chunks.chunk_tokens(top_k), set()
+    for tokens in (*range(1, min(most, 4096) + 1), most):
+        sizes.add(rounded := chunks.rounded_up(layer.resized(tokens)).tokens)
+        assert tokens <= rounded <= most
+        assert rounded < tokens * 17 / 16
+    assert len(sizes) < 150
+
+
+@pytest.mark.parametrize("format", [None, "fp8_block", "int4_fp8"])
+def test_nearby_sizes_of_a_layer_share_its_gemms(cuda, format):
+    cases = [make_layer(cuda, choose(tokens, 2, 3), 3, 256, 128) for tokens in (257, 272, 260)]
+    cases = [quantized_layer(case, format) if format else case for case in cases]
+    for kernel in every_kernel(cases[0].problem(), without=["torch"]):
+        with kernel as candidate:
+            for case in cases:
+                case.check(case())
+            if candidate.family.kind in ("sorted", "trailed"):
+                assert plan_gemms.cache_info().currsize == (3 if "copied" in candidate.name else 1)
 
 
 def test_rows_that_disagree_are_still_refused():

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gemm_dispatch.backends.layer.fused import plan_gemms
+from gemm_dispatch.backends.steps.quantize import plan_quantizer
 from gemm_dispatch.dispatch import buckets
 from gemm_dispatch.dispatch.cache import Cache
 from gemm_dispatch.dispatch.candidates import LAST_RESORT, compiled_backends, refusals
@@ -47,7 +49,8 @@ def make_plan(
 def forget_plans() -> None:
     for cache in Cache.instances:
         cache.clear()
-    buckets.up_to.cache_clear()
+    for cached in (buckets.up_to, plan_gemms, plan_quantizer):
+        cached.cache_clear()
 
 
 def _warn_of_torch(problem: AnyProblem) -> None:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from gemm_dispatch.backends import cost
+from gemm_dispatch.backends.contract import Kernel
 from gemm_dispatch.backends.hopper.layer import Sorted
 from gemm_dispatch.backends.hopper.model import estimate_us
 from gemm_dispatch.backends.hopper.tiles import MAINLOOPS, Variant, native_variant
 from gemm_dispatch.backends.layer import chunks
 from gemm_dispatch.backends.layer.paired import Estimates
-from gemm_dispatch.backends.layer.sorting import SecondHalf
+from gemm_dispatch.backends.layer.sorting import Combine
 from gemm_dispatch.backends.native.extension import kernels
 from gemm_dispatch.backends.native.group_scales import narrowing, with_narrow_scales
 from gemm_dispatch.backends.native.launch import address, addresses, launcher, weights_addresses
@@ -65,27 +66,31 @@ class Trailed(Sorted):
             for name, variant in self._seconds(gemm).items()
         }
 
-    def second_half(self, problem: LayerProblem, steps: Steps, name: str) -> SecondHalf:
-        chunk, gemm = chunks.chunk_of(problem), chunks.layer_gemms(problem)[1]
-        card, variant = problem.device.handle.index, self._seconds(gemm)[name]
+    def second_gemm(self, problem: LayerProblem, name: str) -> Kernel:
+        gemm = chunks.layer_gemms(problem)[1]
+        variant = self._seconds(gemm)[name]
         shape = native_shape(
             with_narrow_scales(gemm), spared_percent=_spared_percent(gemm, variant)
         )
         plan = kernels().plan_hopper(shape, native_variant(variant))
         launch = launcher(plan, problem.device, _OPERANDS)
-        trail = kernels().plan_hopper_trailing_combine(
-            card, native_dtype(problem.dtype), native_choices(chunk), chunk.hidden, chunk.out.row
-        )
 
         def multiply(x: Array, w: Array, *rest: Tensor | None) -> None:
             launch(*addresses(x), *weights_addresses(w), *map(address, rest))
+
+        return narrowing(gemm, multiply)
+
+    def combine(self, problem: LayerProblem, steps: Steps) -> Combine:
+        chunk, card = chunks.chunk_of(problem), problem.device.handle.index
+        trail = kernels().plan_hopper_trailing_combine(
+            card, native_dtype(problem.dtype), native_choices(chunk), chunk.hidden, chunk.out.row
+        )
 
         def combine(*tensors: Tensor | None) -> None:
             *inputs, out, progress = map(address, tensors)
             trail(torch._C._cuda_getCurrentRawStream(card), *inputs, progress, out)
 
-        words = math.ceil(problem.hidden / _PANEL_COLS) + 1
-        return SecondHalf(narrowing(gemm, multiply), combine, words)
+        return Combine(combine, math.ceil(problem.hidden / _PANEL_COLS) + 1)
 
     def _seconds(self, gemm: Problem) -> dict[str, Variant]:
         """Dealt in turn, blocks would drift panels apart."""

@@ -30,6 +30,12 @@ def chunk_of(problem: LayerProblem) -> LayerProblem:
     return problem if count == 1 else problem.resized(-(-problem.tokens // count))
 
 
+def rounded_up(chunk: LayerProblem) -> LayerProblem:
+    """With less than a sixteenth more tokens."""
+    step = 1 << max(chunk.tokens.bit_length() - 5, 0)
+    return chunk.resized(min(-(-chunk.tokens // step) * step, chunk_tokens(chunk.top_k)))
+
+
 def layer_gemms(problem: LayerProblem) -> tuple[Problem, Problem]:
     """One chunk's two ragged GEMMs, from and to contiguous scratch."""
     # Each family asks several times, and the layer's other sizes differ only in their rows.

@@ -47,11 +47,11 @@ class Composed(SortingFamily):
     def join(self, problem: LayerProblem, first: str, second: str) -> Kernel:
         if problem.is_zero:
             return _write_zeros
-        (up, down), steps = chunks.layer_gemms(problem), self._steps(chunks.chunk_of(problem))
+        up, down = chunks.layer_gemms(problem)
         project = None if up.is_empty else self.gemm.prepare(up, first)
         projected_size, activated_size = (up.rows, up.n), (up.rows, down.k)
 
-        def first_half(call: LayerTensors, order: Order) -> Array:
+        def first_half(call: LayerTensors, order: Order, steps: Steps) -> Array:
             activated = call.out.new_empty(size=activated_size)
             if project:
                 projected = call.out.new_empty(size=projected_size)
@@ -61,7 +61,8 @@ class Composed(SortingFamily):
                 steps.activate(projected, activated)
             return steps.quantize(activated, down.x.format) if down.x.format else activated
 
-        return self.around(problem, steps, first_half, second)
+        steps = self._steps(chunks.chunk_of(problem))
+        return self.around(problem, steps, first_half, self.second_gemm(problem, second))
 
 
 def _write_zeros(call: LayerTensors) -> None:

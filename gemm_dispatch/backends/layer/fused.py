@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, Generic
@@ -67,17 +68,20 @@ class SortedFamily(SortingFamily, Generic[V]):
         return firsts, self.gemm_us(problem, second), chunks.sort_and_combine_us(problem)
 
     def join(self, problem: LayerProblem, first: str, second: str) -> Kernel:
-        variant = self.first_variants(problem)[first]
+        variant, chunk = self.first_variants(problem)[first], chunks.chunk_of(problem)
         steps = CompiledSteps(
-            chunks.chunk_of(problem),
+            chunk,
             gathers=self.is_copied(variant),
             activates=False,
             counts_valid=bool(activation_format(problem.w2.format))
             and not self.quantizes(problem, variant),
         )
-        return self.around(problem, steps, self._activating_gemm(problem, variant, steps), second)
+        # The counts bound what the GEMMs write, but a load may run on as far as its plan's rows.
+        planned = chunk if self.is_copied(variant) else chunks.rounded_up(chunk)
+        return self.around(problem, steps, *plan_gemms(self, planned, first, second))
 
-    def _activating_gemm(self, problem: LayerProblem, variant: V, steps: Steps) -> FirstHalf:
+    def activating_gemm(self, problem: LayerProblem, name: str) -> FirstHalf:
+        variant = self.first_variants(problem)[name]
         (first, second), is_copied = chunks.layer_gemms(problem), self.is_copied(variant)
         x_format, out_format, size = first.x.format, second.x.format, (second.rows, second.k)
         to_quantize = None if problem.x.format else x_format
@@ -87,7 +91,7 @@ class SortedFamily(SortingFamily, Generic[V]):
         written_format = x_format if self.quantizes(problem, variant) else None
         narrows = has_fp32_scales(first)
 
-        def run(call: LayerTensors, order: Order) -> Array:
+        def run(call: LayerTensors, order: Order, steps: Steps) -> Array:
             if is_copied:
                 rows = rows_in_order(steps, call.hidden, x_format, order.row_tokens, None)
             elif to_quantize:
@@ -110,6 +114,14 @@ class SortedFamily(SortingFamily, Generic[V]):
             return activated
 
         return run
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_gemms(
+    family: SortedFamily[Any], chunk: LayerProblem, first: str, second: str
+) -> tuple[FirstHalf, Kernel]:
+    """They are half the work of planning a layer, so nearby sizes share them."""
+    return family.activating_gemm(chunk, first), family.second_gemm(chunk, second)
 
 
 def _gemms(problem: LayerProblem) -> tuple[Problem, Problem]:

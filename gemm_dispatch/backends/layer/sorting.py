@@ -15,15 +15,14 @@ from gemm_dispatch.backends.steps.protocol import Order, Steps
 from gemm_dispatch.layer_problem import LayerProblem, LayerTensors
 from gemm_dispatch.problem import Array, Problem, Scaled
 
-FirstHalf = Callable[[LayerTensors, Order], Array]
-"""Returns a chunk's `[rows, I]` activations, as the second GEMM takes them."""
+FirstHalf = Callable[[LayerTensors, Order, Steps], Array]
+"""Returns a chunk's activations, a row of I for each pair, as the second GEMM takes them."""
 
 
-class SecondHalf(NamedTuple):
-    """From those to the chunk's `out`."""
+class Combine(NamedTuple):
+    """From the second GEMM's products to the chunk's `out`."""
 
-    multiply: Kernel
-    combine: Callable[..., None]
+    run: Callable[..., None]
     zeros: int = 0
     """How many int32 both are given last. Filled after the sort, they would part the GEMMs."""
 
@@ -52,19 +51,24 @@ class SortingFamily(PairedFamily):
         chunks = chunk_count(problem)
         return {name: chunks * us for name, us in self.gemm.estimates(gemm).items()}
 
-    def second_half(self, problem: LayerProblem, steps: Steps, name: str) -> SecondHalf:
-        return SecondHalf(self.gemm.prepare(layer_gemms(problem)[1], name), steps.combine)
+    def second_gemm(self, problem: LayerProblem, name: str) -> Kernel:
+        return self.gemm.prepare(layer_gemms(problem)[1], name)
 
-    def around(self, problem: LayerProblem, steps: Steps, first: FirstHalf, second: str) -> Kernel:
+    def combine(self, problem: LayerProblem, steps: Steps) -> Combine:
+        return Combine(steps.combine)
+
+    def around(
+        self, problem: LayerProblem, steps: Steps, first: FirstHalf, multiply: Kernel
+    ) -> Kernel:
         """Sorts, and runs both halves, a chunk at a time."""
         chunk, sort = chunk_of(problem), steps.sort
-        multiply, combine, words = self.second_half(problem, steps, second)
+        combine, words = self.combine(problem, steps)
         products_size, weighs_products = (chunk.rows, chunk.hidden), problem.weighs_products
 
         def run_chunk(call: LayerTensors) -> None:
             zeros = (call.out.new_zeros(words, dtype=torch.int32),) if words else ()
             order = sort(call.topk_ids, call.topk_weights, call.expert_map, call.w13)
-            activated, products = first(call, order), call.out.new_empty(size=products_size)
+            activated, products = first(call, order, steps), call.out.new_empty(size=products_size)
             row_weights = order.row_weights if weighs_products else None
             multiply(activated, call.w2, call.w2_bias, order.counts, products, row_weights, *zeros)
             weights = call.topk_weights if order.row_weights is None else None
