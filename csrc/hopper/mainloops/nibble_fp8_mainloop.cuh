@@ -136,8 +136,8 @@ class NibbleFp8Mainloop {
   }
 
   // A block is two batches. Each is looked up while the one before it runs, and fetched earlier
-  // yet. Here and below, no wgmma is in flight where a loop closes. If one were, ptxas would set
-  // its registers aside for the whole kernel, and for each width.
+  // yet. Here and below, no wgmma is in flight where a loop over K closes. If one were, ptxas would
+  // set its registers aside for the whole kernel, and for each width.
   template <int kSums>
   __device__ __forceinline__ void add_blocks(float (&sums)[kSums]) {
     float partial[kSums];
