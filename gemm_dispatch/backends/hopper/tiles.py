@@ -30,7 +30,7 @@ MAINLOOPS = {
     "kInt8": Mainloop([("int8", "int8")], 0.5),
     "kNibble": Mainloop([("int4", None), ("mxfp4", None), ("nvfp4", None)], 0.5, 1),
     "kZeroPoint": Mainloop([("int4_zp", None)], 0.5, 1.08),
-    "kNibbleFp8": Mainloop(NIBBLES_FP8, 0.2, 1.0),
+    "kNibbleFp8": Mainloop(NIBBLES_FP8, 0.3, 0.8),
     "kBf12": Mainloop([BF12], 0.8, 0.3),
 }
 

@@ -110,7 +110,7 @@ def _combining_us(gemm: Problem) -> float:
 
 def _widens(variant: Variant) -> bool:
     """So much that it is bound by its instructions."""
-    return MAINLOOPS[variant.mainloop].widening_cost >= 1
+    return MAINLOOPS[variant.mainloop].widening_cost > 0.5
 
 
 def _busy_us(gemm: Problem, variant: Variant) -> float:
