@@ -184,7 +184,7 @@ def test_scaling():
 def test_host_time():
     phrase = "takes # to # µs of host time, which is #× to #× that of `torch.mm`"
     shortest, longest, least, most = quoted(PERFORMANCE, "Host time", phrase)
-    rows = [row for row in stored("host", "H200") if row.case.suite == "host"]
+    rows = [row for row in stored("host", "H100") if row.case.suite == "host"]
     for us, figure, end in ((shortest, least, min), (longest, most, max)):
         assert_agrees(us, end(row.us(OURS) for row in rows))
         assert_agrees(figure, speedup(rows, OURS, end, of="torch"))
@@ -193,7 +193,7 @@ def test_host_time():
 def test_host_time_at_a_new_size():
     phrase = "takes # to # µs more than a warm one in `fused_moe`, and # to # in `group_gemm`"
     figures = quoted(PERFORMANCE, "Host time", phrase)
-    rows = [row for row in stored("host", "H200") if row.case.suite == "new-size"]
+    rows = [row for row in stored("host", "H100") if row.case.suite == "new-size"]
     for is_layer, ends in ((True, figures[:2]), (False, figures[2:])):
         some = [row for row in rows if (row.case.projection == "fused_moe") == is_layer]
         for figure, end in zip(ends, (min, max), strict=True):
